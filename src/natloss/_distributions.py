@@ -1,0 +1,267 @@
+"""The ways to write down a categorical distribution."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Iterable, Mapping, Set
+from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from natloss import _inputs
+from natloss._kernels.protocol import Array, Kind, Shape
+
+
+class _Wrapper:
+    """Pickles hold the instance dictionary, so its keys are a stored format."""
+
+    _array: Array
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the wrapped array."""
+        return self._array.shape
+
+    def _changed(self, **attributes: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **attributes)
+        return other
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise TypeError(
+            f"a plain array is needed here, not {type(self).__name__}: pass it unwrapped."
+        )
+
+    def _describe(self, options: Mapping[str, tuple[Any, Any]]) -> str:
+        given = "".join(
+            f", {name}={value!r}"
+            for name, (value, default) in options.items()
+            if value is not default and (default is None or value != default)
+        )
+        return f"{type(self).__name__}(<{self._array.dtype} array of shape {self.shape}>{given})"
+
+
+class Scores(_Wrapper):
+    """A number for each class."""
+
+    _kind: ClassVar[Kind]
+    _temperature: float = 1.0
+    _softcap: float | None = None
+    #: Counted from the end, as broadcasting counts.
+    _axis: int
+    #: It came as Python numbers.
+    _untyped: bool
+    #: pandas' labels for the classes.
+    _names: Any
+
+    def _wrap(self, scores: Any, name: str, axis: int) -> None:
+        array = _inputs.as_numbers(scores, name)
+        if type(axis) is not int or axis != -1:
+            axis = _axis_from_end(axis, array, name)
+        vars(self).update(
+            _array=array,
+            _axis=axis,
+            _untyped=_inputs.is_untyped(scores),
+            _names=None if scores is array else _inputs.class_names(scores, axis),
+        )
+
+    def _classes_last(self) -> Array:
+        return self._array if self._axis == -1 else np.moveaxis(self._array, self._axis, -1)
+
+    def __len__(self) -> int:
+        return len(self._classes_last())
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Index the batch axes. In one dimension, index the elements, as binary forecasts."""
+        if self._array.ndim <= 1:
+            names = None if self._names is None else self._names[rows]
+            return self._changed(_array=np.asarray(self._array[rows]), _names=names)
+        key = rows if isinstance(rows, tuple) else (rows,)
+        if not any(part is ... for part in key):
+            key = (*key, ...)
+        try:
+            array = self._classes_last()[(*key, slice(None))]
+        except IndexError as error:
+            raise IndexError(f"{self!r} is indexed by rows, never by class: {error}") from None
+        axis = max(self._axis, -array.ndim)
+        return self._changed(_array=np.moveaxis(array, -1, axis), _axis=axis)
+
+    def __repr__(self) -> str:
+        return self._describe(
+            {
+                "axis": (self._axis, -1),
+                "temperature": (self._temperature, 1.0),
+                "softcap": (self._softcap, None),
+            }
+        )
+
+
+class Probs(Scores):
+    """Probabilities, with the classes on `axis`.
+
+    Each row must sum to 1 within 0.02, and is read as divided by its sum, in gradients too.
+
+    >>> Probs([[0.1, 0.9], [0.5, 0.5]])[0]
+    Probs(<float64 array of shape (2,)>)
+    """
+
+    _kind = "probs"
+
+    def __init__(self, p: ArrayLike, *, axis: int = -1) -> None:
+        self._wrap(p, "p", axis)
+
+
+class Counts(Scores):
+    """Non-negative weights, with the classes on `axis`. Each row is read as divided by its sum.
+
+    >>> print(nl.entropy(Counts([5, 5, 5, 5]), base=2))
+    2.0
+    """
+
+    _kind = "counts"
+
+    def __init__(self, c: ArrayLike, *, axis: int = -1) -> None:
+        self._wrap(c, "c", axis)
+
+
+class Logits(Scores):
+    """The distribution softmax(cap(z) / temperature), where cap(z) = softcap · tanh(z / softcap).
+
+    Log-probabilities are logits too. A logit of -inf masks its class, with or without a cap.
+
+    >>> print(nl.pmf(0, Logits([1.0, 1.0, -np.inf])))
+    0.5
+    """
+
+    _kind = "logits"
+
+    def __init__(
+        self,
+        z: ArrayLike,
+        *,
+        axis: int = -1,
+        temperature: float = 1.0,
+        softcap: float | None = None,
+    ) -> None:
+        self._wrap(z, "z", axis)
+        vars(self).update(
+            _temperature=_inputs.positive_option(temperature, "temperature"),
+            _softcap=None if softcap is None else _inputs.positive_option(softcap, "softcap"),
+        )
+
+
+class Labels(_Wrapper):
+    """Observed classes, as the first argument of a measure.
+
+    Args:
+        y: Column numbers (integers, booleans or whole floats), or with `classes` any values.
+        classes: The names of the other argument's columns, in order, or just their number.
+        smoothing: The share of probability, from 0 to 1, that is spread evenly over all classes.
+        ignore: A label whose rows are not counted. It may be NaN.
+
+    >>> y = Labels(["cat", "?"], classes=["dog", "cat"], ignore="?")
+    >>> nl.cross_entropy(y, [[0.75, 0.25], [0.5, 0.5]], base=2)
+    array([2., 0.])
+    """
+
+    _columns: Mapping[Hashable, int] | None
+    _classes: int | None
+    _smoothing: float
+    _ignore: Any
+
+    def __init__(
+        self,
+        y: ArrayLike,
+        *,
+        classes: int | Iterable[Hashable] | None = None,
+        smoothing: float = 0.0,
+        ignore: Any = None,
+    ) -> None:
+        count, columns = _read_classes(classes)
+        smoothing = _inputs.real_option(smoothing, "smoothing")
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"smoothing must be from 0 to 1, not {smoothing}.")
+        if columns is None:
+            array = _inputs.as_numbers(y, "y")
+        else:  # as objects, or NumPy would turn the 1 of ["a", 1] into "1"
+            array = _inputs.as_array(y, "y", object if _inputs.is_untyped(y) else None)
+        vars(self).update(
+            _array=array,
+            _columns=columns,
+            _classes=count,
+            _smoothing=smoothing,
+            _ignore=None if ignore is None else _read_ignore(ignore, named=columns is not None),
+        )
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return self._changed(_array=np.asarray(self._array[rows], self._array.dtype))
+
+    def __repr__(self) -> str:
+        classes = self._classes if self._columns is None else list(self._columns)
+        return self._describe(
+            {
+                "classes": (classes, None),
+                "smoothing": (self._smoothing, 0.0),
+                "ignore": (self._ignore, None),
+            }
+        )
+
+
+def _axis_from_end(axis: Any, array: Array, name: str) -> int:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"axis must be one integer, the axis of the classes, not {axis!r}.")
+    position = operator.index(axis)
+    if not -array.ndim <= position < array.ndim:
+        raise ValueError(f"axis {position} does not exist in {name}, of shape {array.shape}.")
+    return position - array.ndim if position >= 0 else position
+
+
+def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]:
+    if classes is None:
+        return None, None
+    if isinstance(classes, int | np.integer) and not isinstance(classes, bool):
+        if classes < 1:
+            raise ValueError(f"classes must be at least 1, not {classes}.")
+        return int(classes), None
+    is_unordered = isinstance(classes, set | frozenset | Mapping)
+    if is_unordered or isinstance(classes, str | bytes) or not isinstance(classes, Iterable):
+        raise TypeError(
+            "classes must list the names of the columns in order, or be their number, "
+            f"not {classes!r:.60}."
+        )
+    if not isinstance(classes, Set) and hasattr(classes, "__array__"):
+        array = _inputs.as_array(classes, "classes")
+        classes = array if array.dtype.kind in "mM" else array.tolist()
+    columns: dict[Hashable, int] = {}
+    for column, name in enumerate(classes):
+        if not isinstance(name, Hashable):
+            raise TypeError(f"classes must be a flat list of names, but holds {name!r:.60}.")
+        if columns.setdefault(name, column) != column:
+            raise ValueError(f"classes holds {name!r} twice: name each column once.")
+    if not columns:
+        raise ValueError("classes is empty: name each column, in order.")
+    return len(columns), columns
+
+
+def _read_ignore(ignore: Any, *, named: bool) -> Any:
+    if isinstance(ignore, np.generic) and ignore.dtype.kind not in "mM":
+        ignore = ignore.item()
+    if not isinstance(ignore, Hashable) or isinstance(ignore, tuple):
+        raise TypeError(f"ignore must be one label, not {ignore!r:.60}.")
+    if not named and not isinstance(ignore, int | float):
+        raise TypeError(f"ignore must be a number, as the labels are, not {ignore!r:.60}.")
+    return ignore
+
+
+Distribution = Probs | Counts | Logits | ArrayLike
+Truth = Labels | Distribution

@@ -1,0 +1,121 @@
+"""Says what is wrong with a row that a kernel has refused, and how to mend it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from natloss._kernels import labels
+from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand
+
+_SHOWN = 6
+
+
+def explain(job: Job, flat_row: int) -> str:
+    index = tuple(int(position) for position in np.unravel_index(flat_row, job.batch))
+    if job.sample_weight is not None and job.reduction == "mean" and job.sample_weight[index] < 0:
+        return (
+            f"{_place(job, index, 'sample_weight')} is {_show(job.sample_weight[index])}, and a "
+            'mean has no negative weights. For signed weights, use reduction="sum".'
+        )
+    operands = [operand for operand in (job.p, job.q) if operand is not None]
+    with np.errstate(all="ignore"):
+        for operand in operands:
+            if message := _explain_operand(job, operand, index, SUM_TOLERANCE):
+                return message
+        # The kernel's sum is rounded differently, and may fall just the other side of the limit.
+        for operand in operands:
+            if message := _explain_operand(job, operand, index, 0.999 * SUM_TOLERANCE):
+                return message
+    raise AssertionError(f"a kernel refused row {index}, which breaks no rule")
+
+
+def _explain_operand(
+    job: Job, operand: Operand, index: tuple[int, ...], tolerance: float
+) -> str | None:
+    place = _place(job, index, operand.name)
+    if operand.is_labels:
+        return _explain_label(job, operand, index, place)
+    if operand.kind not in ("probs", "counts"):
+        return None
+    row = operand.array[index]
+    if job.classes is None:
+        if not (row < 0 or row > 1):
+            return None
+        return f"{place} is {_show(row)}, which is not a probability: wrap log-odds in Logits."
+    if (negative := row < 0).any():
+        column = int(negative.argmax())
+        noun = "probability" if operand.kind == "probs" else "count"
+        return (
+            f"{place} has a negative {noun}, {_show(row[column])} for class {column}: "
+            "wrap logits or log-probabilities in Logits."
+        )
+    total = float(row.sum(dtype=np.float64))
+    if operand.kind == "counts" or not abs(total - 1) > tolerance:
+        return None
+    return (
+        f"{place} sums to {total:.6g}: wrap logits in Logits, or counts in Counts."
+        + _other_readings(job, operand, row)
+    )
+
+
+def _other_readings(job: Job, operand: Operand, row: Array) -> str:
+    if job.batch:
+        return " If the classes are on another axis, say which with axis=."
+    hint = ""
+    if operand is job.p and (row == np.floor(row)).all():
+        hint = " Wrap observed classes in Labels."
+    return hint + (
+        f" A one-dimensional {operand.name} is one distribution; for separate yes-or-no "
+        "probabilities, use binary_cross_entropy, binary_entropy or binary_kl_divergence."
+    )
+
+
+def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: str) -> str | None:
+    classes = job.classes or 2
+    given = operand.array[(*index, np.newaxis)]
+    if labels.encode(operand, given, classes)[0] != labels.UNKNOWN:
+        return None
+    if operand.kind == "one_hot":
+        return (
+            f"{place} is not one-hot: {_listed(given[0][: _SHOWN + 1].tolist())}. "
+            "For soft targets, use cross_entropy."
+        )
+    label = given.tolist()[0]
+    found = f"label {_show(given[0])} in {place}"
+    padding = f"If it marks padding, pass Labels(y, ignore={_show(given[0])})."
+    if operand.columns is not None:
+        known = _listed(list(operand.columns))
+        return f"{found} is not among the classes {known}. Add it to classes. {padding}"
+    if isinstance(label, float) and math.isnan(label):
+        return (
+            f"{found} is not a class. If it marks a missing label, pass Labels(y, ignore=np.nan)."
+        )
+    if isinstance(label, float) and math.isfinite(label) and label != math.floor(label):
+        return f"{found} is not a whole number. Wrap soft targets in Probs."
+    if job.q is None and operand.columns is None and classes > 2**60:
+        return f"{found} is not a class number. {padding}"
+    hint = " For labels that are not column numbers, pass classes=."
+    if job.classes is not None and job.q is not None and classes == 1:
+        hint = " For one yes-or-no score in each row, use binary_cross_entropy."
+    return f"{found} is outside 0..{classes - 1}. {padding}{hint}"
+
+
+def _place(job: Job, index: tuple[int, ...], name: str) -> str:
+    if not index:
+        return name
+    position = index[0] if len(index) == 1 else index
+    return f"{'row' if job.classes else 'element'} {position} of {name}"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, np.generic):
+        return repr(value.item()) if value.dtype.kind in "SU" else str(value)
+    return repr(value)
+
+
+def _listed(values: list[Any]) -> str:
+    more = ", ..." if len(values) > _SHOWN else ""
+    return f"[{', '.join(map(_show, values[:_SHOWN]))}{more}]"

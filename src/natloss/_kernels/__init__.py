@@ -1,0 +1,1 @@
+"""Row kernels, one package per back end, behind `protocol.Backend`."""

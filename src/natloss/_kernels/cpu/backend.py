@@ -1,0 +1,100 @@
+"""Runs a job: its blocks go to threads, each block to a kernel, and the sums are joined in order."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from natloss._kernels import threads
+from natloss._kernels.cpu import planning
+from natloss._kernels.cpu.blocks import Block, Blocks
+from natloss._kernels.cpu.interface import DONE, NEEDS_SUMS, SEGMENT_CLASSES, TOTALS
+from natloss._kernels.cpu.launch import Launcher
+from natloss._kernels.protocol import OUTPUTS, Array, Job, Operand, Result
+
+# From this many elements on, one q for all labels is worth normalising only once.
+_LOOKUP_ELEMENTS = 2**18
+
+
+def run(job: Job) -> Result:
+    rows = math.prod(job.batch)
+    if rows * (job.classes or 0) >= _LOOKUP_ELEMENTS:
+        job = _as_lookup(job) or job
+    launcher = Launcher(job, rows)
+    outputs = OUTPUTS.get(job.measure, 1)
+    if rows == 0:
+        return Result(launcher.finish(), [0.0] * outputs, 0.0)
+
+    blocks = Blocks(job.batch, planning.rows_per_block(job, launcher.variant, launcher.arithmetic))
+    totals = np.zeros((blocks.count, TOTALS))
+    bad_rows: list[int] = []
+    is_long = launcher.variant.layout == "long"
+    # Rows that add to one gradient take turns, which fixes the order of the additions.
+    share_blocks = not planning.sums_gradient(job) and not (
+        is_long and rows < 4 * threads.get_num_threads()
+    )
+
+    def run_block(number: int) -> None:
+        block = blocks[number]
+        if is_long:
+            status = _run_long_row(launcher, block, totals[number], parallel=not share_blocks)
+        else:
+            status = launcher.launch(block, totals[number])
+        if status != DONE:
+            bad_rows.append(block.first_row + status)
+
+    threads.for_each(run_block, blocks.count, parallel=share_blocks)
+    sums = (totals[0] if blocks.count == 1 else _add_rows(totals)).tolist()
+    sums_in_unit = [total / job.unit for total in sums[:outputs]]
+    return Result(launcher.finish(), sums_in_unit, sums[-1], min(bad_rows, default=None))
+
+
+def _add_rows(totals: Array) -> Array:
+    with np.errstate(all="ignore"):
+        added: Array = np.ascontiguousarray(totals.T).sum(axis=1)  # pairwise along the last axis
+    return added
+
+
+def _run_long_row(launcher: Launcher, row: Block, totals: Array, *, parallel: bool) -> int:
+    """Answer the kernel's requests for whole-row maxima and sums: see `long_tile`."""
+    starts = range(0, launcher.classes, SEGMENT_CLASSES)
+    shares, known = np.zeros((len(starts), TOTALS)), np.empty(0)
+
+    def run_segment(number: int) -> None:
+        columns = slice(starts[number], starts[number] + SEGMENT_CLASSES)
+        launcher.launch(row, shares[number], columns, known)
+
+    # A segment of no columns finds out what is needed next, and at the end gives the result.
+    while (status := launcher.launch(row, totals, slice(0, 0), known)) < DONE:
+        threads.for_each(run_segment, len(starts), parallel=parallel)
+        answer = _add_rows(shares) if status == NEEDS_SUMS else shares.max(axis=0)
+        known = np.concatenate([known, answer])
+    if status == DONE and launcher.variant.writes_matrix:
+        threads.for_each(run_segment, len(starts), parallel=parallel)
+    return status
+
+
+def _as_lookup(job: Job) -> Job | None:
+    """The same job from a table of each class's result, if all labels share one valid q."""
+    if not (
+        job.measure in ("cross_entropy", "log_likelihood", "pmf")
+        and job.p is not None
+        and job.q is not None
+        and job.p.is_hard_labels
+        and job.out is None
+        and not job.z_loss
+        and job.batch
+        and math.prod(job.batch) > 1
+        and all(n == 1 or not step for n, step in zip(job.batch, job.q.array.strides, strict=False))
+    ):
+        return None
+    q = dataclasses.replace(job.q, array=job.q.array[(0,) * len(job.batch)])
+    table = np.empty(q.array.shape, job.dtype)
+    measure = "softmax" if job.measure == "pmf" else "log_softmax"
+    if run(Job(measure, None, q, (), job.classes, job.dtype, out=table)).bad_row is not None:  # type: ignore[arg-type]
+        return None
+    if job.measure == "cross_entropy":
+        np.negative(table, out=table)
+    return dataclasses.replace(job, measure="lookup", q=Operand(q.name, "values", table))

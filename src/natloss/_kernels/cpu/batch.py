@@ -1,0 +1,112 @@
+"""A kernel's arguments, and the rows of them that a formula sees at one time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from natloss._kernels.cpu.interface import Variant
+from natloss._kernels.cpu.long_tile import LongTile
+from natloss._kernels.cpu.simd.control import Variable, when
+from natloss._kernels.cpu.simd.memory import Array
+from natloss._kernels.cpu.simd.value import F64, Value, constant, where
+from natloss._kernels.cpu.tiles import Formula, Lanes, NarrowTile, Tile, WideTile
+
+
+class Arguments(NamedTuple):
+    """In the order that `launch` passes them. An array that a call does not use is empty."""
+
+    p: Array
+    q: Array
+    labels: Array
+    sample_weight: Array
+    class_weight: Array
+    known: Array
+    results: Array
+    top_class: Array
+    matrix: Array
+    totals: Array
+    rows: Value
+    columns: Value
+    offset: Value
+    classes: Value
+    ignoring: Value
+    ignore: Value
+    lowest_weight: Value
+    p_tolerance: Value
+    q_tolerance: Value
+    smoothing: Value
+    z_loss: Value
+    beta: Value
+    gradient_scale: Value
+    unit: Value
+
+
+class Batch:
+    """One vector's worth of rows: their labels and weights, and what is wrong with them."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        arguments: Arguments,
+        rows: Lanes,
+        return_if: Callable[[Value, Value], None],
+    ) -> None:
+        self.variant, self.arguments, self.rows = variant, arguments, rows
+        weight = Variable(constant(1, F64, rows.lanes))
+        counted = Variable(rows.present)
+        with when(arguments.sample_weight.given):
+            weight.set(rows.load(arguments.sample_weight.start))
+            counted.set(rows.present & (weight.get() != 0))
+        self.weight, self.counted = weight.get(), counted.get()
+        #: Rows whose value is NaN.
+        self.undefined = ~rows.present
+        bad = self.weight < arguments.lowest_weight
+        if variant.p in ("labels", "smoothed"):
+            self.label = rows.load(arguments.labels.start)
+            ignored = (self.label == arguments.ignore) & (arguments.ignoring != 0)
+            self.counted = self.counted & ~ignored
+            bad = bad | (self.label < 0) | (self.label >= arguments.classes)
+        #: Rows that break a rule.
+        self.bad = bad & self.counted
+        self.counted = self.counted & ~bad
+        #: What the class weights make of each row's share in a mean.
+        self.class_share: Value | None = None
+        is_binary = variant.measure == "binary_cross_entropy"
+        if variant.p == "labels" and variant.class_weighted and not is_binary:
+            self.class_share = arguments.class_weight.start.gather(self.label, self.counted)
+            self.counted = self.counted & ((self.class_share != 0) | (arguments.z_loss != 0))
+        self._return_if = return_if
+
+    def open_tile(self) -> Tile:
+        arguments = self.arguments
+        if self.variant.layout == "long":
+            self._tile: Tile = LongTile(
+                self.rows,
+                arguments.columns,
+                self.counted,
+                offset=arguments.offset,
+                known=arguments.known,
+                totals=arguments.totals,
+                return_if=self._return_if,
+            )
+        else:
+            layout = NarrowTile if self.variant.layout == "narrow" else WideTile
+            self._tile = layout(self.rows, arguments.columns, self.counted)
+        return self._tile
+
+    def option(self, scalar: Value) -> Value:
+        return scalar.to(self.rows.element).splat(self.rows.lanes)
+
+    def flag(self, *, undefined: Value | None = None, bad: Value | None = None) -> None:
+        if undefined is not None:
+            self.undefined = self.undefined | undefined
+        if bad is not None:
+            self.bad = self.bad | (bad & self.counted)
+
+    def write_matrix(self, formula: Formula) -> None:
+        """Uncounted rows get zeros, and undefined rows NaN."""
+        fill = where(self.counted, self.rows.constant(math.nan), 0)
+        keep = self.counted & ~self.undefined
+        self._tile.write(self.arguments.matrix, formula, keep=keep, fill=fill)

@@ -1,0 +1,1 @@
+"""The mathematics. Each formula is written once, for every type and every layout of rows."""

@@ -1,0 +1,148 @@
+"""Element-wise measures of two outcomes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.formulas.elementary import (
+    Mass,
+    exp,
+    expm1,
+    frexp,
+    is_small,
+    log,
+    log1p,
+    log_mass_ratio,
+    log_ratio,
+)
+from natloss._kernels.cpu.formulas.ratios import Pair
+from natloss._kernels.cpu.interface import Form
+from natloss._kernels.cpu.simd.memory import Array
+from natloss._kernels.cpu.simd.value import Value, at_least, at_most, is_nan, where
+
+# How far ahead to ask for memory: about what arrives in the time that one request takes.
+_PREFETCH_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Coin:
+    """The chances of class 1 and class 0, and their surprisals."""
+
+    one: Mass
+    zero: Mass
+    one_surprisal: Value
+    zero_surprisal: Value
+    probability: Value | None = None
+    logit: Value | None = None
+
+    @property
+    def log_odds(self) -> Value:
+        return self.zero_surprisal - self.one_surprisal if self.logit is None else self.logit
+
+
+def cross_entropy(batch: Batch) -> list[Value]:
+    p, q = _p(batch), _q(batch)
+    of_one = p.one.times(q.one_surprisal)
+    if batch.variant.class_weighted:
+        weight = batch.rows.load(batch.arguments.class_weight.start)
+        of_one = where(weight == 0, 0, weight * of_one)
+    return [of_one + p.zero.times(q.zero_surprisal)]
+
+
+def entropy(batch: Batch) -> list[Value]:
+    p = _q(batch) if batch.variant.q else _p(batch)
+    return [p.one.times(p.one_surprisal) + p.zero.times(p.zero_surprisal)]
+
+
+def surprisal(batch: Batch) -> list[Value]:
+    return [_q(batch).one_surprisal]
+
+
+def kl_divergence(batch: Batch) -> list[Value]:
+    p, q = _p(batch), _q(batch)
+    if p.probability is not None and q.probability is not None:
+        one_log, zero_log = _log_ratios_of_probabilities(p.probability, q.probability)
+    else:
+        one_log, zero_log = _log_ratios_of_log_odds(p.log_odds, q)
+    one, zero = Pair(p.one, q.one.value, one_log * 0.5), Pair(p.zero, q.zero.value, zero_log * 0.5)
+    return [2 * (one.half_kl_term + zero.half_kl_term)]
+
+
+def _log_ratios_of_probabilities(p: Value, q: Value) -> tuple[Value, Value]:
+    of_zero = log_ratio(1 - q, 1 - p, difference=p - q)
+    of_zero = where(q < 1, where(p < 1, of_zero, math.inf), -math.inf)
+    return log_mass_ratio(frexp(q), frexp(p)), of_zero
+
+
+def _log_ratios_of_log_odds(p_odds: Value, q: Coin) -> tuple[Value, Value]:
+    q_odds = q.log_odds
+    gap, spread = q_odds - p_odds, _majority_surprisal(p_odds) - _majority_surprisal(q_odds)
+
+    def of_class(sign: float, q_other: Mass) -> Value:
+        near = log1p(q_other.value * expm1(sign * gap))
+        far = at_most(sign * q_odds, 0) - at_most(sign * p_odds, 0) + spread
+        return where(is_small(gap), near, far)
+
+    return of_class(1, q.zero), of_class(-1, q.one)
+
+
+def _majority_surprisal(logit: Value) -> Value:
+    return log1p(exp(-abs(logit)).value)
+
+
+def _p(batch: Batch) -> Coin:
+    if batch.variant.p in ("labels", "smoothed"):
+        return _from_label(batch)
+    return _read(batch, batch.variant.p, batch.arguments.p)
+
+
+def _q(batch: Batch) -> Coin:
+    return _read(batch, batch.variant.q, batch.arguments.q)
+
+
+def _read(batch: Batch, form: Form | None, array: Array) -> Coin:
+    score = batch.rows.load(array.start)
+    (array.start + batch.rows.first).plus_bytes(_PREFETCH_BYTES).prefetch()
+    batch.flag(undefined=is_nan(score))
+    if form == "logits":
+        return _from_logit(score)
+    batch.flag(bad=(score < 0) | (score > 1))
+    return Coin(
+        Mass(score, None, score > 0),
+        Mass(1 - score, None, score < 1),
+        0 - log(score),
+        where(score < 1, 0 - log1p(-score), math.inf),
+        probability=score,
+    )
+
+
+def _from_logit(logit: Value) -> Coin:
+    odds = exp(-abs(logit))
+    majority, least = 1 / (1 + odds.value), _majority_surprisal(logit)
+
+    def chance(is_minority: Value, possible: Value) -> Mass:
+        assert odds.exponent is not None
+        mantissa = where(is_minority, odds.mantissa * majority, majority)
+        return Mass(mantissa, where(is_minority, odds.exponent, 0), possible)
+
+    return Coin(
+        chance(logit < 0, logit > -math.inf),
+        chance(logit > 0, logit < math.inf),
+        at_least(-logit, 0) + least,
+        at_least(logit, 0) + least,
+        logit=logit,
+    )
+
+
+def _from_label(batch: Batch) -> Coin:
+    is_one, other = batch.label == 1, batch.option(batch.arguments.smoothing * 0.5)
+    smoothed = batch.arguments.smoothing > 0
+    of_label, of_other = 0 - log1p(-other), 0 - log(other)
+    return Coin(
+        Mass(where(is_one, 1 - other, other), None, is_one | smoothed),
+        Mass(where(is_one, other, 1 - other), None, ~is_one | smoothed),
+        where(is_one, of_label, of_other),
+        where(is_one, of_other, of_label),
+    )

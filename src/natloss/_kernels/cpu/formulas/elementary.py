@@ -1,0 +1,197 @@
+"""exp, log and their relatives on vectors, each within a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.value import (
+    I32,
+    Number,
+    Value,
+    at_least,
+    at_most,
+    call,
+    is_finite,
+    multiply_add,
+    where,
+)
+
+LN2 = math.log(2)
+
+# ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+_LN2_PARTS = {
+    32: (2839 / 2**12, 3.1946184945309415e-05),
+    64: (2977044471 / 2**32, 1.9082149292705877e-10),
+}
+# Terms of each Taylor series that bring its remainder under the type's rounding error.
+_EXP_TERMS = {32: 8, 64: 14}  # |x| <= ln(2) / 2
+_EXCESS_TERMS = {32: 9, 64: 17}  # |x| < 1
+_ATANH_TERMS = {32: 5, 64: 11}  # |x| <= 0.2
+
+
+@dataclass(frozen=True)
+class Mass:
+    """A probability up to a factor, as mantissa · 2^exponent.
+
+    Kept apart, the two let a mass too small for the type still weigh a huge logarithm. `possible`
+    tells such a mass from a true 0.
+    """
+
+    mantissa: Value
+    exponent: Value | None
+    possible: Value
+
+    @property
+    def value(self) -> Value:
+        return self.mantissa if self.exponent is None else ldexp(self.mantissa, self.exponent)
+
+    def times(self, factor: Value) -> Value:
+        """The product, where 0 · inf is 0 and any other mass times inf is inf."""
+        if self.exponent is None:
+            product = self.mantissa * factor
+        else:  # halved, since a mantissa above 1 could overflow a product that is in range
+            product = ldexp(self.mantissa * 0.5 * factor, self.exponent + 1)
+        return where(self.possible, where(is_finite(factor), product, factor), 0)
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """a + b and its rounding error, exactly (Knuth)."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def _integer_shift(x: Value) -> float:
+    """Adding this rounds to a whole number, which lands in the low bits."""
+    return float(3 << (x.finfo.nmant - 1))
+
+
+def _power_of_two(exponent: Value) -> Value:
+    biased = exponent + (_integer_shift(exponent) + exponent.finfo.maxexp - 1)
+    return (biased.bits() << exponent.finfo.nmant).view(exponent.element)
+
+
+def ldexp(x: Value, exponent: Value) -> Value:
+    """x · 2^exponent, for a whole exponent held as a float."""
+    if target.has("avx512f") and x.width * (x.lanes or 1) == 512:
+        name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.width == 32 else 'pd'}.512"
+        every_lane, current_rounding = ir.IntType(x.lanes)(-1), I32(4)
+        return Value(call(name, x.ir.type, x.ir, exponent.ir, x.ir, every_lane, current_rounding))
+    limit = -2 * x.finfo.minexp
+    clamped = at_most(at_least(exponent, -limit), limit)
+    half = multiply_add(clamped, 0.5, _integer_shift(x)) - _integer_shift(x)
+    return x * _power_of_two(half) * where(exponent < -limit, 0, _power_of_two(clamped - half))
+
+
+def frexp(x: Value) -> Mass:
+    """Split x >= 0, subnormals too, with a mantissa in [0.5, 1). 0 and NaN are their own."""
+    info, lift = x.finfo, 64
+    subnormal = x < float(info.smallest_normal)
+    bits = (x * where(subnormal, x.like(2.0**lift), 1)).bits()
+    mantissa = ((bits & ((1 << info.nmant) - 1)) | x.like(0.5).bits()).view(x.element)
+    bias = where(subnormal, x.like(lift - info.minexp), -info.minexp)
+    exponent = (bits >> info.nmant).to(I32).to(x.element) - bias
+    return Mass(where(x > 0, mantissa, x), exponent, x > 0)
+
+
+def exp(x: Value, low: Value | None = None) -> Mass:
+    """e^(x + low), where `low` is the rounding error of x. Exactly 1 at 0."""
+    # Below this, even a product with the largest float underflows.
+    floor = -3.0 * x.finfo.maxexp
+    clamped = at_least(x, floor)
+    exponent = multiply_add(clamped, 1 / LN2, _integer_shift(x)) - _integer_shift(x)
+    ln2_high, ln2_low = _LN2_PARTS[x.width]
+    rest = multiply_add(exponent, -ln2_low, multiply_add(exponent, -ln2_high, clamped))
+    if low is not None:
+        rest = where(x < floor, rest, rest + low)
+    series = [1 / math.factorial(power) for power in range(_EXP_TERMS[x.width])]
+    return Mass(polynomial(rest, series), exponent, x > -math.inf)
+
+
+def is_small(x: Value) -> Value:
+    """Where `exp_excess` holds. Beyond it, e^x - 1 - x loses under three bits as written."""
+    return abs(x) < 1
+
+
+def exp_excess(x: Value) -> Value:
+    """e^x - 1 - x for small x, without cancellation."""
+    series = [1 / math.factorial(power + 2) for power in range(_EXCESS_TERMS[x.width])]
+    return x * x * polynomial(x, series)
+
+
+def expm1(x: Value) -> Value:
+    return where(is_small(x), x + exp_excess(x), exp(x).value - 1)
+
+
+def octaves_apart(a: Value, b: Value) -> Value:
+    """A power of two within a factor 1.5 of a / b, as an offset to a's bits. Both are normal."""
+    one_octave = 1 << a.finfo.nmant
+    return (a.bits() - b.bits() + one_octave // 2) & -one_octave
+
+
+def lowered(a: Value, octaves: Value) -> Value:
+    return (a.bits() - octaves).view(a.element)
+
+
+def log_from_parts(difference: Value, total: Value, octaves: Value, exponent: Number) -> Value:
+    """log(a / b · 2^exponent), given the difference and total of `lowered(a, octaves)` and b."""
+    s = difference / total
+    series = [2 / (2 * power + 1) for power in range(_ATANH_TERMS[s.width])]
+    doublings = (octaves >> s.finfo.nmant).to(I32).to(s.element)
+    if isinstance(exponent, Value):
+        doublings = doublings + exponent
+    return multiply_add(doublings, LN2, s * polynomial(s * s, series))
+
+
+def log_ratio(
+    a: Value, b: Number, *, exponent: Number = 0, difference: Value | None = None
+) -> Value:
+    """log(a / b · 2^exponent) for normal a and b, with a small relative error near 1 too.
+
+    If a or b has been rounded, pass their true `difference`.
+    """
+    b = b if isinstance(b, Value) else a.like(b)
+    octaves = octaves_apart(a, b)
+    near = lowered(a, octaves)
+    gap = near - b if difference is None else where(octaves == 0, difference, near - b)
+    return log_from_parts(gap, near + b, octaves, exponent)
+
+
+def log_mass_ratio(a: Mass, b: Mass) -> Value:
+    """log(a / b) for results of `frexp`: -inf where a is 0, and otherwise +inf where b is."""
+    assert a.exponent is not None and b.exponent is not None
+    ratio = log_ratio(a.mantissa, b.mantissa, exponent=a.exponent - b.exponent)
+    return where(a.possible, where(b.possible, ratio, math.inf), -math.inf)
+
+
+def log(x: Value) -> Value:
+    """For finite x >= 0. Like the other logarithms here it does not pass NaN on."""
+    parts = frexp(x)
+    assert parts.exponent is not None
+    return where(parts.possible, log_ratio(parts.mantissa, 1, exponent=parts.exponent), -math.inf)
+
+
+def log1p(x: Value) -> Value:
+    """For finite x > -1."""
+    return log_ratio(x + 1, 1, difference=x)
+
+
+def tanh_and_slope(x: Value) -> tuple[Value, Value]:
+    """tanh x and its derivative, which as 1 - tanh² x would round to 0 in the tails."""
+    twice = -2 * abs(x)
+    decay = exp(twice).value
+    inverse = 1 / (1 + decay)
+    size = -expm1(twice) * inverse
+    return where(x < 0, -size, size), 4 * decay * inverse * inverse

@@ -1,0 +1,100 @@
+"""Measures of one distribution, perhaps at a label."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.formulas.rows import Average, Rows, rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.simd.value import Value, is_finite, is_nan, where
+from natloss._kernels.cpu.tiles import Cursor, Tile
+
+
+def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
+    """Add the entropy's sum to the next sweep, after which the result can be had."""
+
+    def term(at: Cursor) -> Value:
+        mass = rows.at(at).mass.value
+        return where(mass > 0, mass * rows.at(at).log, 0)
+
+    weighted_logs = tile.sum(term)
+    return lambda: rows.top_surprisal - weighted_logs.value / rows.total_mass
+
+
+def entropy(batch: Batch) -> list[Value]:
+    if batch.variant.p == "labels":
+        return [batch.rows.constant(0)]
+    tile = batch.open_tile()
+    rows = rows_of_q(batch, tile) if batch.variant.q else rows_of_p(batch, tile)
+    result = entropy_of(tile, rows)
+    sweep(batch, tile, rows)
+    return [result()]
+
+
+def log_likelihood(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    observed = q.pick(batch.label)
+    sweep(batch, tile, q)
+    return [observed().log - q.top_surprisal]
+
+
+def pmf(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    observed = q.pick(batch.label)
+    sweep(batch, tile, q)
+    return [observed().mass.value / q.total_mass]
+
+
+def lookup(batch: Batch) -> list[Value]:
+    entry = batch.arguments.q.start.gather(batch.label, batch.counted)
+    return [entry if batch.class_share is None else entry * batch.class_share]
+
+
+def summarize(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    observed, q_entropy = q.pick(batch.label), entropy_of(tile, q)
+    sweep(batch, tile, q)
+    top_class = tile.first_class(lambda at: q.read(at) == at.row(q.top))
+    has_top = batch.counted & ~batch.undefined & ~is_nan(batch.weight)
+    batch.rows.store(batch.arguments.top_class.start, where(has_top, top_class, -1))
+    return [observed().log - q.top_surprisal, q_entropy(), q.logsumexp]
+
+
+def expectation(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    values, q = tile.source(batch.arguments.p), rows_of_q(batch, tile)
+    average = Average(tile, lambda at: q.at(at).mass.times(at.read(values)))
+    sweep(batch, tile, q)
+    return [average.over(q.total_mass)]
+
+
+def logsumexp(batch: Batch) -> list[Value]:
+    """Unlike a distribution, this is defined with a +inf logit, or with every class masked."""
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    nan_found = tile.max(lambda at: where(is_nan(q.read(at)), batch.rows.constant(1), -math.inf))
+    tile.sweep()
+    batch.flag(undefined=nan_found.value > 0)
+    return [where(is_finite(q.top), q.logsumexp, q.top)]
+
+
+def softmax(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    sweep(batch, tile, q)
+    inverse = 1 / q.total_mass
+    batch.write_matrix(lambda at: q.at(at).mass.value * at.row(inverse))
+    return []
+
+
+def log_softmax(batch: Batch) -> list[Value]:
+    tile = batch.open_tile()
+    q = rows_of_q(batch, tile)
+    sweep(batch, tile, q)
+    top_surprisal = q.top_surprisal
+    batch.write_matrix(lambda at: q.at(at).log - at.row(top_surprisal))
+    return []

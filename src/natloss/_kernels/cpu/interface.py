@@ -1,0 +1,36 @@
+"""The calling convention that every compiled row kernel shares."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from natloss._kernels.protocol import Measure
+
+#: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
+NARROW_CLASSES = 48
+#: A longer row is cut into segments of this length, which threads can share.
+SEGMENT_CLASSES = 2**18
+
+# A kernel returns the position of its first bad row, or one of these.
+DONE = -1
+#: The kernel needs a whole long row's maxima or sums, and has left its segment's in `totals`.
+NEEDS_MAXIMA, NEEDS_SUMS = -2, -3
+
+#: The length of `totals`, and of each answer in `known`. The last total is the denominator.
+TOTALS = 12
+
+Layout = Literal["elements", "narrow", "wide", "long"]
+Form = Literal["logits", "masses", "labels", "smoothed", "values"]
+
+
+class Variant(NamedTuple):
+    """All that a kernel is compiled for. Other options are its arguments."""
+
+    measure: Measure
+    p: Form | None
+    q: Form | None
+    layout: Layout
+    arithmetic: str
+    result: str
+    class_weighted: bool
+    writes_matrix: bool

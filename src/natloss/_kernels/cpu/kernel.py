@@ -1,0 +1,129 @@
+"""The loop around every formula: rows in, then weights, results, sums and faults out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from numba import types
+
+from natloss._kernels.cpu.batch import Arguments, Batch
+from natloss._kernels.cpu.formulas import binary, cross_entropy, divergence, single
+from natloss._kernels.cpu.interface import DONE, TOTALS, Variant
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.compiler import Kernel, array_type, compile_kernel
+from natloss._kernels.cpu.simd.control import Variable, each, either, integer, leavable, when
+from natloss._kernels.cpu.simd.value import (
+    F32,
+    F64,
+    Value,
+    any_lane,
+    at_most,
+    constant,
+    first_lane,
+    is_nan,
+    where,
+    width_of,
+)
+from natloss._kernels.cpu.tiles import SUM, Lanes, across_lanes, wide_tile_rows
+from natloss._kernels.protocol import OUTPUTS, Measure
+
+_FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
+    "entropy": single.entropy,
+    "log_likelihood": single.log_likelihood,
+    "pmf": single.pmf,
+    "summarize": single.summarize,
+    "expectation": single.expectation,
+    "logsumexp": single.logsumexp,
+    "softmax": single.softmax,
+    "log_softmax": single.log_softmax,
+    "cross_entropy": cross_entropy.cross_entropy,
+    "denominator": cross_entropy.denominator,
+    "lookup": single.lookup,
+    "kl_divergence": divergence.kl_divergence,
+    "js_divergence": divergence.js_divergence,
+    "decompose": divergence.decompose,
+    "binary_cross_entropy": binary.cross_entropy,
+    "binary_entropy": binary.entropy,
+    "binary_kl_divergence": binary.kl_divergence,
+    "surprisal": binary.surprisal,
+}
+
+
+@cache
+def kernel_for(variant: Variant) -> Kernel:
+    def emit(*arguments: Any) -> Value:
+        return _emit(variant, Arguments(*arguments))
+
+    return compile_kernel(repr(variant), emit, _argument_types(variant))
+
+
+def _argument_types(variant: Variant) -> list[Any]:
+    scores = array_type(variant.arithmetic, 2)
+    by_name = {
+        "p": scores,
+        "q": scores,
+        "labels": array_type("int64", 1),
+        "sample_weight": array_type("float64", 1),
+        "class_weight": array_type(variant.arithmetic, 1),
+        "known": array_type("float64", 1),
+        "results": array_type(variant.result, 2, written=True),
+        "top_class": array_type("int64", 1, written=True),
+        "matrix": array_type(variant.arithmetic, 2, written=True),
+        "totals": array_type("float64", 1, written=True),
+    }
+    by_name |= dict.fromkeys(("rows", "columns", "offset", "classes"), types.int64)
+    by_name |= dict.fromkeys(("ignoring", "ignore"), types.int64)
+    return [by_name.get(name, types.float64) for name in Arguments._fields]
+
+
+def _emit(variant: Variant, arguments: Arguments) -> Value:
+    element = F32 if variant.arithmetic == "float32" else F64
+    lanes = 8 * target.vector_bytes() // width_of(element)
+    step = wide_tile_rows(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
+    slots = [*range(OUTPUTS.get(variant.measure, 1)), TOTALS - 1]
+    sums = [Variable(constant(0, F64, lanes)) for _ in slots]
+    status = Variable(integer(DONE))
+
+    with leavable() as end:
+
+        def return_if(condition: Value, code: Value) -> None:
+            status.set(where(condition, code, DONE))
+            end.take_if(condition)
+
+        with each(0, arguments.rows, step) as first:
+            rows = Lanes(element, lanes, first, at_most(arguments.rows - first, step))
+            batch = Batch(variant, arguments, rows, return_if)
+            values = _FORMULAS[variant.measure](batch)
+            return_if(any_lane(batch.bad), first + first_lane(batch.bad))
+            _deliver(batch, values, sums)
+        for slot, total in zip(slots, sums, strict=True):
+            (arguments.totals.start + slot).store(across_lanes(total.get(), SUM))
+    return status.get()
+
+
+def _deliver(batch: Batch, values: list[Value], sums: list[Variable]) -> None:
+    """Weigh the values, and store them by row or add them up."""
+    results = batch.arguments.results
+    values = [where(batch.counted, where(batch.undefined, math.nan, value), 0) for value in values]
+    # The weight of an uncounted row may be anything, and NaN · 0 would not be 0.
+    weight = where(batch.counted, batch.weight, 0)
+
+    def store() -> None:
+        for output, value in enumerate(values):
+            result = Variable(value.to(results.start.element))
+            with when(batch.arguments.sample_weight.given | (batch.arguments.unit != 1)):
+                scaled = value.to(F64) * weight / batch.arguments.unit
+                result.set(scaled.to(results.start.element))
+            batch.rows.store(results.row(output), result.get() + 0)  # -0 + 0 is 0
+
+    def add() -> None:
+        for total, value in zip(sums, values, strict=False):
+            total.set(total.get() + value.to(F64) * weight)
+        share = weight if batch.class_share is None else weight * batch.class_share.to(F64)
+        # A NaN row makes the mean NaN, but must not reach the other rows' gradients through this.
+        sums[-1].set(sums[-1].get() + where(batch.counted & ~is_nan(share), share, 0))
+
+    either(results.given, store, add)

@@ -1,0 +1,193 @@
+"""Calls a job's kernel on one block, staging whatever the kernel cannot take as it is."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from natloss._kernels import labels
+from natloss._kernels.cpu import planning, staging
+from natloss._kernels.cpu.blocks import Block, evenly_spaced_rows
+from natloss._kernels.cpu.interface import DONE
+from natloss._kernels.cpu.kernel import kernel_for
+from natloss._kernels.protocol import OUTPUTS, SUM_TOLERANCE, Array, Job, Operand
+
+_NO_INTEGERS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
+_NO_VECTOR = {size: np.empty(0, f"f{size}") for size in (4, 8)}
+_NO_MATRIX = {size: np.empty((0, 0), f"f{size}") for size in (4, 8)}
+_ALL = slice(None)
+
+
+class Launcher:
+    def __init__(self, job: Job, rows: int) -> None:
+        self._job = job
+        self.arithmetic = planning.arithmetic_type(job)
+        self.variant = planning.variant_for(job, self.arithmetic)
+        self.classes = job.classes or 2
+        self._kernel = kernel_for(self.variant)
+        self._no_matrix = _NO_MATRIX[self.arithmetic.itemsize]
+
+        outputs = OUTPUTS.get(job.measure, 1) if job.reduction == "none" else 0
+        self._results = np.empty((outputs, rows), job.dtype)
+        self._top_class = np.empty(rows, np.int64) if job.measure == "summarize" else _NO_INTEGERS
+        self._gradient_sum: Array | None = None
+        if job.out is not None and planning.sums_gradient(job):
+            self._gradient_sum = np.zeros(job.out.shape)
+        self._class_weight = _NO_VECTOR[self.arithmetic.itemsize]
+        if job.class_weight is not None and job.classes is not None:
+            self._class_weight = _adjacent(job.class_weight, self.arithmetic)
+
+        ignore = None
+        if job.p is not None and job.p.is_labels:
+            ignore = job.p.ignore if labels.is_plain(job.p) else labels.IGNORED
+        self._options = (
+            self.classes,
+            int(ignore is not None),
+            int(ignore or 0),
+            0.0 if job.reduction == "mean" else -math.inf,
+            _tolerance(job.p),
+            _tolerance(job.q),
+            job.p.smoothing if job.p else 0.0,
+            job.z_loss,
+            job.beta,
+            job.gradient_scale / job.q.temperature if job.q else 1.0,
+            job.unit,
+        )
+
+    def launch(
+        self, block: Block, totals: Array, columns: slice = _ALL, known: Array = _NO_FLOATS
+    ) -> int:
+        job, rows = self._job, slice(block.first_row, block.first_row + block.rows)
+        width = self.classes if columns is _ALL else len(range(self.classes)[columns])
+        block_labels, weights = self._labels_and_weights(block)
+        class_weight = self._class_weight
+        if job.classes is None and job.class_weight is not None:
+            class_weight = _adjacent(job.class_weight[block.selector], self.arithmetic)
+
+        matrix, slopes, destination = self._no_matrix, None, None
+        if job.out is not None and job.q is not None:
+            destination = self._destination(job.out, block, columns)
+            if destination is not None and staging.is_ready(destination, self.arithmetic):
+                matrix = destination
+            else:
+                matrix = staging.scratch("matrix", (block.rows, width), self.arithmetic)
+            if job.q.softcap is not None and job.measure == "cross_entropy":
+                slopes = staging.scratch("slopes", matrix.shape, self.arithmetic)
+
+        status = self._kernel(
+            (
+                self._scores(job.p, block, columns, "p", None),
+                self._scores(job.q, block, columns, "q", slopes),
+                block_labels,
+                weights,
+                class_weight,
+                known,
+                self._results[:, rows],
+                self._top_class[rows],
+                matrix,
+                totals,
+                block.rows,
+                width,
+                columns.start or 0,
+                *self._options,
+            )
+        )
+        if status == DONE and matrix.size:
+            self._deliver_matrix(matrix, slopes, destination, block, columns)
+        return status
+
+    def finish(self) -> tuple[Array, ...]:
+        """The results by row, once every block has been launched."""
+        job = self._job
+        if job.out is not None and self._gradient_sum is not None:
+            with np.errstate(all="ignore"):
+                job.out[...] = self._gradient_sum
+        results = tuple(self._results.reshape(len(self._results), *job.batch))
+        if job.measure == "summarize":
+            return (*results, self._top_class.reshape(job.batch)[()])
+        return results
+
+    def _scores(
+        self, operand: Operand | None, block: Block, columns: slice, slot: str, slopes: Array | None
+    ) -> Array:
+        if operand is None or operand.is_labels:
+            return self._no_matrix
+        if self._job.measure == "lookup":
+            return operand.array[np.newaxis]
+        scores = operand.array[block.selector]
+        if self._job.classes is None:
+            scores = scores.reshape(1, -1)
+        else:
+            scores = scores.reshape(block.rows, -1)[:, columns]
+        return staging.load(scores, operand, self.arithmetic, slot, slopes)
+
+    def _labels_and_weights(self, block: Block) -> tuple[Array, Array]:
+        p, weights = self._job.p, _NO_FLOATS
+        if self._job.sample_weight is not None:
+            weights = _adjacent(self._job.sample_weight[block.selector], weights.dtype)
+        if p is None or not p.is_labels:
+            return _NO_INTEGERS, weights
+        given = p.array[block.selector]
+        if labels.is_plain(p):
+            return _adjacent(given, _NO_INTEGERS.dtype), weights
+        if p.kind == "labels":
+            return labels.encode(p, given.reshape(-1), self.classes), weights
+        encoded = labels.encode(p, given.reshape(block.rows, -1), self.classes)
+        undefined = encoded == labels.UNDEFINED
+        if undefined.any():  # a NaN weight gives the row's value and gradient what they need
+            weights = weights if weights.size else np.ones(block.rows)
+            weights = np.where(undefined & (weights != 0), np.nan, weights)
+            encoded[undefined] = 0
+        return encoded, weights
+
+    def _destination(self, out: Array, block: Block, columns: slice) -> Array | None:
+        """The block's part of the output as rows, if those can be a view of it."""
+        if self._gradient_sum is not None:
+            return None
+        part = out[block.selector]
+        if evenly_spaced_rows(part, part.ndim - 1) < block.rows:
+            return None
+        return part.reshape(block.rows, -1)[:, columns]
+
+    def _deliver_matrix(
+        self,
+        matrix: Array,
+        slopes: Array | None,
+        destination: Array | None,
+        block: Block,
+        columns: slice,
+    ) -> None:
+        if slopes is not None:
+            with np.errstate(all="ignore"):
+                matrix *= slopes
+        if destination is matrix:
+            return
+        if destination is not None:
+            staging.store(matrix, destination)
+            return
+        job = self._job
+        assert job.q is not None and job.out is not None
+        shaped = matrix.reshape(*job.q.array[block.selector].shape[:-1], -1)
+        with np.errstate(all="ignore"):
+            if self._gradient_sum is None:
+                job.out[block.selector][..., columns] = shaped
+                return
+            shared = tuple(axis for axis, size in enumerate(job.out.shape[:-1]) if size == 1)
+            selector = tuple(
+                _ALL if axis in shared else part for axis, part in enumerate(block.selector)
+            )
+            summed = shaped.sum(axis=shared, keepdims=True, dtype=np.float64)
+            self._gradient_sum[selector][..., columns] += summed
+
+
+def _tolerance(operand: Operand | None) -> float:
+    return SUM_TOLERANCE if operand is not None and operand.kind == "probs" else math.inf
+
+
+def _adjacent(array: Array, dtype: np.dtype[Any]) -> Array:
+    if array.dtype == dtype:
+        return array.ravel()
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, order="C").ravel()

@@ -1,0 +1,101 @@
+"""Turns a function on `Value`s into a Numba function that releases the GIL, cached on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.memory import Array
+from natloss._kernels.cpu.simd.value import Value, emitting
+
+Kernel = Callable[[tuple[Any, ...]], int]
+
+# Held across fork, or a child could inherit Numba's locks from a thread that it does not have.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def array_type(dtype: str, axes: int, *, written: bool = False) -> Any:
+    return types.Array(getattr(types, dtype), axes, "A", readonly=not written, aligned=False)
+
+
+def compile_kernel(name: str, emit: Callable[..., Value], arguments: Sequence[Any]) -> Kernel:
+    """Compile `emit(*arguments)`, which returns an integer. The name must identify its code."""
+    signature = (types.Tuple(arguments),)
+    with _compiling:
+        function = _entry_point(name, _as_intrinsic(emit))
+        try:
+            return _jit(function, signature, cached=True)
+        except Exception:
+            # No writable folder, a full disk or a damaged entry. Any other fault recurs below.
+            with suppress(Exception):
+                numba.njit(cache=True)(function).recompile()  # empties the entry
+            return _jit(function, signature, cached=False)
+
+
+def _jit(function: FunctionType, signature: Any, *, cached: bool) -> Kernel:
+    kernel: Kernel = numba.njit([signature], nogil=True, cache=cached, no_cfunc_wrapper=True)(
+        function
+    )
+    return kernel
+
+
+def _as_intrinsic(emit: Callable[..., Value]) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        with emitting(builder):
+            arguments = [
+                Array.from_numba(context.make_array(kind)(context, builder, argument))
+                if isinstance(kind, types.Array)
+                else Value(argument)
+                for kind, argument in zip(
+                    signature.args[0], cgutils.unpack_tuple(builder, packed[0]), strict=True
+                )
+            ]
+            return emit(*arguments).ir
+
+    def body(typing_context: Any, arguments: Any) -> Any:
+        return types.int64(arguments), generate
+
+    return intrinsic(body)
+
+
+def _template(arguments: Any) -> Any:
+    return body(arguments)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _entry_point(name: str, body: Any) -> FunctionType:
+    """A copy of `_template` that has a cache file of its own.
+
+    Numba never finds a closure in its cache, so the body is a global. It watches only this file
+    for edits, so the function's name carries a digest of all the kernels' source.
+    """
+    identity = f"{name} {target.vector_bytes()} {_source_digest()}"
+    function = FunctionType(_template.__code__, {"__name__": __name__, "body": body})
+    function.__qualname__ = f"kernel_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+    return function
+
+
+@cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""Variables, branches and loops that act when the kernel runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from numba.core import cgutils
+
+from natloss._kernels.cpu.simd.value import I64, Value, builder, constant
+
+
+def integer(number: Value | int) -> Value:
+    return number if isinstance(number, Value) else constant(number, I64)
+
+
+class Variable:
+    """A value that outlives the branch or loop which sets it."""
+
+    def __init__(self, initial: Value) -> None:
+        self._slot = cgutils.alloca_once(builder(), initial.ir.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return Value(builder().load(self._slot))
+
+    def set(self, value: Value) -> None:
+        builder().store(value.ir, self._slot)
+
+
+@contextmanager
+def when(condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+    with builder().if_then(condition.ir, likely=likely):
+        yield
+
+
+def either(condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    with builder().if_else(condition.ir) as (if_true, if_false):
+        with if_true:
+            then()
+        with if_false:
+            otherwise()
+
+
+@contextmanager
+def each(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+    """`for index in range(start, stop, step)`, with a positive step."""
+    bounds = (integer(bound).ir for bound in (start, stop, step))
+    with cgutils.for_range_slice(builder(), *bounds, intp=I64) as (index, _):
+        yield Value(index)
+
+
+class Exit:
+    """The end of a `leavable` block."""
+
+    def __init__(self) -> None:
+        self.block = builder().append_basic_block("exit")
+
+    def take_if(self, condition: Value) -> None:
+        rest = builder().append_basic_block("stay")
+        builder().cbranch(condition.ir, self.block, rest)
+        builder().position_at_end(rest)
+
+
+@contextmanager
+def leavable() -> Iterator[Exit]:
+    """A block that can be left early, as by `break`."""
+    end = Exit()
+    yield end
+    builder().branch(end.block)
+    builder().position_at_end(end.block)

@@ -1,0 +1,27 @@
+"""What the processor that Numba compiles for can do."""
+
+from __future__ import annotations
+
+import platform
+from functools import cache
+
+from numba.core import codegen, config
+
+
+@cache
+def has(feature: str) -> bool:
+    """Whether code may use an LLVM feature. NUMBA_CPU_FEATURES overrides the host's."""
+    features = getattr(config, "CPU_FEATURES", None)
+    if features is None:
+        features = codegen.get_host_cpu_features()
+    return f"+{feature}" in features.split(",")
+
+
+def vector_bytes() -> int:
+    """Arm's 16-byte registers are used in pairs, which hides their latency."""
+    return 64 if has("avx512f") else 32
+
+
+def converts_float16() -> bool:
+    """Without an instruction for it, LLVM calls a helper that Numba cannot link."""
+    return has("f16c") or platform.machine().lower() in ("aarch64", "arm64")

@@ -1,0 +1,123 @@
+"""Brings a block of any type and strides to contiguous rows of the working type, and back.
+
+The scratch space belongs to the thread and is reused: fresh pages would cost more than the copy.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from natloss._kernels.cpu.copies import converter, transposer
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.protocol import Array, Operand, Shape
+
+_local = threading.local()
+_CACHE_LINE = 64
+
+
+def scratch(slot: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """An array that stays valid until this thread asks for the same slot again."""
+    size = math.prod(shape) * dtype.itemsize
+    space: Array | None = getattr(_local, slot, None)
+    if space is None or space.size < size:
+        padded = np.empty(size + _CACHE_LINE, np.uint8)
+        space = padded[-padded.ctypes.data % _CACHE_LINE :]
+        setattr(_local, slot, space)
+    return space[:size].view(dtype).reshape(shape)
+
+
+def has_adjacent_columns(array: Array) -> bool:
+    return array.strides[-1] == array.itemsize or array.shape[-1] <= 1
+
+
+def is_ready(array: Array, dtype: np.dtype[Any]) -> bool:
+    return array.dtype == dtype and has_adjacent_columns(array)
+
+
+def is_transformed(operand: Operand) -> bool:
+    return operand.temperature != 1 or operand.softcap is not None
+
+
+def load(
+    block: Array, operand: Operand, dtype: np.dtype[Any], slot: str, slopes: Array | None = None
+) -> Array:
+    """The block itself if a kernel can read it as it is. `slopes` receives the cap's derivative."""
+    if is_ready(block, dtype) and not is_transformed(operand):
+        return block
+    if block.strides[0] == 0 and len(block) > 1 and slopes is None:
+        return np.broadcast_to(load(block[:1], operand, dtype, slot), block.shape)
+    rows = scratch(slot, block.shape, dtype)
+    if block.size == 0:
+        return rows
+    if not (_kernel_name(block.dtype) and has_adjacent_columns(block)):
+        _copy(block, rows)
+        if not is_transformed(operand):
+            return rows
+        block = rows
+    _convert(block, rows, operand.temperature, operand.softcap, slopes)
+    return rows
+
+
+def store(rows: Array, block: Array) -> None:
+    """Write contiguous rows to a block of any type and strides."""
+    if _kernel_name(block.dtype) and has_adjacent_columns(block):
+        _convert(rows, block)
+    elif _is_transposed(block) and block.dtype == rows.dtype:
+        transposer(_kernel_name(rows.dtype))((rows, block.T))
+    elif _is_transposed(block):
+        turned = scratch("turned", block.T.shape, rows.dtype)
+        transposer(_kernel_name(rows.dtype))((rows, turned))
+        _convert(turned, block.T)
+    else:
+        with np.errstate(all="ignore"):
+            block[...] = rows
+
+
+def _copy(block: Array, rows: Array) -> None:
+    if not _is_transposed(block):
+        with np.errstate(all="ignore"):
+            rows[...] = block
+        return
+    turned = block.T
+    if block.dtype != rows.dtype:
+        turned = scratch("turned", turned.shape, rows.dtype)
+        _convert(block.T, turned)
+    transposer(_kernel_name(rows.dtype))((turned, rows))
+
+
+def _is_transposed(block: Array) -> bool:
+    return bool(_kernel_name(block.dtype)) and len(block) > 1 and has_adjacent_columns(block.T)
+
+
+@cache
+def _kernel_name(dtype: np.dtype[Any]) -> str:
+    """Empty for a type that NumPy has to convert."""
+    known = {"bfloat16", "float32", "float64"} | (
+        {"float16"} if target.converts_float16() else set()
+    )
+    return dtype.name if dtype.isnative and dtype.name in known else ""
+
+
+def _convert(
+    source: Array,
+    destination: Array,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    slopes: Array | None = None,
+) -> None:
+    kernel = converter(
+        _kernel_name(source.dtype),
+        _kernel_name(destination.dtype),
+        scaled=temperature != 1,
+        capped=softcap is not None,
+    )
+    arrays = [source, destination, destination[:0] if slopes is None else slopes]
+    if all(array.flags.c_contiguous for array in arrays):  # one long row has no partial vectors
+        arrays = [array.reshape(1, -1) if array.size else array for array in arrays]
+    arrays = [array.view(np.uint16) if array.itemsize == 2 else array for array in arrays]
+    kernel((*arrays, temperature, softcap or 1.0))

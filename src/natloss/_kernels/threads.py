@@ -1,0 +1,124 @@
+"""A thread pool that several callers can share, and that a forked child starts afresh.
+
+Numba's own pool is no use here: depending on its layer, it aborts on concurrent calls or after fork.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+
+def _default_count() -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Process pools such as joblib's set this to keep their workers from oversubscribing.
+    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return max(1, min(available or 1, int(limit)) if limit.isdecimal() else available or 1)
+
+
+_chosen_count: int | None = None
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that a large call uses.
+
+    Until `set_num_threads` is called, that is the number of processors that this process may run
+    on, or `OMP_NUM_THREADS` if it is lower.
+    """
+    return _chosen_count or _default_count()
+
+
+def set_num_threads(n: int) -> None:
+    """Use `n` threads for large calls, throughout the process. Results do not depend on `n`."""
+    global _chosen_count  # noqa: PLW0603
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be a whole number of threads, not {n!r}.")
+    if n < 1:
+        raise ValueError(f"n must be at least 1, not {n}. Pass 1 to use the calling thread alone.")
+    _chosen_count = operator.index(n)
+
+
+class _Work:
+    """Numbered tasks, which any thread may take. A helper that comes late finds none left."""
+
+    def __init__(self, task: Callable[[int], None], count: int) -> None:
+        self._task: Callable[[int], None] | None = task
+        self._numbers = iter(range(count))
+        self._changed = threading.Condition()
+        self._helpers = 0
+        self.error: BaseException | None = None
+
+    def take_tasks(self) -> None:
+        while True:
+            with self._changed:
+                task, number = self._task, next(self._numbers, None)
+            if task is None or number is None:
+                return
+            task(number)
+
+    def help(self) -> None:
+        with self._changed:
+            self._helpers += 1
+        try:
+            self.take_tasks()
+        except BaseException as error:
+            self.error, self._task = error, None
+        finally:
+            with self._changed:
+                self._helpers -= 1
+                self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
+            self._task = None  # also frees the caller's arrays from a helper's queue
+            self._changed.wait_for(lambda: self._helpers == 0)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        self._queue: SimpleQueue[_Work] = SimpleQueue()
+        self._growing = threading.Lock()
+        self._size = 0
+
+    def offer(self, work: _Work, helpers: int) -> None:
+        with self._growing:
+            while self._size < helpers:
+                try:
+                    threading.Thread(target=self._serve, name="natloss", daemon=True).start()
+                except RuntimeError:  # at exit, or at a limit on threads: the caller does the rest
+                    break
+                self._size += 1
+        for _ in range(min(helpers, self._size)):
+            self._queue.put(work)
+
+    def _serve(self) -> None:
+        while True:
+            self._queue.get().help()
+
+
+_pool = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.forget_threads)
+
+
+def for_each(task: Callable[[int], None], count: int, *, parallel: bool = True) -> None:
+    """Run `task(0)` to `task(count - 1)`, the calling thread taking its share."""
+    helpers = min(get_num_threads(), count) - 1 if parallel and count > 1 else 0
+    if helpers == 0:
+        for number in range(count):
+            task(number)
+        return
+    work = _Work(task, count)
+    try:
+        _pool.offer(work, helpers)
+        work.take_tasks()
+    finally:
+        work.close()
+    if work.error is not None:
+        raise work.error

@@ -1,0 +1,1 @@
+"""The public functions: documentation, checks of shape and options, and no arithmetic."""

@@ -1,0 +1,68 @@
+"""Functions from plain arrays to plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from natloss import _engine, _pairing
+from natloss._distributions import Labels, Logits
+from natloss._kernels.protocol import Array, Job, Measure
+
+
+def softmax(z: ArrayLike, *, axis: int = -1) -> Array:
+    """exp(z) / Σ exp(z) along an axis. A logit of -inf gives exactly 0.
+
+    >>> softmax([1000.0, 1000.0, -np.inf])
+    array([0.5, 0.5, 0. ])
+    """
+    return _normalised("softmax", z, axis)
+
+
+def log_softmax(z: ArrayLike, *, axis: int = -1) -> Array:
+    """z - logsumexp(z) along an axis, accurate for the top class too.
+
+    >>> print(f"{log_softmax([50.0, 0.0])[0]:.6g}")
+    -1.92875e-22
+    """
+    return _normalised("log_softmax", z, axis)
+
+
+def logsumexp(z: ArrayLike, *, axis: int = -1) -> Any:
+    """log Σ exp(z) along an axis: +inf if any entry is, and -inf if all are.
+
+    >>> print(logsumexp([1000.0, 1000.0]).round(6))
+    1000.693147
+    """
+    return _engine.evaluate(_pairing.job_of_one("logsumexp", Logits(z, axis=axis), "z"))[0]
+
+
+def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Array:
+    """A float32 row for each label, with 1 in its column and 0 elsewhere.
+
+    Args:
+        y: Labels of shape (...), as for `Labels`.
+        classes: The number of classes, or their names in order.
+
+    >>> one_hot(["fig", "pear"], ["pear", "apple", "fig"])
+    array([[0., 0., 1.],
+           [1., 0., 0.]], dtype=float32)
+    """
+    if classes is None:
+        raise TypeError("classes must be the number of classes, or their names in order, not None.")
+    labels = Labels(y, classes=classes)
+    operand = _pairing.labels_operand(labels, "y")
+    job = Job("entropy", operand, None, labels.shape, labels._classes, np.dtype(np.float32))
+    return _engine.one_hot(job)
+
+
+def _normalised(measure: Measure, z: ArrayLike, axis: int) -> Array:
+    logits = Logits(z, axis=axis)
+    job = _pairing.job_of_one(measure, logits, "z")
+    result = np.empty_like(logits._array, job.dtype)
+    job.out = result if logits._axis == -1 else np.moveaxis(result, logits._axis, -1)
+    _engine.evaluate(job)
+    return result
