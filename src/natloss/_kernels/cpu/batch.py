@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from natloss._kernels.cpu.interface import Variant
 from natloss._kernels.cpu.long_tile import LongTile
-from natloss._kernels.cpu.simd.control import Variable, when
 from natloss._kernels.cpu.simd.memory import Array
-from natloss._kernels.cpu.simd.value import F64, Value, constant, where
+from natloss._kernels.cpu.simd.value import BOOL, F64, Value, constant, where
 from natloss._kernels.cpu.tiles import Formula, Lanes, NarrowTile, Tile, WideTile
 
 
@@ -54,15 +53,14 @@ class Batch:
         return_if: Callable[[Value, Value], None],
     ) -> None:
         self.variant, self.arguments, self.rows = variant, arguments, rows
-        weight = Variable(constant(1, F64, rows.lanes))
-        counted = Variable(rows.present)
-        with when(arguments.sample_weight.given):
-            weight.set(rows.load(arguments.sample_weight.start))
-            counted.set(rows.present & (weight.get() != 0))
-        self.weight, self.counted = weight.get(), counted.get()
+        self.weight, self.counted = constant(1, F64, rows.lanes), rows.present
+        bad = nowhere = constant(False, BOOL, rows.lanes)
         #: Rows whose value is NaN.
-        self.undefined = ~rows.present
-        bad = self.weight < arguments.lowest_weight
+        self.undefined = nowhere
+        if variant.sample_weighted:
+            self.weight = rows.load(arguments.sample_weight.start)
+            self.counted = self.counted & (self.weight != 0)
+            bad = self.weight < arguments.lowest_weight
         if variant.p in ("labels", "smoothed"):
             self.label = rows.load(arguments.labels.start)
             ignored = (self.label == arguments.ignore) & (arguments.ignoring != 0)
@@ -97,7 +95,7 @@ class Batch:
         return self._tile
 
     def option(self, scalar: Value) -> Value:
-        return scalar.to(self.rows.element).splat(self.rows.lanes)
+        return scalar.to(self.rows.element)
 
     def flag(self, *, undefined: Value | None = None, bad: Value | None = None) -> None:
         if undefined is not None:

@@ -24,7 +24,6 @@ from natloss._kernels.cpu.simd.value import (
     is_nan,
     transpose,
     where,
-    width_of,
 )
 
 # Numba has no half-precision arrays, so those arrive as their bits.
@@ -75,7 +74,7 @@ def transposer(dtype: str) -> Kernel:
     """A kernel of (source, destination)."""
 
     def emit(source: Array, destination: Array) -> Value:
-        lanes = 8 * target.vector_bytes() // width_of(source.start.element)
+        lanes = target.register_lanes(source.start.element)
         rows, columns = source.shape
         with each(0, rows, lanes) as row, each(0, columns, lanes) as column:
             read, written = first_lanes(columns - column, lanes), first_lanes(rows - row, lanes)

@@ -32,5 +32,6 @@ class Variant(NamedTuple):
     layout: Layout
     arithmetic: str
     result: str
+    sample_weighted: bool
     class_weighted: bool
     writes_matrix: bool

@@ -25,9 +25,8 @@ from natloss._kernels.cpu.simd.value import (
     first_lane,
     is_nan,
     where,
-    width_of,
 )
-from natloss._kernels.cpu.tiles import SUM, Lanes, across_lanes, wide_tile_rows
+from natloss._kernels.cpu.tiles import SUM, Lanes, across_lanes, folded, wide_tile_rows
 from natloss._kernels.protocol import OUTPUTS, Measure
 
 _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
@@ -50,6 +49,10 @@ _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
     "binary_kl_divergence": binary.kl_divergence,
     "surprisal": binary.surprisal,
 }
+
+# What ends a row is one long chain of dependent instructions. Several chains side by side keep
+# the processor busy.
+_REGISTERS_OF_ROWS = {"elements": 4, "narrow": 2, "wide": 1, "long": 1}
 
 
 @cache
@@ -81,10 +84,10 @@ def _argument_types(variant: Variant) -> list[Any]:
 
 def _emit(variant: Variant, arguments: Arguments) -> Value:
     element = F32 if variant.arithmetic == "float32" else F64
-    lanes = 8 * target.vector_bytes() // width_of(element)
+    lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS[variant.layout]
     step = wide_tile_rows(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
     slots = [*range(OUTPUTS.get(variant.measure, 1)), TOTALS - 1]
-    sums = [Variable(constant(0, F64, lanes)) for _ in slots]
+    sums = [Variable(constant(0, F64, target.register_lanes(F64))) for _ in slots]
     status = Variable(integer(DONE))
 
     with leavable() as end:
@@ -106,24 +109,30 @@ def _emit(variant: Variant, arguments: Arguments) -> Value:
 
 def _deliver(batch: Batch, values: list[Value], sums: list[Variable]) -> None:
     """Weigh the values, and store them by row or add them up."""
-    results = batch.arguments.results
-    values = [where(batch.counted, where(batch.undefined, math.nan, value), 0) for value in values]
-    # The weight of an uncounted row may be anything, and NaN · 0 would not be 0.
-    weight = where(batch.counted, batch.weight, 0)
+    results, unit, counted = batch.arguments.results, batch.arguments.unit, batch.counted
+    is_weighted = batch.variant.sample_weighted
+    values = [where(counted, where(batch.undefined, math.nan, value), 0) for value in values]
+
+    def weighted(value: Value) -> Value:
+        # The weight of an uncounted row may be anything, and NaN · 0 would not be 0.
+        return value.to(F64) * where(counted, batch.weight, 0) if is_weighted else value
 
     def store() -> None:
-        for output, value in enumerate(values):
+        for output, value in enumerate(map(weighted, values)):
             result = Variable(value.to(results.start.element))
-            with when(batch.arguments.sample_weight.given | (batch.arguments.unit != 1)):
-                scaled = value.to(F64) * weight / batch.arguments.unit
-                result.set(scaled.to(results.start.element))
+            with when(unit != 1):
+                result.set((value.to(F64) / unit).to(results.start.element))
             batch.rows.store(results.row(output), result.get() + 0)  # -0 + 0 is 0
 
     def add() -> None:
-        for total, value in zip(sums, values, strict=False):
-            total.set(total.get() + value.to(F64) * weight)
-        share = weight if batch.class_share is None else weight * batch.class_share.to(F64)
+        for total, value in zip(sums, map(weighted, values), strict=False):
+            total.set(total.get() + folded(value.to(F64), SUM))
+        share = batch.rows.constant(1) if batch.class_share is None else batch.class_share
+        share = weighted(where(counted, share, 0))
         # A NaN row makes the mean NaN, but must not reach the other rows' gradients through this.
-        sums[-1].set(sums[-1].get() + where(batch.counted & ~is_nan(share), share, 0))
+        share = where(is_nan(share), 0, share)
+        if not is_weighted and batch.class_share is None:
+            share = folded(share, SUM)  # a count, exact in any type
+        sums[-1].set(sums[-1].get() + folded(share.to(F64), SUM))
 
     either(results.given, store, add)

@@ -135,12 +135,11 @@ class Launcher:
         if p.kind == "labels":
             return labels.encode(p, given.reshape(-1), self.classes), weights
         encoded = labels.encode(p, given.reshape(block.rows, -1), self.classes)
+        # A NaN weight gives a NaN row's value and gradient what they need.
         undefined = encoded == labels.UNDEFINED
-        if undefined.any():  # a NaN weight gives the row's value and gradient what they need
-            weights = weights if weights.size else np.ones(block.rows)
-            weights = np.where(undefined & (weights != 0), np.nan, weights)
-            encoded[undefined] = 0
-        return encoded, weights
+        encoded[undefined] = 0
+        weights = weights if weights.size else np.ones(block.rows)
+        return encoded, np.where(undefined & (weights != 0), np.nan, weights)
 
     def _destination(self, out: Array, block: Block, columns: slice) -> Array | None:
         """The block's part of the output as rows, if those can be a view of it."""

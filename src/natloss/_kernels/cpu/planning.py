@@ -51,6 +51,7 @@ def variant_for(job: Job, arithmetic: np.dtype[Any]) -> Variant:
         _layout(job),
         "float32" if arithmetic.itemsize == 4 else "float64",
         "float32" if job.dtype.itemsize == 4 else "float64",
+        job.sample_weight is not None or (job.p is not None and job.p.kind == "one_hot"),
         job.class_weight is not None,
         job.out is not None,
     )

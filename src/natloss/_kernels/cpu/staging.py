@@ -14,10 +14,10 @@ import numpy as np
 
 from natloss._kernels.cpu.copies import converter, transposer
 from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.memory import CACHE_LINE
 from natloss._kernels.protocol import Array, Operand, Shape
 
 _local = threading.local()
-_CACHE_LINE = 64
 
 
 def scratch(slot: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
@@ -25,8 +25,8 @@ def scratch(slot: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     space: Array | None = getattr(_local, slot, None)
     if space is None or space.size < size:
-        padded = np.empty(size + _CACHE_LINE, np.uint8)
-        space = padded[-padded.ctypes.data % _CACHE_LINE :]
+        padded = np.empty(size + CACHE_LINE, np.uint8)
+        space = padded[-padded.ctypes.data % CACHE_LINE :]
         setattr(_local, slot, space)
     return space[:size].view(dtype).reshape(shape)
 

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from natloss._kernels.cpu.interface import NARROW_CLASSES
+from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.control import Variable, each, either, integer, when
 from natloss._kernels.cpu.simd.memory import Array, Pointer, first_lanes, stack_vectors
 from natloss._kernels.cpu.simd.value import (
     F64,
     I32,
-    I64,
     Type,
     Value,
     at_least,
@@ -31,10 +32,15 @@ from natloss._kernels.cpu.simd.value import (
     width_of,
 )
 
+T = TypeVar("T")
+
 # A lane adds this many terms before its sum moves to float64, which bounds its rounding error.
 _TERMS_PER_CHUNK = 32
-# Independent maxima in flight: one comparison has to wait for the last.
-_MAXIMA_UNROLL = 4
+# Independent chains of instructions in flight, to hide each one's latency.
+_REGISTERS_OF_CLASSES = 2
+_MAXIMA_UNROLL = 2
+# How far ahead to ask for memory: more than arrives in the time that one request takes.
+PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,14 @@ class Cursor:
     read_shared: Callable[[Pointer], Value]
     #: A value of the row, lined up with those scores.
     row: Callable[[Value], Value]
-    #: Work that the formulas of one sweep share.
-    memo: dict[object, Any] = field(default_factory=dict)
+    _done: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, work: Callable[[Cursor], T]) -> T:
+        """Work that several formulas of one sweep share."""
+        if work not in self._done:
+            self._done[work] = work(self)
+        result: T = self._done[work]
+        return result
 
 
 Formula = Callable[[Cursor], Value]
@@ -87,7 +99,15 @@ class Lanes:
         return constant(number, self.element, self.lanes)
 
     def load(self, column: Pointer) -> Value:
-        return (column + self.first).load(self.lanes, self.present)
+        start = column + self.first
+        start.plus_bytes(PREFETCH_BYTES).prefetch(self.lanes)
+        value = Variable(constant(0, start.element, self.lanes))
+        either(
+            self.count == self.lanes,
+            lambda: value.set(start.load(self.lanes)),
+            lambda: value.set(start.load(self.lanes, self.present)),
+        )
+        return value.get()
 
     def store(self, column: Pointer, value: Value) -> None:
         start = column + self.first
@@ -124,6 +144,20 @@ class Tile(ABC):
                     reduction.value = total if reduction.is_position else total.to(self.element)
                 reductions.clear()
 
+    @contextmanager
+    def sums_postponed(self) -> Iterator[None]:
+        """Sweeps in this block leave the sums that are pending now for later."""
+        pending, self._sums = self._sums, []
+        yield
+        self._sums = pending
+
+    @contextmanager
+    def only(self, rows: Value) -> Iterator[None]:
+        """Sweeps in this block may skip the other rows, whose totals are then meaningless."""
+        counted, self.counted = self.counted, self.counted & rows
+        yield
+        self.counted = counted
+
     def first_class(self, condition: Formula) -> Value:
         """The first class that meets the condition, as an integer. Makes a sweep."""
         negated = self.max(lambda at: where(condition(at), -at.index, -math.inf))
@@ -154,28 +188,26 @@ class NarrowTile(Tile):
 
     def source(self, array: Array) -> Pointer:
         columns = self._columns()
-        starts = self._row_starts(array)
-        with each(0, self.classes, self.lanes) as column:
-            mask = first_lanes(self.classes - column, self.lanes)
-            square = transpose([(start + column).load(self.lanes, mask) for start in starts])
-            for step, vector in enumerate(square):
-                (columns + (column + step) * self.lanes).store(vector)
+        with self._squares(array) as (starts, mask, square):
+            for start in starts:  # the processor does not prefetch for masked loads by itself
+                start.plus_bytes(array.row_bytes * (4 * self.lanes)).prefetch()
+            vectors = transpose([start.load(self._side, mask) for start in starts])
+            for step, vector in enumerate(vectors):
+                (columns + square + step * self.lanes).store(vector)
         return columns
 
     def write(self, array: Array, formula: Formula, *, keep: Value, fill: Value) -> None:
         columns = self._columns()
         with each(0, self.classes) as column:
             (columns + column * self.lanes).store(where(keep, formula(self._cursor(column)), fill))
-        starts = self._row_starts(array)
-        with each(0, self.classes, self.lanes) as column:
-            mask = first_lanes(self.classes - column, self.lanes)
-            block = columns + column * self.lanes
-            square = transpose(
-                [(block + k * self.lanes).load(self.lanes) for k in range(self.lanes)]
+        with self._squares(array) as (starts, mask, square):
+            steps = range(self._side)
+            vectors = transpose(
+                [(columns + square + k * self.lanes).load(self._side) for k in steps]
             )
             # Backwards, so that the last row overwrites the spare lanes that share its address.
-            for start, vector in reversed(list(zip(starts, square, strict=True))):
-                (start + column).store(vector, mask)
+            for step in reversed(steps):
+                starts[step].store(vectors[step], mask)
 
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
         totals = [Variable(self.rows.constant(combiner.identity)) for _ in reductions]
@@ -185,15 +217,27 @@ class NarrowTile(Tile):
                 total.set(combiner.join(total.get(), reduction.formula(at)))
         return [total.get() for total in totals]
 
-    def _columns(self) -> Pointer:
-        return stack_vectors(self.element, self.lanes, NARROW_CLASSES + self.lanes)
+    @property
+    def _side(self) -> int:
+        return target.register_lanes(self.element)
 
-    def _row_starts(self, array: Array) -> list[Pointer]:
-        """Spare lanes repeat the last row."""
-        starts = [array.row(self.rows.first)]
-        for lane in range(1, self.lanes):
-            starts.append(starts[-1].plus_bytes(where(self.rows.count > lane, array.row_bytes, 0)))
-        return starts
+    def _columns(self) -> Pointer:
+        return stack_vectors(self.element, self.lanes, NARROW_CLASSES + self._side)
+
+    @contextmanager
+    def _squares(self, array: Array) -> Iterator[tuple[list[Pointer], Value, Value]]:
+        """Each square's rows in the array, its classes as a mask, and its place on the stack."""
+        with (
+            each(0, self.rows.count, self._side) as lane,
+            each(0, self.classes, self._side) as column,
+        ):
+            last = self.rows.count - 1 - lane
+            start = array.row(self.rows.first + lane) + column
+            starts = [
+                start.plus_bytes(at_most(last, step) * array.row_bytes)
+                for step in range(self._side)
+            ]
+            yield starts, first_lanes(self.classes - column, self._side), column * self.lanes + lane
 
     def _cursor(self, column: Value) -> Cursor:
         return Cursor(
@@ -214,6 +258,7 @@ class WideTile(Tile):
     def __init__(self, rows: Lanes, classes: Value, counted: Value) -> None:
         super().__init__(rows, classes, counted)
         self._to_prefetch: list[Array] = []
+        self._span = self.lanes * _REGISTERS_OF_CLASSES
 
     def source(self, array: Array) -> Array:
         self._to_prefetch.append(array)
@@ -227,7 +272,7 @@ class WideTile(Tile):
                 def step(at: Cursor, column: Value, mask: Value | None, _: int) -> None:
                     (start + column).store(make(at), mask)
 
-                whole = self.classes & -self.lanes
+                whole = self.classes & -self._span
                 self._walk(lane, integer(0), whole, step)
                 self._walk(lane, whole, self.classes, step, partial=True)
 
@@ -236,7 +281,7 @@ class WideTile(Tile):
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
         results = [Variable(self.rows.constant(combiner.identity)) for _ in reductions]
         with each(0, self.rows.count) as lane, when(self.counted.lane(lane)):
-            is_this_row = lane_numbers(I64, self.lanes).to(I32) == lane.to(I32)
+            is_this_row = lane_numbers(I32, self.lanes) == lane.to(I32)
             totals = self._reduce_row(lane, reductions, combiner)
             for result, total in zip(results, totals, strict=True):
                 result.set(where(is_this_row, total.to(self.element), result.get()))
@@ -246,19 +291,19 @@ class WideTile(Tile):
         self, lane: Value, reductions: list[Reduction], combiner: Combiner
     ) -> list[Value]:
         unroll = 1 if combiner is SUM else _MAXIMA_UNROLL
-        identity = self.rows.constant(combiner.identity)
+        identity = constant(combiner.identity, self.element, self._span)
         running = [[Variable(identity) for _ in reductions] for _ in range(unroll)]
         prefetched = self._to_prefetch if combiner is SUM else []
 
         def step(at: Cursor, column: Value, mask: Value | None, turn: int) -> None:
             for array in prefetched:
-                (array.row(self.rows.first + self.rows.count + lane) + column).prefetch()
+                (array.row(self.rows.first + self.rows.count + lane) + column).prefetch(self._span)
             for total, reduction in zip(running[turn], reductions, strict=True):
                 term = reduction.formula(at)
                 term = term if mask is None else where(mask, term, identity)
                 total.set(combiner.join(total.get(), term))
 
-        whole = self.classes & -(self.lanes * unroll)
+        whole = self.classes & -(self._span * unroll)
         self._walk(lane, whole, self.classes, step, partial=True)
         if combiner is SUM:
             totals = self._sum_in_chunks(lane, whole, step, running[0])
@@ -273,14 +318,14 @@ class WideTile(Tile):
     def _sum_in_chunks(
         self, lane: Value, stop: Value, step: _Step, running: list[Variable]
     ) -> list[Value]:
-        totals = [Variable(chunk.get().to(F64)) for chunk in running]
-        length = _TERMS_PER_CHUNK * self.lanes
+        totals = [Variable(folded(chunk.get().to(F64), SUM)) for chunk in running]
+        length = _TERMS_PER_CHUNK * self._span
         with each(0, stop, length) as start:
             for chunk in running:
-                chunk.set(self.rows.constant(0))
+                chunk.set(chunk.get().like(0))
             self._walk(lane, start, at_most(start + length, stop), step)
             for total, chunk in zip(totals, running, strict=True):
-                total.set(total.get() + chunk.get().to(F64))
+                total.set(total.get() + folded(chunk.get().to(F64), SUM))
         return [total.get() for total in totals]
 
     def _walk(
@@ -293,25 +338,32 @@ class WideTile(Tile):
         unroll: int = 1,
         partial: bool = False,
     ) -> None:
-        index = Variable(lane_numbers(self.element, self.lanes) + start.to(self.element))
-        with each(start, stop, self.lanes * unroll) as first:
-            mask = first_lanes(stop - first, self.lanes) if partial else None
+        index = Variable(lane_numbers(self.element, self._span) + start.to(self.element))
+        with each(start, stop, self._span * unroll) as first:
+            mask = first_lanes(stop - first, self._span) if partial else None
             for turn in range(unroll):
-                column = first + turn * self.lanes
+                column = first + turn * self._span
                 step(self._cursor(lane, column, index.get(), mask), column, mask, turn)
-                index.set(index.get() + self.lanes)
+                index.set(index.get() + self._span)
 
     def _cursor(self, lane: Value, column: Value, index: Value, mask: Value | None) -> Cursor:
         row = self.rows.first + lane
         return Cursor(
             index=index,
-            read=lambda array: (array.row(row) + column).load(self.lanes, mask),
-            read_shared=lambda start: (start + (self.offset + column)).load(self.lanes, mask),
-            row=lambda value: value.lane(lane).splat(self.lanes),
+            read=lambda array: (array.row(row) + column).load(self._span, mask),
+            read_shared=lambda start: (start + (self.offset + column)).load(self._span, mask),
+            row=lambda value: value.lane(lane).splat(self._span),
         )
 
 
 _Step = Callable[[Cursor, Value, Value | None, int], None]
+
+
+def folded(vector: Value, combiner: Combiner) -> Value:
+    """Joined down to one register."""
+    while (vector.lanes or 1) > target.register_lanes(vector.element):
+        vector = combiner.join(*halves(vector))
+    return vector
 
 
 def across_lanes(vector: Value, combiner: Combiner) -> Value:

@@ -14,6 +14,7 @@ from natloss._kernels.cpu.formulas.elementary import (
     is_small,
     log,
     log1p,
+    log1p_of_fraction,
     log_mass_ratio,
     log_ratio,
 )
@@ -21,9 +22,6 @@ from natloss._kernels.cpu.formulas.ratios import Pair
 from natloss._kernels.cpu.interface import Form
 from natloss._kernels.cpu.simd.memory import Array
 from natloss._kernels.cpu.simd.value import Value, at_least, at_most, is_nan, where
-
-# How far ahead to ask for memory: about what arrives in the time that one request takes.
-_PREFETCH_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def _log_ratios_of_log_odds(p_odds: Value, q: Coin) -> tuple[Value, Value]:
 
 
 def _majority_surprisal(logit: Value) -> Value:
-    return log1p(exp(-abs(logit)).value)
+    return log1p_of_fraction(exp(-abs(logit)).value)
 
 
 def _p(batch: Batch) -> Coin:
@@ -104,7 +102,6 @@ def _q(batch: Batch) -> Coin:
 
 def _read(batch: Batch, form: Form | None, array: Array) -> Coin:
     score = batch.rows.load(array.start)
-    (array.start + batch.rows.first).plus_bytes(_PREFETCH_BYTES).prefetch()
     batch.flag(undefined=is_nan(score))
     if form == "logits":
         return _from_logit(score)

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.cross_entropy import cross_entropy, cross_entropy_of
 from natloss._kernels.cpu.formulas.elementary import exp, exp_excess, expm1, is_small, log_ratio
+from natloss._kernels.cpu.formulas.quick_kl import quick_kl
 from natloss._kernels.cpu.formulas.ratios import Pair, pair_up
-from natloss._kernels.cpu.formulas.rows import Average, Rows, rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.formulas.rows import Average, LogitRows, Rows, rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.single import entropy_of
-from natloss._kernels.cpu.simd.control import Variable, each, leavable
+from natloss._kernels.cpu.simd.control import Variable, each, leavable, when
 from natloss._kernels.cpu.simd.value import Number, Value, any_lane, at_least, where
-from natloss._kernels.cpu.tiles import Cursor, Tile
+from natloss._kernels.cpu.tiles import Tile
 
 # Each sweep shrinks x by the type's precision, so ten take it from rounding error to underflow.
 _MOST_SWEEPS = 16
@@ -26,8 +27,18 @@ _MOST_SWEEPS = 16
 def kl_divergence(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     p, q = rows_of_p(batch, tile), rows_of_q(batch, tile)
-    sweep(batch, tile, p, q)
-    return [_kl(batch, tile, p, q)]
+    if not (isinstance(p, LogitRows) and isinstance(q, LogitRows)):
+        sweep(batch, tile, p, q)
+        return [_kl(batch, tile, p, q)]
+    with tile.sums_postponed():
+        quick, is_sure = quick_kl(tile, p, q)
+    result, undefined = Variable(quick), Variable(batch.undefined)
+    with when(any_lane(tile.counted & ~is_sure)), tile.only(~is_sure):
+        sweep(batch, tile, p, q)
+        result.set(where(is_sure, quick, _kl(batch, tile, p, q)))
+        undefined.set(batch.undefined & ~is_sure)
+    batch.undefined = undefined.get()
+    return [result.get()]
 
 
 def decompose(batch: Batch) -> list[Value]:
@@ -97,21 +108,14 @@ def _centred_sum(
     centre, result = Variable(_first_centre(p, q)), Variable(batch.rows.constant(0))
     with leavable() as settled, each(0, _MOST_SWEEPS):
         pairing = pair_up(p, q, centre.get())
-
-        def pair(at: Cursor) -> Pair:
-            if pairing not in at.memo:
-                at.memo[pairing] = pairing(at)
-            found: Pair = at.memo[pairing]
-            return found
-
-        halved = Average(tile, lambda at: half_term(pair(at)))
-        surplus = tile.sum(lambda at: pair(at).difference)
+        halved = Average(tile, lambda at: half_term(at.once(pairing)))
+        surplus = tile.sum(lambda at: at.once(pairing).difference)
         tile.sweep()
         x = surplus.value / p.total_mass
         total, bias = 2 * halved.over(p.total_mass), x * x * curvature * 0.5
         result.set(at_least(total - bias, 0))
         # Settled rows keep their centre, so a row's result does not depend on its neighbours.
-        unsettled = (4 * bias > total) & batch.counted & ~batch.undefined & ~batch.bad
+        unsettled = (4 * bias > total) & tile.counted & ~batch.undefined & ~batch.bad
         settled.take_if(~any_lane(unsettled))
         centre.set(where(unsettled, centre.get() + x, centre.get()))
     return result.get()

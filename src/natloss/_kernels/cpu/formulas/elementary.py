@@ -16,7 +16,9 @@ from natloss._kernels.cpu.simd.value import (
     at_least,
     at_most,
     call,
+    halves,
     is_finite,
+    joined,
     multiply_add,
     where,
 )
@@ -32,6 +34,7 @@ _LN2_PARTS = {
 _EXP_TERMS = {32: 8, 64: 14}  # |x| <= ln(2) / 2
 _EXCESS_TERMS = {32: 9, 64: 17}  # |x| < 1
 _ATANH_TERMS = {32: 5, 64: 11}  # |x| <= 0.2
+_WIDE_ATANH_TERMS = {32: 7, 64: 16}  # |x| <= 1 / 3
 
 
 @dataclass(frozen=True)
@@ -83,12 +86,26 @@ def _power_of_two(exponent: Value) -> Value:
     return (biased.bits() << exponent.finfo.nmant).view(exponent.element)
 
 
+def _avx512(name: str, operands: Sequence[Value], *settings: int) -> Value:
+    """An AVX-512 instruction on every lane, a register at a time."""
+    x = operands[0]
+    if x.width * (x.lanes or 1) > 512:
+        parts = zip(*map(halves, operands), strict=True)
+        return joined(*(_avx512(name, part, *settings) for part in parts))
+    full_name = f"llvm.x86.avx512.mask.{name}.{'ps' if x.width == 32 else 'pd'}.512"
+    inputs = [*(operand.ir for operand in operands), *map(I32, settings)]
+    every_lane, current_rounding = ir.IntType(x.lanes)(-1), I32(4)
+    return Value(call(full_name, x.ir.type, *inputs, x.ir, every_lane, current_rounding))
+
+
+def _fills_avx512(x: Value) -> bool:
+    return target.has("avx512f") and x.width * (x.lanes or 1) >= 512
+
+
 def ldexp(x: Value, exponent: Value) -> Value:
     """x · 2^exponent, for a whole exponent held as a float."""
-    if target.has("avx512f") and x.width * (x.lanes or 1) == 512:
-        name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.width == 32 else 'pd'}.512"
-        every_lane, current_rounding = ir.IntType(x.lanes)(-1), I32(4)
-        return Value(call(name, x.ir.type, x.ir, exponent.ir, x.ir, every_lane, current_rounding))
+    if _fills_avx512(x):
+        return _avx512("scalef", [x, exponent])
     limit = -2 * x.finfo.minexp
     clamped = at_most(at_least(exponent, -limit), limit)
     half = multiply_add(clamped, 0.5, _integer_shift(x)) - _integer_shift(x)
@@ -97,6 +114,10 @@ def ldexp(x: Value, exponent: Value) -> Value:
 
 def frexp(x: Value) -> Mass:
     """Split x >= 0, subnormals too, with a mantissa in [0.5, 1). 0 and NaN are their own."""
+    if _fills_avx512(x):
+        positive, from_half_to_one = x > 0, 2
+        mantissa = where(positive, _avx512("getmant", [x], from_half_to_one), x)
+        return Mass(mantissa, where(positive, _avx512("getexp", [x]) + 1, 0), positive)
     info, lift = x.finfo, 64
     subnormal = x < float(info.smallest_normal)
     bits = (x * where(subnormal, x.like(2.0**lift), 1)).bits()
@@ -106,18 +127,34 @@ def frexp(x: Value) -> Mass:
     return Mass(where(x > 0, mantissa, x), exponent, x > 0)
 
 
-def exp(x: Value, low: Value | None = None) -> Mass:
-    """e^(x + low), where `low` is the rounding error of x. Exactly 1 at 0."""
+def split_octaves(x: Value) -> tuple[Value, Value]:
+    """A whole n, and x - n ln 2 within ±ln(2) / 2."""
+    octaves = multiply_add(x, 1 / LN2, _integer_shift(x)) - _integer_shift(x)
+    if target.fuses_multiply_add():  # then only ln 2's own rounding, 3e-9 in float32, scales by n
+        return octaves, multiply_add(octaves, -LN2, x)
+    high, low = _LN2_PARTS[x.width]
+    return octaves, multiply_add(octaves, -low, multiply_add(octaves, -high, x))
+
+
+def exp(x: Value, low: Value | None = None, *, factor: float = 1.0) -> Mass:
+    """factor · e^(x + low), where `low` is the rounding error of x. Exact at 0."""
     # Below this, even a product with the largest float underflows.
     floor = -3.0 * x.finfo.maxexp
-    clamped = at_least(x, floor)
-    exponent = multiply_add(clamped, 1 / LN2, _integer_shift(x)) - _integer_shift(x)
-    ln2_high, ln2_low = _LN2_PARTS[x.width]
-    rest = multiply_add(exponent, -ln2_low, multiply_add(exponent, -ln2_high, clamped))
+    octaves, rest = split_octaves(at_least(x, floor))
     if low is not None:
         rest = where(x < floor, rest, rest + low)
-    series = [1 / math.factorial(power) for power in range(_EXP_TERMS[x.width])]
-    return Mass(polynomial(rest, series), exponent, x > -math.inf)
+    series = [factor / math.factorial(power) for power in range(_EXP_TERMS[x.width])]
+    return Mass(polynomial(rest, series), octaves, x > -math.inf)
+
+
+def expm1_and_excess(x: Value) -> tuple[Value, Value]:
+    """e^x - 1 and e^x - 1 - x from one short series, for x whose exponential is in range."""
+    octaves, rest = split_octaves(x)
+    series = [1 / math.factorial(power + 2) for power in range(_EXP_TERMS[x.width] - 2)]
+    rest_excess = rest * rest * polynomial(rest, series)
+    power = _avx512("scalef", [x.like(1), octaves]) if _fills_avx512(x) else _power_of_two(octaves)
+    growth = multiply_add(power, rest + rest_excess, power - 1)
+    return growth, where(octaves == 0, rest_excess, growth - x)
 
 
 def is_small(x: Value) -> Value:
@@ -145,10 +182,15 @@ def lowered(a: Value, octaves: Value) -> Value:
     return (a.bits() - octaves).view(a.element)
 
 
+def _atanh_series(terms: int) -> list[float]:
+    """Of 2 atanh(s) / s, in s². And 2 atanh(s) is log(a / b), where s = (a - b) / (a + b)."""
+    return [2 / (2 * power + 1) for power in range(terms)]
+
+
 def log_from_parts(difference: Value, total: Value, octaves: Value, exponent: Number) -> Value:
     """log(a / b · 2^exponent), given the difference and total of `lowered(a, octaves)` and b."""
     s = difference / total
-    series = [2 / (2 * power + 1) for power in range(_ATANH_TERMS[s.width])]
+    series = _atanh_series(_ATANH_TERMS[s.width])
     doublings = (octaves >> s.finfo.nmant).to(I32).to(s.element)
     if isinstance(exponent, Value):
         doublings = doublings + exponent
@@ -186,6 +228,12 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     """For finite x > -1."""
     return log_ratio(x + 1, 1, difference=x)
+
+
+def log1p_of_fraction(x: Value) -> Value:
+    """For x from 0 to 1, which needs no reduction of range."""
+    s = x / (x + 2)
+    return s * polynomial(s * s, _atanh_series(_WIDE_ATANH_TERMS[x.width]))
 
 
 def tanh_and_slope(x: Value) -> tuple[Value, Value]:

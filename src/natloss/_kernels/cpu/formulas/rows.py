@@ -44,10 +44,7 @@ class Rows(ABC):
     """A tile's rows of one distribution. The properties hold once the tile has been swept."""
 
     def at(self, cursor: Cursor) -> Entry:
-        if self not in cursor.memo:
-            cursor.memo[self] = self._entry_at(cursor)
-        entry: Entry = cursor.memo[self]
-        return entry
+        return cursor.once(self._entry_at)
 
     @abstractmethod
     def _entry_at(self, cursor: Cursor) -> Entry: ...
@@ -84,8 +81,9 @@ class ScoredRows(Rows):
     def __init__(self, tile: Tile, array: Array) -> None:
         self._tile, self._source = tile, tile.source(array)
         self._top = tile.max(self.read)
-        self._below = tile.sum(lambda at: where(self.at(at).is_top, 0, self.at(at).mass.value))
-        self._ties = tile.sum(lambda at: where(self.at(at).is_top, tile.rows.constant(1), 0))
+        # Adding -0 changes nothing, unlike adding 0, so LLVM can make these masked additions.
+        self._below = tile.sum(lambda at: where(self.at(at).is_top, -0.0, self.at(at).mass.value))
+        self._ties = tile.sum(lambda at: where(self.at(at).is_top, at.index.like(1), -0.0))
 
     def read(self, cursor: Cursor) -> Value:
         return cursor.read(self._source)
@@ -186,8 +184,8 @@ class LabelRows(Rows):
         self._one = batch.rows.constant(1)
         smoothing, classes = batch.arguments.smoothing, batch.arguments.classes.to(F64)
         other = smoothing / (classes * (1 - smoothing) + smoothing)
-        self._other, self._smoothed = batch.option(other), (smoothing > 0).splat(tile.lanes)
-        self._rest = batch.option(other * (classes - 1))
+        self._other, self._smoothed = batch.option(other), smoothing > 0
+        self._rest = batch.option(other * (classes - 1)).splat(tile.lanes)
 
     def _entry_at(self, cursor: Cursor) -> Entry:
         is_label = cursor.index == cursor.row(self._index)
@@ -243,9 +241,7 @@ class Average:
         weight: Callable[[Cursor], Value] | None = None,
     ) -> None:
         def weighted(at: Cursor, factor: float) -> Value:
-            if self not in at.memo:
-                at.memo[self] = term(at)
-            value: Value = at.memo[self] * factor
+            value = at.once(term) * factor
             return value if weight is None else where(weight(at) == 0, 0, value * weight(at))
 
         self._plain = tile.sum(lambda at: weighted(at, 1))

@@ -16,7 +16,7 @@ def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
 
     def term(at: Cursor) -> Value:
         mass = rows.at(at).mass.value
-        return where(mass > 0, mass * rows.at(at).log, 0)
+        return where(mass > 0, mass * rows.at(at).log, -0.0)
 
     weighted_logs = tile.sum(term)
     return lambda: rows.top_surprisal - weighted_logs.value / rows.total_mass
@@ -76,7 +76,7 @@ def logsumexp(batch: Batch) -> list[Value]:
     """Unlike a distribution, this is defined with a +inf logit, or with every class masked."""
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
-    nan_found = tile.max(lambda at: where(is_nan(q.read(at)), batch.rows.constant(1), -math.inf))
+    nan_found = tile.max(lambda at: where(is_nan(q.read(at)), at.index.like(1), -math.inf))
     tile.sweep()
     batch.flag(undefined=nan_found.value > 0)
     return [where(is_finite(q.top), q.logsumexp, q.top)]

@@ -23,6 +23,9 @@ from natloss._kernels.cpu.simd.value import (
     width_of,
 )
 
+
+CACHE_LINE = 64
+
 _BYTES = I8.as_pointer()
 _UNALIGNED = I32(1)
 
@@ -73,10 +76,12 @@ class Pointer:
         name = f"llvm.masked.gather.{suffix(self.element, lanes)}.v{lanes}p0"
         return Value(call(name, zeros.type, addresses, _UNALIGNED, mask.ir, zeros))
 
-    def prefetch(self) -> None:
-        """Ask for this line in the second-level cache. Any address will do: it cannot fault."""
+    def prefetch(self, elements: int = 1) -> None:
+        """Ask for these elements in the second-level cache. No address can fault."""
         read, second_level, data = I32(0), I32(2), I32(1)
-        call("llvm.prefetch.p0", ir.VoidType(), self.address, read, second_level, data)
+        for offset in range(0, elements * width_of(self.element) // 8, CACHE_LINE):
+            line = self.plus_bytes(offset).address
+            call("llvm.prefetch.p0", ir.VoidType(), line, read, second_level, data)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from functools import cache
 
 from numba.core import codegen, config
 
+from natloss._kernels.cpu.simd.value import Type, width_of
+
 
 @cache
 def has(feature: str) -> bool:
@@ -22,6 +24,18 @@ def vector_bytes() -> int:
     return 64 if has("avx512f") else 32
 
 
+def register_lanes(element: Type) -> int:
+    return 8 * vector_bytes() // width_of(element)
+
+
 def converts_float16() -> bool:
     """Without an instruction for it, LLVM calls a helper that Numba cannot link."""
-    return has("f16c") or platform.machine().lower() in ("aarch64", "arm64")
+    return has("f16c") or _is_arm()
+
+
+def fuses_multiply_add() -> bool:
+    return has("fma") or _is_arm()
+
+
+def _is_arm() -> bool:
+    return platform.machine().lower() in ("aarch64", "arm64")

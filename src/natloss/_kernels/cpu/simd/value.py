@@ -251,7 +251,7 @@ def any_lane(mask: Value) -> Value:
 
 
 def first_lane(mask: Value) -> Value:
-    packed = builder().zext(builder().bitcast(mask.ir, ir.IntType(mask.lanes)), I64)
+    packed = Value(builder().bitcast(mask.ir, ir.IntType(mask.lanes))).to(I64).ir
     return Value(call("llvm.cttz.i64", I64, packed, BOOL(0)))
 
 
@@ -264,6 +264,10 @@ def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
 def halves(x: Value) -> tuple[Value, Value]:
     lanes = range(x.lanes or 0)
     return shuffle(x, x, lanes[: len(lanes) // 2]), shuffle(x, x, lanes[len(lanes) // 2 :])
+
+
+def joined(low: Value, high: Value) -> Value:
+    return shuffle(low, high, range(2 * (low.lanes or 0)))
 
 
 def transpose(rows: Sequence[Value]) -> list[Value]:
