@@ -1,0 +1,38 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-large search bench clean
+
+demo: .venv-demo/.installed
+	.venv-demo/bin/python examples/digits.py
+
+test: .venv/.installed-dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest -n auto --maxprocesses 4
+
+# Arrays past 2^31 elements. Needs about 10 GB of memory.
+test-large: .venv/.installed-dev
+	.venv/bin/pytest -m large
+
+# A long, unseeded hunt for a row that breaks the accuracy promise.
+search: .venv/.installed-dev
+	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 tests/test_extremes.py
+
+# Rewrites the tables and the chart in docs/. Run it on an idle machine.
+bench: .venv/.installed-bench
+	.venv/bin/python -m benchmarks
+
+clean:
+	rm -rf .venv .venv-demo dist
+
+.venv/bin/python .venv-demo/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv-demo/.installed: pyproject.toml | .venv-demo/bin/python
+	.venv-demo/bin/python -m pip install --quiet --editable '.[demo]'
+	touch $@
+
+.venv/.installed-%: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@

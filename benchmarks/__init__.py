@@ -1,0 +1,1 @@
+"""`make bench`: natloss beside its peers, written into docs/."""

@@ -1,0 +1,36 @@
+import os
+from collections.abc import Iterable
+
+# JAX has no setting for its thread count, so on a larger machine every library is held to two
+# processors. This has to come before any of them starts its threads.
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+
+import torch
+
+import natloss as nl
+from benchmarks import accuracy, contests, overheads, report, timing
+
+
+def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
+    outcomes = []
+    for contest in all_contests:
+        outcomes.append(timing.run(contest))
+        print(f"{contest.work}, {contest.shape}: {outcomes[-1].speedup:.2f}×", flush=True)
+    return outcomes
+
+
+def main() -> None:
+    nl.set_num_threads(contests.THREADS)
+    torch.set_num_threads(contests.THREADS)
+    targeted, others = measure(contests.with_targets()), measure(contests.without_targets())
+    report.write("performance.md", "machine", report.machine())
+    report.write("performance.md", "targets", report.timings(targeted))
+    report.write("performance.md", "other work", report.timings(others))
+    report.chart(targeted + others)
+    report.write("performance.md", "first result", report.markdown(overheads.first_results()))
+    report.write("performance.md", "memory", report.markdown(overheads.scratch_memory()))
+    report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
+
+
+main()

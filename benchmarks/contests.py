@@ -1,0 +1,125 @@
+"""The work that is timed."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.stats
+import torch
+
+import natloss as nl
+from benchmarks import peers
+from benchmarks.timing import Call, Contest
+
+THREADS = 2
+SHAPES = [(2048, 32768), (65536, 1000), (4_000_000, 10)]
+
+_readers = ThreadPoolExecutor(THREADS)
+_rng = np.random.default_rng(0)
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return _rng.standard_normal(shape, np.float32)
+
+
+def _name(array: np.ndarray) -> str:
+    return " × ".join(f"{size:,}" if size > 99_999 else str(size) for size in array.shape)
+
+
+def _reads(*arrays: np.ndarray) -> list[Call]:
+    """The cheapest reductions that torch and NumPy have, over the scores' bytes."""
+    flat = [array.ravel("K").view(np.int32) for array in arrays]
+    parts = [part for array in flat for part in np.array_split(array, THREADS)]
+    tensors = [torch.from_numpy(array) for array in flat]
+    return [
+        lambda: list(_readers.map(np.max, parts)),
+        lambda: [tensor.amax() for tensor in tensors],
+    ]
+
+
+def _cross_entropy(work: str, z: np.ndarray, target: float | None, result: str = "mean") -> Contest:
+    y = _rng.integers(z.shape[1], size=len(z))
+    measure = nl.cross_entropy_and_grad if result == "gradient" else nl.cross_entropy
+    return Contest(
+        work,
+        _name(z),
+        lambda: measure(y, nl.Logits(z), reduction="mean"),
+        peers.contenders(peers.CROSS_ENTROPY, z, y, result=result),
+        _reads(z),
+        target,
+    )
+
+
+def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
+    return Contest(
+        work,
+        _name(p),
+        lambda: nl.kl_divergence(nl.Logits(p), nl.Logits(q), reduction="mean"),
+        peers.contenders(peers.KL_OF_LOGITS, q, p),
+        _reads(p, q),
+        target=1.5,
+        absolute_tolerance=5e-7,  # the peers' error on near-equal rows: see the accuracy table
+    )
+
+
+def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1) -> Contest:
+    return Contest(
+        work,
+        _name(arrays[0]),
+        partial(nl.entropy if len(arrays) == 1 else nl.kl_divergence, *arrays),
+        {"SciPy": partial(scipy.stats.entropy, *arrays, axis=-1)},
+        _reads(*arrays) if calls == 1 else [],
+        target,
+        calls_per_round=calls,
+    )
+
+
+def with_targets() -> Iterator[Contest]:
+    for shape in SHAPES:
+        yield _cross_entropy("Cross-entropy", _normal(*shape), 2)
+    for shape in SHAPES:
+        yield _cross_entropy("With its gradient", _normal(*shape), 2.5, "gradient")
+    for shape in SHAPES:
+        yield _kl_of_logits("KL, unrelated logits", _normal(*shape), _normal(*shape))
+    for shape in SHAPES:
+        z = _normal(*shape)
+        yield _kl_of_logits("KL, near-equal logits", z, z + 1e-3 * _normal(*shape))
+
+    z = _normal(50_000_000)
+    y = (_normal(len(z)) < z).astype(np.float32)
+    yield Contest(
+        "Binary cross-entropy",
+        _name(z),
+        lambda: nl.binary_cross_entropy(y, nl.Logits(z), reduction="mean"),
+        peers.contenders(peers.BINARY_CROSS_ENTROPY, z, y),
+        _reads(z, y),
+        target=1.5,
+    )
+
+    for shape in SHAPES:
+        yield _against_scipy("Entropy of probabilities", nl.softmax(_normal(*shape)), target=20)
+    for shape in SHAPES:
+        yield _against_scipy("KL of probabilities", *nl.softmax(_normal(2, *shape)), target=20)
+    yield _against_scipy("Entropy, a small call", nl.softmax(_normal(32, 10)), target=5, calls=500)
+
+
+def without_targets() -> Iterator[Contest]:
+    """Work off the main path, chosen because a peer might win it."""
+    small = _cross_entropy("Cross-entropy, a small call", _normal(32, 10), None)
+    small.reads, small.calls_per_round = [], 500
+    yield small
+    yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24), None)
+    yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100), None)
+    yield _cross_entropy("Cross-entropy, transposed", _normal(1000, 65536).T, None)
+    yield _cross_entropy("Cross-entropy, bfloat16", _normal(2048, 32768).astype(jnp.bfloat16), None)
+
+    p, q = nl.softmax(_normal(65536, 1000)), _normal(65536, 1000)
+    yield Contest(
+        "KL, probabilities and logits",
+        _name(p),
+        lambda: nl.kl_divergence(p, nl.Logits(q), reduction="mean"),
+        peers.contenders(peers.KL_OF_PROBS_AND_LOGITS, q, p),
+        _reads(p, q),
+    )

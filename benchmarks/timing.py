@@ -1,0 +1,85 @@
+"""Times several ways to do one piece of work, in turns, once they are seen to agree."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+ROUNDS = 15
+# A peer that takes seconds would otherwise take most of the run.
+SECONDS_EACH, FEWEST_ROUNDS = 3.0, 5
+# The last contender's threads spin for a while before they sleep, and would steal a core.
+PAUSE_SECONDS = 0.03
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Contest:
+    work: str
+    shape: str
+    natloss: Call
+    peers: dict[str, Call]
+    #: Ways to read the input once. The fastest is the floor.
+    reads: list[Call] = field(default_factory=list)
+    #: How many times as fast as the fastest peer natloss aims to be.
+    target: float | None = None
+    #: How far a peer's result may be from natloss's, where the peer is known to be inexact.
+    absolute_tolerance: float = 0.0
+    calls_per_round: int = 1
+
+
+@dataclass
+class Outcome:
+    work: str
+    shape: str
+    target: float | None
+    natloss: float
+    peers: dict[str, float]
+    floor: float | None
+
+    @property
+    def speedup(self) -> float:
+        return min(self.peers.values()) / self.natloss
+
+
+def run(contest: Contest) -> Outcome:
+    expected = contest.natloss()
+    for name, peer in contest.peers.items():
+        _require_agreement(peer(), expected, contest, name)
+    del expected
+
+    calls = [contest.natloss, *contest.peers.values(), *contest.reads]
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, taken in zip(calls, times, strict=True):
+            if len(taken) < FEWEST_ROUNDS or sum(taken) < SECONDS_EACH:
+                taken.append(_time(call, contest.calls_per_round))
+    own, *rest = (statistics.median(taken) / contest.calls_per_round for taken in times)
+    peers = dict(zip(contest.peers, rest, strict=False))
+    floor = min(rest[len(peers) :], default=None)
+    return Outcome(contest.work, contest.shape, contest.target, own, peers, floor)
+
+
+def _time(call: Call, repeats: int) -> float:
+    time.sleep(PAUSE_SECONDS)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    elapsed = time.perf_counter() - start
+    del result  # freeing a large gradient is not part of making it
+    return elapsed
+
+
+def _require_agreement(found: Any, expected: Any, contest: Contest, peer: str) -> None:
+    if isinstance(expected, tuple):
+        for part, expected_part in zip(found, expected, strict=True):
+            _require_agreement(part, expected_part, contest, peer)
+        return
+    gap = float(np.abs(np.asarray(found) - expected).max())
+    allowed = 1e-3 * float(np.abs(expected).max()) + contest.absolute_tolerance
+    if not gap <= allowed:
+        raise SystemExit(f"{contest.work}, {contest.shape}: {peer} differs from natloss by {gap}")

@@ -1,0 +1,137 @@
+"""The cache, and code for other processors. Each case needs a process of its own."""
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import natloss
+
+ROOT = Path(__file__).parents[1]
+
+REPORT = """
+import natloss as nl
+from natloss._kernels.cpu import kernel, launch
+used = []
+launch.kernel_for = lambda variant: used.append(kernel.kernel_for(variant)) or used[-1]
+print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].stats.cache_hits else "compiled")
+"""
+
+ASSEMBLY = """
+from natloss._kernels.cpu.interface import Variant
+from natloss._kernels.cpu.kernel import kernel_for
+variant = Variant("{}", "{}", "logits", "{}", "float32", "float32", True, True, {})
+kernel = kernel_for(variant)
+print(kernel.inspect_{}(kernel.signatures[0]))
+"""
+KERNELS = [
+    ("cross_entropy", "labels", "narrow", True),
+    ("cross_entropy", "masses", "wide", True),
+    ("kl_divergence", "logits", "wide", False),
+    ("binary_cross_entropy", "masses", "elements", False),
+]
+PROCESSORS = {
+    "haswell": "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+popcnt,+sse4.2",
+    "nehalem": "+popcnt,+sse4.2",
+}
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="x86 code")
+
+
+def python(*arguments, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        env=environment,
+        capture_output=True,
+        text=True,
+        cwd=ROOT,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def own_copy(tmp_path):
+    source = Path(natloss.__file__).parent
+    shutil.copytree(source, tmp_path / "natloss", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+def test_import_loads_nothing_heavy():
+    loaded = python("-c", "import sys, natloss; print(*sys.modules)").split()
+    assert "numpy" in loaded
+    assert not {"numba", "llvmlite", "scipy", "torch", "pandas"} & set(loaded)
+
+
+def test_a_second_process_hits_the_cache_until_a_helper_changes(own_copy):
+    def report():
+        return python("-c", REPORT, PYTHONPATH=own_copy, NUMBA_CACHE_DIR=own_copy / "cache")
+
+    assert report() == "0.25 compiled"
+    assert report() == "0.25 hit"
+    helper = own_copy / "natloss/_kernels/cpu/formulas/rows.py"
+    helper.write_text(helper.read_text().replace("self.top_mass + self.rest_mass", "self.top_mass"))
+    assert report() == f"{1 / 3} compiled"
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_mended(tmp_path, suffix):
+    python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path)
+    (entry,) = tmp_path.rglob(f"*.{suffix}")
+    entry.write_bytes(entry.read_bytes()[:100])
+    reports = [python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path) for _ in range(3)]
+    assert (reports[0], reports[-1]) == ("0.25 compiled", "0.25 hit")
+
+
+def test_no_writable_folder_means_no_cache(own_copy):
+    # A file in each folder's place, since permissions do not stop root.
+    blocked = own_copy / "natloss/_kernels/cpu/simd/__pycache__"
+    blocked.touch()
+    homes = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": blocked}
+    for _ in range(2):
+        assert python("-c", REPORT, PYTHONPATH=own_copy, **homes) == "0.25 compiled"
+
+
+@on_x86
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernels_are_vector_code_with_no_calls_to_the_maths_library(kernel, tmp_path):
+    assembly = python(
+        "-c",
+        ASSEMBLY.format(*kernel, "asm"),
+        NUMBA_CACHE_DIR=tmp_path,
+        NUMBA_CPU_NAME="haswell",
+        NUMBA_CPU_FEATURES=PROCESSORS["haswell"],
+    )
+    assert re.search(r"vfmadd\d+ps.*ymm", assembly)
+    assert not re.search(r"vfmadd\d+ss|\$(exp|log|fma|ldexp)\w*", assembly)
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_kernels_for_a_generic_processor_use_no_avx_intrinsic(kernel, tmp_path):
+    code = python(
+        "-c", ASSEMBLY.format(*kernel, "llvm"), NUMBA_CACHE_DIR=tmp_path, NUMBA_CPU_NAME="generic"
+    )
+    assert "x float>" in code
+    assert "llvm.x86.avx" not in code
+
+
+@on_x86
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_older_processors_meet_the_same_bounds(processor):
+    chosen = (
+        "test_edge_cases or every_half or half_precision_gradient or nothing_outside "
+        "or (test_two_distributions and (17 or 49) and (logits-logits or probs-probs)) "
+        "or (binary_measures_are_exact and float32) or (gradient_are_exact and float32 and 67-True)"
+    )
+    summary = python(
+        *("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests", "-k", chosen),
+        NUMBA_CPU_NAME=processor,
+        NUMBA_CPU_FEATURES=PROCESSORS[processor],
+    )
+    assert " passed" in summary

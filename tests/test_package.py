@@ -1,0 +1,62 @@
+"""What a user installs, and the example that a user copies."""
+
+import inspect
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import natloss as nl
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_demo_learns_the_digits(capsys):
+    runpy.run_path(ROOT / "examples/digits.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "1.000 bit" in printed
+    assert "2.302585" in printed
+    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 95
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(ROOT / "src", project / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, project)
+    if route == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", cwd=project)
+        (source,) = (project / "dist").glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
+        for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            run(*git, *step, cwd=project)
+        source = f"git+{project.as_uri()}"
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, source, cwd=tmp_path)
+
+    script = "import natloss as nl; print(nl.__file__, nl.entropy([0.5, 0.5], base=2))"
+    printed = run(sys.executable, "-c", script, cwd=site).strip()
+    assert printed == f"{site / 'natloss' / '__init__.py'} 1.0"
+    assert (site / "natloss/py.typed").exists()
+
+
+def test_the_reference_gives_every_public_signature():
+    reference = (ROOT / "docs/api.md").read_text()
+    assert {name for name in dir(nl) if not name.startswith("_")} == set(nl.__all__)
+    for name in nl.__all__:
+        signature = inspect.signature(getattr(nl, name))
+        bare = [part.replace(annotation=part.empty) for part in signature.parameters.values()]
+        spelled = str(inspect.Signature(bare)).replace("'", '"')
+        assert f"`{name}{spelled}`" in reference
