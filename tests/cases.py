@@ -9,7 +9,7 @@ bfloat16 = ml_dtypes.bfloat16
 WRAPPERS = {"logits": nl.Logits, "probs": nl.Probs, "counts": nl.Counts}
 
 # Each side of every vector width and of the change of layout, and several chunks of a sum.
-CLASS_COUNTS = [1, 2, 3, 10, 17, 48, 49, 65, 127, 1031]
+CLASS_COUNTS = [1, 2, 3, 10, 17, 65, 96, 97, 128, 1031]
 
 
 def logit_pairs(classes, dtype, seed=0):

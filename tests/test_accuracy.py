@@ -82,7 +82,7 @@ def test_one_distribution(dtype, kind, classes):
     check_one_distribution(kind, np.tile(scores, (2, 1)), labels, names * 2)
 
 
-@pytest.mark.parametrize("classes", [1, 2, 3, 17, 48, 49, 127])
+@pytest.mark.parametrize("classes", [1, 2, 3, 17, 96, 97])
 @pytest.mark.parametrize(("p_kind", "q_kind"), PAIRINGS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_two_distributions(dtype, p_kind, q_kind, classes):
@@ -97,7 +97,7 @@ def test_two_distributions_over_several_chunks(kind):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 1e-9, 0.1, 1.0])
-@pytest.mark.parametrize("classes", [1, 3, 65])
+@pytest.mark.parametrize("classes", [1, 3, 101])
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_labels_as_a_distribution(dtype, kind, classes, smoothing):
@@ -145,7 +145,7 @@ def test_expectation(dtype, kind, classes):
         assert_exact(found[index], mp.fsum(terms), max(map(abs, terms)), name)
 
 
-@pytest.mark.parametrize("classes", [3, 65])
+@pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_half_precision_is_exact_for_the_values_as_stored(dtype, classes):
     names, p, q = logit_pairs(classes, np.float32)

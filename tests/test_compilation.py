@@ -126,8 +126,8 @@ def test_kernels_for_a_generic_processor_use_no_avx_intrinsic(kernel, tmp_path):
 def test_older_processors_meet_the_same_bounds(processor):
     chosen = (
         "test_edge_cases or every_half or half_precision_gradient or nothing_outside "
-        "or (test_two_distributions and (17 or 49) and (logits-logits or probs-probs)) "
-        "or (binary_measures_are_exact and float32) or (gradient_are_exact and float32 and 67-True)"
+        "or (test_two_distributions and (17 or 97) and (logits-logits or probs-probs)) "
+        "or (binary_measures_are_exact and float32) or (gradient_are_exact and float32 and 101-True)"
     )
     summary = python(
         *("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests", "-k", chosen),

@@ -165,7 +165,7 @@ def every_result(wrap, scores, y):
     ]
 
 
-@pytest.mark.parametrize("classes", [3, 70, 2**18 + 3])
+@pytest.mark.parametrize("classes", [3, 110, 2**18 + 3])
 @pytest.mark.parametrize(
     ("wrap", "columns", "junk"),
     [

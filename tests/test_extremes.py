@@ -35,7 +35,7 @@ def pairs_of_rows(draw, kind, dtype):
     for row in (p, q):
         row[0] = 1 if row.max() == blank else row[0]
     # Classes that cannot occur change nothing but the layout.
-    padding = np.full(draw(st.sampled_from([0, 50])), blank, dtype)
+    padding = np.full(draw(st.sampled_from([0, 100])), blank, dtype)
     return np.concatenate([p, padding])[None], np.concatenate([q, padding])[None]
 
 

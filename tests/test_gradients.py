@@ -17,7 +17,7 @@ def check_gradient(found, terms, *, hard, note):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("classes", [1, 3, 48, 67])
+@pytest.mark.parametrize("classes", [1, 3, 48, 101])
 @pytest.mark.parametrize("q_kind", ["logits", "probs", "counts"])
 @pytest.mark.parametrize("p_kind", ["top label", "any label", "smoothed", "logits", "probs"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -62,7 +62,7 @@ def test_the_oracles_gradient_is_the_derivative(kind):
 
 
 @pytest.mark.parametrize(("temperature", "softcap"), [(0.5, None), (1.0, 2.0), (3.0, 0.25)])
-@pytest.mark.parametrize("classes", [4, 70])
+@pytest.mark.parametrize("classes", [4, 110])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_the_chain_rule_for_temperature_and_cap(dtype, classes, temperature, softcap):
     z = np.random.default_rng(0).normal(0, 3, (6, classes)).astype(dtype)
@@ -86,7 +86,7 @@ def test_the_chain_rule_for_temperature_and_cap(dtype, classes, temperature, sof
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("truth", ["labels", "smoothed", "probs"])
-@pytest.mark.parametrize("classes", [5, 60])
+@pytest.mark.parametrize("classes", [5, 110])
 def test_the_gradient_is_that_of_the_reduced_weighted_loss(classes, truth, reduction):
     rng = np.random.default_rng(1)
     z, direction = rng.standard_normal((2, 7, classes))
@@ -123,7 +123,7 @@ def test_a_half_precision_gradient_is_the_float32_one_rounded(dtype, order):
     [
         ((4, 3), (), 5),
         ((4, 3), (3,), 5),
-        ((4, 3), (4, 1), 60),
+        ((4, 3), (4, 1), 110),
         ((3, 700, 2), (1, 700, 1), 300),
         ((3,), (), 2**18 + 5),
         ((0,), (), 4),

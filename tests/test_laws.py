@@ -10,7 +10,7 @@ import natloss as nl
 
 # Multiples of 2^-10, so that sums and shifts of them are exact.
 logit = st.integers(-30 * 1024, 30 * 1024).map(lambda steps: steps / 1024)
-class_counts = st.sampled_from([1, 2, 3, 7, 50])
+class_counts = st.sampled_from([1, 2, 3, 7, 100])
 dtypes = st.sampled_from([np.float32, np.float64])
 
 

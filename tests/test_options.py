@@ -46,7 +46,7 @@ def test_weights_reductions_and_base(name, weight):
     assert np.isnan(measure(sample_weight=np.zeros((1, 1)), reduction="mean"))
 
 
-@pytest.mark.parametrize("classes", [3, 70, 2**18 + 3])
+@pytest.mark.parametrize("classes", [3, 110, 2**18 + 3])
 def test_a_row_of_weight_zero_may_hold_anything(classes):
     q = np.full((4, classes), 1 / classes)
     q[1], q[2], q[3] = np.nan, -3, np.inf

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from natloss._kernels.protocol import Measure
 
 #: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
-NARROW_CLASSES = 48
+NARROW_CLASSES = 96
 #: A longer row is cut into segments of this length, which threads can share.
 SEGMENT_CLASSES = 2**18
 

@@ -22,6 +22,8 @@ _STAGED_BLOCK = 2**18
 _BLOCKS_WANTED = 32
 # Below this it is cheaper to copy scattered rows together than to call the kernel on each run.
 _SHORTEST_RUN = 2**15
+# A transposed block of fewer rows uses only part of each cache line that it reads.
+_TRANSPOSED_ROWS, _TRANSPOSED_BYTES = 16, 2**22
 # Bounds the copies of labels and weights, in rows.
 _CONVERTED_ROWS = 2**16
 
@@ -100,6 +102,10 @@ def rows_per_block(job: Job, variant: Variant, arithmetic: np.dtype[Any]) -> int
     )
     even_share = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     limit = max((_STAGED_BLOCK if staged else even_share) // width, 1)
+    if job.classes and any(staging.is_transposed(array) for array in arrays):
+        limit = max(
+            limit, min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * arithmetic.itemsize))
+        )
     if _converts_rows(job):
         limit = min(limit, _CONVERTED_ROWS)
     return limit if scattered else min(limit, run)

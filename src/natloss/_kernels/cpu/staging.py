@@ -67,9 +67,9 @@ def store(rows: Array, block: Array) -> None:
     """Write contiguous rows to a block of any type and strides."""
     if _kernel_name(block.dtype) and has_adjacent_columns(block):
         _convert(rows, block)
-    elif _is_transposed(block) and block.dtype == rows.dtype:
+    elif is_transposed(block) and block.dtype == rows.dtype:
         transposer(_kernel_name(rows.dtype))((rows, block.T))
-    elif _is_transposed(block):
+    elif is_transposed(block):
         turned = scratch("turned", block.T.shape, rows.dtype)
         transposer(_kernel_name(rows.dtype))((rows, turned))
         _convert(turned, block.T)
@@ -79,7 +79,7 @@ def store(rows: Array, block: Array) -> None:
 
 
 def _copy(block: Array, rows: Array) -> None:
-    if not _is_transposed(block):
+    if not is_transposed(block):
         with np.errstate(all="ignore"):
             rows[...] = block
         return
@@ -90,8 +90,12 @@ def _copy(block: Array, rows: Array) -> None:
     transposer(_kernel_name(rows.dtype))((turned, rows))
 
 
-def _is_transposed(block: Array) -> bool:
-    return bool(_kernel_name(block.dtype)) and len(block) > 1 and has_adjacent_columns(block.T)
+def is_transposed(block: Array) -> bool:
+    """Whether rows are adjacent, rather than columns, in a type that a kernel can turn."""
+    has_adjacent_rows = (
+        block.ndim > 1 and block.shape[-2] > 1 and block.strides[-2] == block.itemsize
+    )
+    return has_adjacent_rows and bool(_kernel_name(block.dtype))
 
 
 @cache

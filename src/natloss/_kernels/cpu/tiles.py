@@ -34,8 +34,8 @@ from natloss._kernels.cpu.simd.value import (
 
 T = TypeVar("T")
 
-# A lane adds this many terms before its sum moves to float64, which bounds its rounding error.
-_TERMS_PER_CHUNK = 32
+# A lane adds this many terms before it starts afresh, which bounds the rounding error of a sum.
+_TERMS_PER_CHUNK = 16
 # Independent chains of instructions in flight, to hide each one's latency.
 _REGISTERS_OF_CLASSES = 2
 _MAXIMA_UNROLL = 2
@@ -210,11 +210,16 @@ class NarrowTile(Tile):
                 starts[step].store(vectors[step], mask)
 
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
-        totals = [Variable(self.rows.constant(combiner.identity)) for _ in reductions]
-        with each(0, self.classes) as column:
-            at = self._cursor(column)
-            for total, reduction in zip(totals, reductions, strict=True):
-                total.set(combiner.join(total.get(), reduction.formula(at)))
+        identity = self.rows.constant(combiner.identity)
+        totals = [Variable(identity) for _ in reductions]
+        with each(0, self.classes, _TERMS_PER_CHUNK) as start:
+            chunks = [Variable(identity) for _ in reductions]
+            with each(start, at_most(start + _TERMS_PER_CHUNK, self.classes)) as column:
+                at = self._cursor(column)
+                for chunk, reduction in zip(chunks, reductions, strict=True):
+                    chunk.set(combiner.join(chunk.get(), reduction.formula(at)))
+            for total, chunk in zip(totals, chunks, strict=True):
+                total.set(combiner.join(total.get(), chunk.get()))
         return [total.get() for total in totals]
 
     @property

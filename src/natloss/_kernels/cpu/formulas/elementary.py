@@ -169,7 +169,8 @@ def exp_excess(x: Value) -> Value:
 
 
 def expm1(x: Value) -> Value:
-    return where(is_small(x), x + exp_excess(x), exp(x).value - 1)
+    """For x up to 80."""
+    return expm1_and_excess(at_least(x, -80))[0]
 
 
 def octaves_apart(a: Value, b: Value) -> Value:
@@ -239,7 +240,6 @@ def log1p_of_fraction(x: Value) -> Value:
 def tanh_and_slope(x: Value) -> tuple[Value, Value]:
     """tanh x and its derivative, which as 1 - tanh² x would round to 0 in the tails."""
     twice = -2 * abs(x)
-    decay = exp(twice).value
-    inverse = 1 / (1 + decay)
-    size = -expm1(twice) * inverse
-    return where(x < 0, -size, size), 4 * decay * inverse * inverse
+    fall, decay = expm1(twice), exp(twice).value
+    size = -fall / (2 + fall)
+    return where(x < 0, -size, size), 4 * decay / ((1 + decay) * (1 + decay))
