@@ -1,4 +1,4 @@
-"""Every measure straight from its definition, in mpmath, with enough digits for any cancellation."""
+"""Every measure from its definition, in mpmath, with enough digits for any cancellation."""
 
 from collections import Counter
 from functools import cache

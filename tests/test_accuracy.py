@@ -179,7 +179,7 @@ def test_temperature_and_cap_cost_one_rounding(dtype, temperature, softcap):
 
 
 def grouped_row(kind, values, counts):
-    """The oracle's row for a long row of few distinct values: one class for each, times its count."""
+    """A long row of few distinct values, with the classes of each value merged."""
     if kind == "logits":
         return Row(kind, [oracle.exact(z) + mp.log(n) for z, n in zip(values, counts, strict=True)])
     return Row(kind, [oracle.exact(mass) * n for mass, n in zip(values, counts, strict=True)])
@@ -203,7 +203,7 @@ def test_long_rows_of_equal_terms(dtype, kind, classes):
         a, b = as_kind(kind, np.array(pair, dtype))
         p, q = (WRAPPERS[kind](np.repeat(values, counts)) for values in (a, b))
         true_p, true_q = grouped_row(kind, a, counts), grouped_row(kind, b, counts)
-        # Merging classes that have the same ratio changes no divergence, and entropy by a known sum.
+        # Merging classes of one ratio changes no divergence, and entropy by a known sum.
         merged = mp.fsum(mass * mp.log(n) for mass, n in zip(true_p.probs, counts, strict=True))
         note = str(pair)
         assert_exact(nl.entropy(p), oracle.entropy(true_p) + merged, note=note)

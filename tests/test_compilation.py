@@ -25,15 +25,15 @@ print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].stats.cache_hits else "comp
 ASSEMBLY = """
 from natloss._kernels.cpu.interface import Variant
 from natloss._kernels.cpu.kernel import kernel_for
-variant = Variant("{}", "{}", "logits", "{}", "float32", "float32", True, True, {})
+variant = Variant("{}", "{}", "logits", "{}", *["float32"] * 3, "{}", "float32", True, True)
 kernel = kernel_for(variant)
 print(kernel.inspect_{}(kernel.signatures[0]))
 """
 KERNELS = [
-    ("cross_entropy", "labels", "narrow", True),
-    ("cross_entropy", "masses", "wide", True),
-    ("kl_divergence", "logits", "wide", False),
-    ("binary_cross_entropy", "masses", "elements", False),
+    ("cross_entropy", "labels", "narrow", "float32"),
+    ("cross_entropy", "masses", "wide", "float32"),
+    ("kl_divergence", "logits", "wide", ""),
+    ("binary_cross_entropy", "masses", "elements", ""),
 ]
 PROCESSORS = {
     "haswell": "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+popcnt,+sse4.2",
@@ -127,7 +127,7 @@ def test_older_processors_meet_the_same_bounds(processor):
     chosen = (
         "test_edge_cases or every_half or half_precision_gradient or nothing_outside "
         "or (test_two_distributions and (17 or 97) and (logits-logits or probs-probs)) "
-        "or (binary_measures_are_exact and float32) or (gradient_are_exact and float32 and 101-True)"
+        "or (binary_measures and float32) or (gradient_are_exact and float32 and 101-True)"
     )
     summary = python(
         *("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests", "-k", chosen),

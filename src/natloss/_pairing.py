@@ -18,7 +18,7 @@ def job_of_one(measure: Measure, given: Any, name: str) -> Job:
     if isinstance(given, Labels):
         if given._classes is None and given._smoothing:
             raise ValueError(
-                f"{name} is smoothed over an unknown number of classes: pass Labels(y, classes=...)."
+                f"{name} is smoothed over an unknown number of classes: give Labels its classes."
             )
         classes = given._classes or _ANY_NUMBER_OF_CLASSES
         return Job(measure, labels_operand(given, name), None, given.shape, classes, _FLOAT64)

@@ -1,6 +1,6 @@
 """A thread pool that several callers can share, and that a forked child starts afresh.
 
-Numba's own pool is no use here: depending on its layer, it aborts on concurrent calls or after fork.
+Numba's own pool will not do: depending on its layer, it aborts on concurrent calls or after fork.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _Work:
             self._helpers += 1
         try:
             self.take_tasks()
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 - raised again by the caller
             self.error, self._task = error, None
         finally:
             with self._changed:

@@ -84,7 +84,7 @@ def js_divergence(
     job.beta = _inputs.real_option(beta, "beta")
     if not 0 < job.beta < 1:
         raise ValueError(
-            f"beta must lie strictly between 0 and 1, not {beta}. For either end, use kl_divergence."
+            f"beta must lie strictly between 0 and 1, not {beta}. At the ends, use kl_divergence."
         )
     return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
 

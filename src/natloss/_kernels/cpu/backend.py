@@ -1,4 +1,4 @@
-"""Runs a job: its blocks go to threads, each block to a kernel, and the sums are joined in order."""
+"""Runs a job: its blocks go to threads, each to a kernel, and their sums are joined in order."""
 
 from __future__ import annotations
 
@@ -27,10 +27,10 @@ def run(job: Job) -> Result:
     if rows == 0:
         return Result(launcher.finish(), [0.0] * outputs, 0.0)
 
-    blocks = Blocks(job.batch, planning.rows_per_block(job, launcher.variant, launcher.arithmetic))
+    blocks = Blocks(job.batch, planning.rows_per_block(job, launcher.plan))
     totals = np.zeros((blocks.count, TOTALS))
     bad_rows: list[int] = []
-    is_long = launcher.variant.layout == "long"
+    is_long = launcher.plan.variant.layout == "long"
     # Rows that add to one gradient take turns, which fixes the order of the additions.
     share_blocks = not planning.sums_gradient(job) and not (
         is_long and rows < 4 * threads.get_num_threads()
@@ -58,7 +58,7 @@ def _add_rows(totals: Array) -> Array:
 
 
 def _run_long_row(launcher: Launcher, row: Block, totals: Array, *, parallel: bool) -> int:
-    """Answer the kernel's requests for whole-row maxima and sums: see `long_tile`."""
+    """Answer the kernel's requests for whole-row maxima and sums: see `tiles.long`."""
     starts = range(0, launcher.classes, SEGMENT_CLASSES)
     shares, known = np.zeros((len(starts), TOTALS)), np.empty(0)
 
@@ -71,7 +71,7 @@ def _run_long_row(launcher: Launcher, row: Block, totals: Array, *, parallel: bo
         threads.for_each(run_segment, len(starts), parallel=parallel)
         answer = _add_rows(shares) if status == NEEDS_SUMS else shares.max(axis=0)
         known = np.concatenate([known, answer])
-    if status == DONE and launcher.variant.writes_matrix:
+    if status == DONE and launcher.plan.variant.matrix_type:
         threads.for_each(run_segment, len(starts), parallel=parallel)
     return status
 

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from natloss._kernels.cpu.interface import Variant
-from natloss._kernels.cpu.long_tile import LongTile
+from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd.memory import Array
 from natloss._kernels.cpu.simd.value import BOOL, F64, Value, constant, where
-from natloss._kernels.cpu.tiles import Formula, Lanes, NarrowTile, Tile, WideTile
+from natloss._kernels.cpu.tiles.base import Formula, Lanes, Tile
+from natloss._kernels.cpu.tiles.long import LongTile
+from natloss._kernels.cpu.tiles.narrow import NarrowTile
+from natloss._kernels.cpu.tiles.wide import WideTile
 
 
 class Arguments(NamedTuple):
@@ -53,6 +56,8 @@ class Batch:
         return_if: Callable[[Value, Value], None],
     ) -> None:
         self.variant, self.arguments, self.rows = variant, arguments, rows
+        self.p = Scores(arguments.p, variant.p_type, rows.element)
+        self.q = Scores(arguments.q, variant.q_type, rows.element)
         self.weight, self.counted = constant(1, F64, rows.lanes), rows.present
         bad = nowhere = constant(False, BOOL, rows.lanes)
         #: Rows whose value is NaN.
@@ -107,4 +112,5 @@ class Batch:
         """Uncounted rows get zeros, and undefined rows NaN."""
         fill = where(self.counted, self.rows.constant(math.nan), 0)
         keep = self.counted & ~self.undefined
-        self._tile.write(self.arguments.matrix, formula, keep=keep, fill=fill)
+        matrix = Scores(self.arguments.matrix, self.variant.matrix_type, self.rows.element)
+        self._tile.write(matrix, formula, keep=keep, fill=fill)

@@ -31,7 +31,10 @@ class Variant(NamedTuple):
     q: Form | None
     layout: Layout
     arithmetic: str
-    result: str
+    p_type: str
+    q_type: str
+    #: Empty if the kernel writes no matrix.
+    matrix_type: str
+    result_type: str
     sample_weighted: bool
     class_weighted: bool
-    writes_matrix: bool

@@ -12,6 +12,7 @@ from numba import types
 from natloss._kernels.cpu.batch import Arguments, Batch
 from natloss._kernels.cpu.formulas import binary, cross_entropy, divergence, single
 from natloss._kernels.cpu.interface import DONE, TOTALS, Variant
+from natloss._kernels.cpu.scores import STORAGE
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.compiler import Kernel, array_type, compile_kernel
 from natloss._kernels.cpu.simd.control import Variable, each, either, integer, leavable, when
@@ -26,7 +27,8 @@ from natloss._kernels.cpu.simd.value import (
     is_nan,
     where,
 )
-from natloss._kernels.cpu.tiles import SUM, Lanes, across_lanes, folded, wide_tile_rows
+from natloss._kernels.cpu.tiles.base import SUM, Lanes, across_lanes, folded
+from natloss._kernels.cpu.tiles.wide import rows_per_tile
 from natloss._kernels.protocol import OUTPUTS, Measure
 
 _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
@@ -64,17 +66,16 @@ def kernel_for(variant: Variant) -> Kernel:
 
 
 def _argument_types(variant: Variant) -> list[Any]:
-    scores = array_type(variant.arithmetic, 2)
     by_name = {
-        "p": scores,
-        "q": scores,
+        "p": array_type(STORAGE[variant.p_type], 2),
+        "q": array_type(STORAGE[variant.q_type], 2),
         "labels": array_type("int64", 1),
         "sample_weight": array_type("float64", 1),
         "class_weight": array_type(variant.arithmetic, 1),
         "known": array_type("float64", 1),
-        "results": array_type(variant.result, 2, written=True),
+        "results": array_type(variant.result_type, 2, written=True),
         "top_class": array_type("int64", 1, written=True),
-        "matrix": array_type(variant.arithmetic, 2, written=True),
+        "matrix": array_type(STORAGE[variant.matrix_type or variant.arithmetic], 2, written=True),
         "totals": array_type("float64", 1, written=True),
     }
     by_name |= dict.fromkeys(("rows", "columns", "offset", "classes"), types.int64)
@@ -85,7 +86,7 @@ def _argument_types(variant: Variant) -> list[Any]:
 def _emit(variant: Variant, arguments: Arguments) -> Value:
     element = F32 if variant.arithmetic == "float32" else F64
     lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS[variant.layout]
-    step = wide_tile_rows(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
+    step = rows_per_tile(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
     slots = [*range(OUTPUTS.get(variant.measure, 1)), TOTALS - 1]
     sums = [Variable(constant(0, F64, target.register_lanes(F64))) for _ in slots]
     status = Variable(integer(DONE))

@@ -12,6 +12,7 @@ from natloss._kernels.cpu import planning, staging
 from natloss._kernels.cpu.blocks import Block, evenly_spaced_rows
 from natloss._kernels.cpu.interface import DONE
 from natloss._kernels.cpu.kernel import kernel_for
+from natloss._kernels.cpu.scores import as_stored
 from natloss._kernels.protocol import OUTPUTS, SUM_TOLERANCE, Array, Job, Operand
 
 _NO_INTEGERS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
@@ -23,11 +24,10 @@ _ALL = slice(None)
 class Launcher:
     def __init__(self, job: Job, rows: int) -> None:
         self._job = job
-        self.arithmetic = planning.arithmetic_type(job)
-        self.variant = planning.variant_for(job, self.arithmetic)
+        self.plan = planning.plan(job)
         self.classes = job.classes or 2
-        self._kernel = kernel_for(self.variant)
-        self._no_matrix = _NO_MATRIX[self.arithmetic.itemsize]
+        self._kernel = kernel_for(self.plan.variant)
+        self._no_matrix = _NO_MATRIX[self.plan.arithmetic.itemsize]
 
         outputs = OUTPUTS.get(job.measure, 1) if job.reduction == "none" else 0
         self._results = np.empty((outputs, rows), job.dtype)
@@ -35,9 +35,9 @@ class Launcher:
         self._gradient_sum: Array | None = None
         if job.out is not None and planning.sums_gradient(job):
             self._gradient_sum = np.zeros(job.out.shape)
-        self._class_weight = _NO_VECTOR[self.arithmetic.itemsize]
+        self._class_weight = _NO_VECTOR[self.plan.arithmetic.itemsize]
         if job.class_weight is not None and job.classes is not None:
-            self._class_weight = _adjacent(job.class_weight, self.arithmetic)
+            self._class_weight = _adjacent(job.class_weight, self.plan.arithmetic)
 
         ignore = None
         if job.p is not None and job.p.is_labels:
@@ -64,29 +64,30 @@ class Launcher:
         block_labels, weights = self._labels_and_weights(block)
         class_weight = self._class_weight
         if job.classes is None and job.class_weight is not None:
-            class_weight = _adjacent(job.class_weight[block.selector], self.arithmetic)
+            class_weight = _adjacent(job.class_weight[block.selector], self.plan.arithmetic)
 
         matrix, slopes, destination = self._no_matrix, None, None
         if job.out is not None and job.q is not None:
             destination = self._destination(job.out, block, columns)
-            if destination is not None and staging.is_ready(destination, self.arithmetic):
+            matrix_type = self.plan.matrix_type
+            if destination is not None and staging.is_ready(destination, matrix_type):
                 matrix = destination
             else:
-                matrix = staging.scratch("matrix", (block.rows, width), self.arithmetic)
+                matrix = staging.scratch("matrix", (block.rows, width), matrix_type)
             if job.q.softcap is not None and job.measure == "cross_entropy":
-                slopes = staging.scratch("slopes", matrix.shape, self.arithmetic)
+                slopes = staging.scratch("slopes", matrix.shape, self.plan.arithmetic)
 
         status = self._kernel(
             (
-                self._scores(job.p, block, columns, "p", None),
-                self._scores(job.q, block, columns, "q", slopes),
+                self._scores(job.p, block, columns, "p", self.plan.p_type, None),
+                self._scores(job.q, block, columns, "q", self.plan.q_type, slopes),
                 block_labels,
                 weights,
                 class_weight,
                 known,
                 self._results[:, rows],
                 self._top_class[rows],
-                matrix,
+                as_stored(matrix),
                 totals,
                 block.rows,
                 width,
@@ -110,7 +111,13 @@ class Launcher:
         return results
 
     def _scores(
-        self, operand: Operand | None, block: Block, columns: slice, slot: str, slopes: Array | None
+        self,
+        operand: Operand | None,
+        block: Block,
+        columns: slice,
+        slot: str,
+        dtype: np.dtype[Any],
+        slopes: Array | None,
     ) -> Array:
         if operand is None or operand.is_labels:
             return self._no_matrix
@@ -121,7 +128,7 @@ class Launcher:
             scores = scores.reshape(1, -1)
         else:
             scores = scores.reshape(block.rows, -1)[:, columns]
-        return staging.load(scores, operand, self.arithmetic, slot, slopes)
+        return as_stored(staging.load(scores, operand, dtype, slot, slopes))
 
     def _labels_and_weights(self, block: Block) -> tuple[Array, Array]:
         p, weights = self._job.p, _NO_FLOATS
@@ -148,7 +155,8 @@ class Launcher:
         part = out[block.selector]
         if evenly_spaced_rows(part, part.ndim - 1) < block.rows:
             return None
-        return part.reshape(block.rows, -1)[:, columns]
+        rows: Array = part.reshape(block.rows, -1)[:, columns]
+        return rows
 
     def _deliver_matrix(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,10 +11,20 @@ from natloss._kernels import labels
 from natloss._kernels.cpu import staging
 from natloss._kernels.cpu.blocks import evenly_spaced_rows
 from natloss._kernels.cpu.interface import NARROW_CLASSES, SEGMENT_CLASSES, Form, Layout, Variant
-from natloss._kernels.protocol import Job, Operand
+from natloss._kernels.cpu.scores import type_name
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.protocol import Array, Job, Kind, Operand
 
 _FLOAT64 = np.dtype(np.float64)
 _DIVERGENCES = ("kl_divergence", "js_divergence", "decompose", "binary_kl_divergence")
+_FORMS: dict[Kind, Form] = {
+    "logits": "logits",
+    "probs": "masses",
+    "counts": "masses",
+    "labels": "labels",
+    "one_hot": "labels",
+    "values": "values",
+}
 
 # Sizes in elements. Less than the smallest block takes less time than waking a thread.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
@@ -28,7 +38,56 @@ _TRANSPOSED_ROWS, _TRANSPOSED_BYTES = 16, 2**22
 _CONVERTED_ROWS = 2**16
 
 
-def arithmetic_type(job: Job) -> np.dtype[Any]:
+class Plan(NamedTuple):
+    variant: Variant
+    arithmetic: np.dtype[Any]
+    #: The types in which the kernel reads p and q, and writes its matrix.
+    p_type: np.dtype[Any]
+    q_type: np.dtype[Any]
+    matrix_type: np.dtype[Any]
+
+
+def plan(job: Job) -> Plan:
+    layout, arithmetic = _layout(job), _arithmetic_type(job)
+    # Only AVX-512 can mask 16-bit lanes, as each load of a narrow row must.
+    narrowest = 2 if layout != "narrow" or target.has("avx512bw") else 4
+
+    def type_of(array: Array) -> np.dtype[Any]:
+        """Its own, if the kernel can convert it in passing."""
+        widens = narrowest <= array.itemsize < arithmetic.itemsize and type_name(array.dtype)
+        return array.dtype if widens and _has_adjacent_scores(array, job) else arithmetic
+
+    p, q = job.p, job.q
+    p_type = q_type = matrix_type = arithmetic
+    if p and not p.is_labels and not staging.is_transformed(p):
+        p_type = type_of(p.array)
+    if q and not staging.is_transformed(q):
+        q_type = type_of(q.array)
+    if q and job.out is not None and q.softcap is None and not sums_gradient(job):
+        matrix_type = type_of(job.out)
+    variant = Variant(
+        job.measure,
+        _form(p),
+        _form(q),
+        layout,
+        type_name(arithmetic),
+        type_name(p_type),
+        type_name(q_type),
+        "" if job.out is None else type_name(matrix_type),
+        type_name(job.dtype),
+        job.sample_weight is not None or (p is not None and p.kind == "one_hot"),
+        job.class_weight is not None,
+    )
+    return Plan(variant, arithmetic, p_type, q_type, matrix_type)
+
+
+def _has_adjacent_scores(array: Array, job: Job) -> bool:
+    if job.classes is None:
+        return array.size <= 1 or staging.has_adjacent_columns(array.squeeze())
+    return staging.has_adjacent_columns(array)
+
+
+def _arithmetic_type(job: Job) -> np.dtype[Any]:
     """float64 where float32 could not meet the bound, and otherwise the working type."""
     if job.measure == "expectation":  # its terms cancel
         return _FLOAT64
@@ -45,28 +104,10 @@ def _fits_working_type(operand: Operand, job: Job) -> bool:
     return operand.kind != "counts" or np.can_cast(operand.array.dtype, job.dtype)
 
 
-def variant_for(job: Job, arithmetic: np.dtype[Any]) -> Variant:
-    return Variant(
-        job.measure,
-        _form(job.p),
-        _form(job.q),
-        _layout(job),
-        "float32" if arithmetic.itemsize == 4 else "float64",
-        "float32" if job.dtype.itemsize == 4 else "float64",
-        job.sample_weight is not None or (job.p is not None and job.p.kind == "one_hot"),
-        job.class_weight is not None,
-        job.out is not None,
-    )
-
-
 def _form(operand: Operand | None) -> Form | None:
     if operand is None:
         return None
-    if operand.is_labels:
-        return "smoothed" if operand.smoothing else "labels"
-    return (
-        "logits" if operand.kind == "logits" else "values" if operand.kind == "values" else "masses"
-    )
+    return "smoothed" if operand.smoothing else _FORMS[operand.kind]
 
 
 def _layout(job: Job) -> Layout:
@@ -78,34 +119,32 @@ def _layout(job: Job) -> Layout:
     return "wide" if job.classes <= SEGMENT_CLASSES else "long"
 
 
-def rows_per_block(job: Job, variant: Variant, arithmetic: np.dtype[Any]) -> int:
-    if variant.layout == "long":
+def rows_per_block(job: Job, plan: Plan) -> int:
+    if plan.variant.layout == "long":
         return 1
-    rows, axes = math.prod(job.batch), len(job.batch)
+    rows = math.prod(job.batch)
     one_hot = job.p is not None and job.p.kind == "one_hot"
-    width = 1 if variant.layout == "elements" and not one_hot else job.classes or 1
+    width = 1 if plan.variant.layout == "elements" and not one_hot else job.classes or 1
     if rows * width <= _SHORTEST_RUN:
         return rows
 
-    scored = [side for side in (job.p, job.q) if side and not side.is_labels]
-    if job.measure == "lookup":
-        scored = []
-    arrays = [side.array for side in scored] + ([] if job.out is None else [job.out])
-    run = min((evenly_spaced_rows(array, axes) for array in arrays), default=rows)
+    staged = one_hot or sums_gradient(job)
+    arrays = [] if job.out is None else [(job.out, plan.matrix_type)]
+    for side, dtype in ((job.p, plan.p_type), (job.q, plan.q_type)):
+        if side and not side.is_labels and job.measure != "lookup":
+            arrays.append((side.array, dtype))
+            staged |= staging.is_transformed(side)
+    run, least = rows, 1
+    for array, dtype in arrays:
+        staged |= array.dtype != dtype or not _has_adjacent_scores(array, job)
+        if array is not job.out or not sums_gradient(job):
+            run = min(run, evenly_spaced_rows(array, len(job.batch)))
+        if job.classes and staging.is_transposed(array):
+            least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
     scattered = run < rows and run * width < _SHORTEST_RUN
-    staged = (
-        scattered
-        or one_hot
-        or any(map(staging.is_transformed, scored))
-        or not all(staging.is_ready(array, arithmetic) for array in arrays)
-        or sums_gradient(job)
-    )
+
     even_share = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    limit = max((_STAGED_BLOCK if staged else even_share) // width, 1)
-    if job.classes and any(staging.is_transposed(array) for array in arrays):
-        limit = max(
-            limit, min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * arithmetic.itemsize))
-        )
+    limit = max((_STAGED_BLOCK if staged or scattered else even_share) // width, least)
     if _converts_rows(job):
         limit = min(limit, _CONVERTED_ROWS)
     return limit if scattered else min(limit, run)

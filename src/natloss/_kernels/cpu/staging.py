@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import math
 import threading
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from natloss._kernels.cpu.copies import converter, transposer
-from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.scores import as_stored, type_name
 from natloss._kernels.cpu.simd.memory import CACHE_LINE
 from natloss._kernels.protocol import Array, Operand, Shape
 
@@ -54,7 +53,7 @@ def load(
     rows = scratch(slot, block.shape, dtype)
     if block.size == 0:
         return rows
-    if not (_kernel_name(block.dtype) and has_adjacent_columns(block)):
+    if not (type_name(block.dtype) and has_adjacent_columns(block)):
         _copy(block, rows)
         if not is_transformed(operand):
             return rows
@@ -65,13 +64,13 @@ def load(
 
 def store(rows: Array, block: Array) -> None:
     """Write contiguous rows to a block of any type and strides."""
-    if _kernel_name(block.dtype) and has_adjacent_columns(block):
+    if type_name(block.dtype) and has_adjacent_columns(block):
         _convert(rows, block)
     elif is_transposed(block) and block.dtype == rows.dtype:
-        transposer(_kernel_name(rows.dtype))((rows, block.T))
+        transposer(type_name(rows.dtype))((rows, block.T))
     elif is_transposed(block):
         turned = scratch("turned", block.T.shape, rows.dtype)
-        transposer(_kernel_name(rows.dtype))((rows, turned))
+        transposer(type_name(rows.dtype))((rows, turned))
         _convert(turned, block.T)
     else:
         with np.errstate(all="ignore"):
@@ -87,7 +86,7 @@ def _copy(block: Array, rows: Array) -> None:
     if block.dtype != rows.dtype:
         turned = scratch("turned", turned.shape, rows.dtype)
         _convert(block.T, turned)
-    transposer(_kernel_name(rows.dtype))((turned, rows))
+    transposer(type_name(rows.dtype))((turned, rows))
 
 
 def is_transposed(block: Array) -> bool:
@@ -95,16 +94,7 @@ def is_transposed(block: Array) -> bool:
     has_adjacent_rows = (
         block.ndim > 1 and block.shape[-2] > 1 and block.strides[-2] == block.itemsize
     )
-    return has_adjacent_rows and bool(_kernel_name(block.dtype))
-
-
-@cache
-def _kernel_name(dtype: np.dtype[Any]) -> str:
-    """Empty for a type that NumPy has to convert."""
-    known = {"bfloat16", "float32", "float64"} | (
-        {"float16"} if target.converts_float16() else set()
-    )
-    return dtype.name if dtype.isnative and dtype.name in known else ""
+    return has_adjacent_rows and bool(type_name(block.dtype))
 
 
 def _convert(
@@ -115,13 +105,12 @@ def _convert(
     slopes: Array | None = None,
 ) -> None:
     kernel = converter(
-        _kernel_name(source.dtype),
-        _kernel_name(destination.dtype),
+        type_name(source.dtype),
+        type_name(destination.dtype),
         scaled=temperature != 1,
         capped=softcap is not None,
     )
     arrays = [source, destination, destination[:0] if slopes is None else slopes]
     if all(array.flags.c_contiguous for array in arrays):  # one long row has no partial vectors
         arrays = [array.reshape(1, -1) if array.size else array for array in arrays]
-    arrays = [array.view(np.uint16) if array.itemsize == 2 else array for array in arrays]
-    kernel((*arrays, temperature, softcap or 1.0))
+    kernel((*map(as_stored, arrays), temperature, softcap or 1.0))

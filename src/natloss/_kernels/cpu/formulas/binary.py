@@ -20,7 +20,7 @@ from natloss._kernels.cpu.formulas.elementary import (
 )
 from natloss._kernels.cpu.formulas.ratios import Pair
 from natloss._kernels.cpu.interface import Form
-from natloss._kernels.cpu.simd.memory import Array
+from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd.value import Value, at_least, at_most, is_nan, where
 
 
@@ -93,15 +93,15 @@ def _majority_surprisal(logit: Value) -> Value:
 def _p(batch: Batch) -> Coin:
     if batch.variant.p in ("labels", "smoothed"):
         return _from_label(batch)
-    return _read(batch, batch.variant.p, batch.arguments.p)
+    return _read(batch, batch.variant.p, batch.p)
 
 
 def _q(batch: Batch) -> Coin:
-    return _read(batch, batch.variant.q, batch.arguments.q)
+    return _read(batch, batch.variant.q, batch.q)
 
 
-def _read(batch: Batch, form: Form | None, array: Array) -> Coin:
-    score = batch.rows.load(array.start)
+def _read(batch: Batch, form: Form | None, array: Scores) -> Coin:
+    score = array.widened(batch.rows.load(array.array.start))
     batch.flag(undefined=is_nan(score))
     if form == "logits":
         return _from_logit(score)

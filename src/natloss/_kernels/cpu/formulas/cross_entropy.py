@@ -18,7 +18,7 @@ from natloss._kernels.cpu.formulas.rows import (
     sweep,
 )
 from natloss._kernels.cpu.simd.value import Value, where
-from natloss._kernels.cpu.tiles import Cursor, Formula, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 
 def cross_entropy(batch: Batch) -> list[Value]:
@@ -68,7 +68,7 @@ def _of_labels(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     sweep(batch, tile, q)
     observed = picked()
     share = batch.rows.constant(1) if batch.class_share is None else batch.class_share
-    if batch.variant.writes_matrix:
+    if batch.variant.matrix_type:
         _write_label_gradient(batch, tile, q, observed, share)
     return where(share == 0, 0, share * (q.top_surprisal - observed.log))
 
@@ -79,7 +79,7 @@ def _of_distributions(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     sweep(batch, tile, p, q)
     if batch.variant.class_weighted:
         batch.class_share = share()
-    if batch.variant.writes_matrix:
+    if batch.variant.matrix_type:
         _write_soft_gradient(batch, p, q, share())
     return loss(share())
 

@@ -18,7 +18,7 @@ from natloss._kernels.cpu.formulas.rows import Average, LogitRows, Rows, rows_of
 from natloss._kernels.cpu.formulas.single import entropy_of
 from natloss._kernels.cpu.simd.control import Variable, each, leavable, when
 from natloss._kernels.cpu.simd.value import Number, Value, any_lane, at_least, where
-from natloss._kernels.cpu.tiles import Tile
+from natloss._kernels.cpu.tiles.base import Tile
 
 # Each sweep shrinks x by the type's precision, so ten take it from rounding error to underflow.
 _MOST_SWEEPS = 16

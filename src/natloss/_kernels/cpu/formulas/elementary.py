@@ -30,8 +30,12 @@ _LN2_PARTS = {
     32: (2839 / 2**12, 3.1946184945309415e-05),
     64: (2977044471 / 2**32, 1.9082149292705877e-10),
 }
+# (e^x - 1 - x) / x² for |x| <= ln(2) / 2. float32's is a minimax fit, within 5e-9 of e^x.
+_REDUCED_EXCESS = {
+    32: [0.49999994, 0.1666652, 0.041668393, 0.008368781, 0.0013814467],
+    64: [1 / math.factorial(power + 2) for power in range(12)],
+}
 # Terms of each Taylor series that bring its remainder under the type's rounding error.
-_EXP_TERMS = {32: 8, 64: 14}  # |x| <= ln(2) / 2
 _EXCESS_TERMS = {32: 9, 64: 17}  # |x| < 1
 _ATANH_TERMS = {32: 5, 64: 11}  # |x| <= 0.2
 _WIDE_ATANH_TERMS = {32: 7, 64: 16}  # |x| <= 1 / 3
@@ -143,15 +147,14 @@ def exp(x: Value, low: Value | None = None, *, factor: float = 1.0) -> Mass:
     octaves, rest = split_octaves(at_least(x, floor))
     if low is not None:
         rest = where(x < floor, rest, rest + low)
-    series = [factor / math.factorial(power) for power in range(_EXP_TERMS[x.width])]
+    series = [factor * coefficient for coefficient in (1, 1, *_REDUCED_EXCESS[x.width])]
     return Mass(polynomial(rest, series), octaves, x > -math.inf)
 
 
 def expm1_and_excess(x: Value) -> tuple[Value, Value]:
     """e^x - 1 and e^x - 1 - x from one short series, for x whose exponential is in range."""
     octaves, rest = split_octaves(x)
-    series = [1 / math.factorial(power + 2) for power in range(_EXP_TERMS[x.width] - 2)]
-    rest_excess = rest * rest * polynomial(rest, series)
+    rest_excess = rest * rest * polynomial(rest, _REDUCED_EXCESS[x.width])
     power = _avx512("scalef", [x.like(1), octaves]) if _fills_avx512(x) else _power_of_two(octaves)
     growth = multiply_add(power, rest + rest_excess, power - 1)
     return growth, where(octaves == 0, rest_excess, growth - x)

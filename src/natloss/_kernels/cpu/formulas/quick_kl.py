@@ -24,7 +24,7 @@ from natloss._kernels.cpu.formulas.elementary import (
 from natloss._kernels.cpu.formulas.rows import LogitRows
 from natloss._kernels.cpu.simd.control import Variable, each, leavable
 from natloss._kernels.cpu.simd.value import Value, any_lane, at_least, is_finite, where
-from natloss._kernels.cpu.tiles import Cursor, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Tile
 
 # Beyond this, the rounding of d shows in e^d.
 _LARGEST_GAP = 32

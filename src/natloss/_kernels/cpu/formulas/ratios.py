@@ -28,7 +28,7 @@ from natloss._kernels.cpu.simd.value import (
     multiply_add,
     where,
 )
-from natloss._kernels.cpu.tiles import Cursor
+from natloss._kernels.cpu.tiles.base import Cursor
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,9 @@ from natloss._kernels.cpu.formulas.elementary import (
     log1p,
     log_mass_ratio,
 )
-from natloss._kernels.cpu.simd.memory import Array
+from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd.value import F64, Value, is_finite, is_nan, multiply_add, where
-from natloss._kernels.cpu.tiles import Cursor, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Tile
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Rows(ABC):
 class ScoredRows(Rows):
     """Rows that are read from memory."""
 
-    def __init__(self, tile: Tile, array: Array) -> None:
+    def __init__(self, tile: Tile, array: Scores) -> None:
         self._tile, self._source = tile, tile.source(array)
         self._top = tile.max(self.read)
         # Adding -0 changes nothing, unlike adding 0, so LLVM can make these masked additions.
@@ -89,12 +89,9 @@ class ScoredRows(Rows):
         return cursor.read(self._source)
 
     def pick(self, label: Value) -> Callable[[], Entry]:
-        """The entry at each row's label, found in passing, so that no label is ever an address."""
-        index = self._tile.index_of(label)
-        score = self._tile.max(
-            lambda at: where(at.index == at.row(index), self.read(at), -math.inf)
-        )
-        return lambda: self._entry(score.value, lambda value: value)
+        """The entry at each row's label, to be had after the next sweep."""
+        score = self._tile.pick(self._source, label)
+        return lambda: self._entry(score(), lambda value: value)
 
     def _entry_at(self, cursor: Cursor) -> Entry:
         return self._entry(self.read(cursor), cursor.row)
@@ -139,7 +136,7 @@ class LogitRows(ScoredRows):
 class MassRows(ScoredRows):
     """Probabilities or counts, scaled by a power of two so that no sum can overflow."""
 
-    def __init__(self, tile: Tile, array: Array, tolerance: Value) -> None:
+    def __init__(self, tile: Tile, array: Scores, tolerance: Value) -> None:
         super().__init__(tile, array)
         self._tolerance = tolerance
         self._lowest_negated = tile.max(lambda at: -self.read(at))
@@ -210,14 +207,14 @@ def rows_of_p(batch: Batch, tile: Tile) -> Rows:
     if batch.variant.p in ("labels", "smoothed"):
         return LabelRows(batch, tile)
     if batch.variant.p == "logits":
-        return LogitRows(tile, batch.arguments.p)
-    return MassRows(tile, batch.arguments.p, batch.arguments.p_tolerance)
+        return LogitRows(tile, batch.p)
+    return MassRows(tile, batch.p, batch.arguments.p_tolerance)
 
 
 def rows_of_q(batch: Batch, tile: Tile) -> ScoredRows:
     if batch.variant.q == "logits":
-        return LogitRows(tile, batch.arguments.q)
-    return MassRows(tile, batch.arguments.q, batch.arguments.q_tolerance)
+        return LogitRows(tile, batch.q)
+    return MassRows(tile, batch.q, batch.arguments.q_tolerance)
 
 
 def sweep(batch: Batch, tile: Tile, *distributions: Rows) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.rows import Average, Rows, rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.simd.value import Value, is_finite, is_nan, where
-from natloss._kernels.cpu.tiles import Cursor, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Tile
 
 
 def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
@@ -66,7 +66,7 @@ def summarize(batch: Batch) -> list[Value]:
 
 def expectation(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
-    values, q = tile.source(batch.arguments.p), rows_of_q(batch, tile)
+    values, q = tile.source(batch.p), rows_of_q(batch, tile)
     average = Average(tile, lambda at: q.at(at).mass.times(at.read(values)))
     sweep(batch, tile, q)
     return [average.over(q.total_mass)]

@@ -44,7 +44,7 @@ def compile_kernel(name: str, emit: Callable[..., Value], arguments: Sequence[An
         function = _entry_point(name, _as_intrinsic(emit))
         try:
             return _jit(function, signature, cached=True)
-        except Exception:
+        except Exception:  # noqa: BLE001
             # No writable folder, a full disk or a damaged entry. Any other fault recurs below.
             with suppress(Exception):
                 numba.njit(cache=True)(function).recompile()  # empties the entry

@@ -23,7 +23,6 @@ from natloss._kernels.cpu.simd.value import (
     width_of,
 )
 
-
 CACHE_LINE = 64
 
 _BYTES = I8.as_pointer()

@@ -41,7 +41,7 @@ def type_of(element: Type, lanes: int | None) -> Type:
     return ir.VectorType(element, lanes) if lanes else element
 
 
-class Value:
+class Value:  # noqa: PLW1641 - `==` makes a mask, so there can be no hash
     """A float, integer or mask, alone or in lanes. Comparisons with NaN are false."""
 
     __slots__ = ("element", "ir", "lanes")

@@ -10,10 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from natloss._kernels.cpu.interface import NEEDS_MAXIMA, NEEDS_SUMS, TOTALS
+from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd.control import Variable, integer, when
 from natloss._kernels.cpu.simd.memory import Array
 from natloss._kernels.cpu.simd.value import F64, Value
-from natloss._kernels.cpu.tiles import SUM, Combiner, Lanes, Reduction, WideTile
+from natloss._kernels.cpu.tiles.base import SUM, Combiner, Lanes, Reduction, Tile
+from natloss._kernels.cpu.tiles.wide import WideTile
 
 
 class LongTile(WideTile):
@@ -33,8 +35,11 @@ class LongTile(WideTile):
         self._known, self._totals, self._return_if = known, totals, return_if
         self._used = Variable(integer(0))
 
-    def source(self, array: Array) -> Array:
+    def source(self, array: Scores) -> Scores:
         return array  # the next row is too far off to prefetch
+
+    def pick(self, source: Scores, label: Value) -> Callable[[], Value]:
+        return Tile.pick(self, source, label)  # the label may be in another segment
 
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
         assert len(reductions) <= TOTALS

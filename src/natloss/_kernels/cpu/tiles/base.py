@@ -1,0 +1,191 @@
+"""What every layout offers a formula."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from natloss._kernels.cpu.scores import Scores
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.control import Variable, either, integer
+from natloss._kernels.cpu.simd.memory import Pointer, first_lanes
+from natloss._kernels.cpu.simd.value import (
+    F64,
+    I32,
+    Type,
+    Value,
+    at_least,
+    constant,
+    halves,
+    where,
+)
+
+T = TypeVar("T")
+
+# A lane adds this many terms before it starts afresh, which bounds the rounding error of a sum.
+TERMS_PER_CHUNK = 16
+# How far ahead to ask for memory: more than arrives in the time that one request takes.
+_PREFETCH_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """One step of a sweep over the classes."""
+
+    #: The class in each lane, as a float.
+    index: Value
+    #: The scores here, from what `Tile.source` returned.
+    read: Callable[[Any], Value]
+    #: The entries here of an array that all rows share.
+    read_shared: Callable[[Pointer], Value]
+    #: A value of the row, lined up with those scores.
+    row: Callable[[Value], Value]
+    _done: dict[object, Any] = field(default_factory=dict)
+
+    def once(self, work: Callable[[Cursor], T]) -> T:
+        """Work that several formulas of one sweep share."""
+        if work not in self._done:
+            self._done[work] = work(self)
+        result: T = self._done[work]
+        return result
+
+
+Formula = Callable[[Cursor], Value]
+
+
+@dataclass
+class Reduction:
+    """A maximum or sum over each row's classes. It has a `value` after the next sweep."""
+
+    formula: Formula
+    #: It is minus a class index, which a long row must shift by the start of its segment.
+    is_position: bool = False
+    value: Value = field(init=False)
+
+
+@dataclass(frozen=True)
+class Combiner:
+    identity: float
+    join: Callable[[Value, Value], Value]
+
+
+MAXIMUM = Combiner(-math.inf, at_least)  # passes over NaN, which the sums then catch
+SUM = Combiner(0.0, Value.__add__)
+
+
+class Lanes:
+    """`count` rows from row `first`, each in a lane."""
+
+    def __init__(self, element: Type, lanes: int, first: Value, count: Value) -> None:
+        self.element, self.lanes, self.first, self.count = element, lanes, first, count
+        self.present = first_lanes(count, lanes)
+
+    def constant(self, number: float) -> Value:
+        return constant(number, self.element, self.lanes)
+
+    def load(self, column: Pointer) -> Value:
+        start = column + self.first
+        start.plus_bytes(_PREFETCH_BYTES).prefetch(self.lanes)
+        value = Variable(constant(0, start.element, self.lanes))
+        either(
+            self.count == self.lanes,
+            lambda: value.set(start.load(self.lanes)),
+            lambda: value.set(start.load(self.lanes, self.present)),
+        )
+        return value.get()
+
+    def store(self, column: Pointer, value: Value) -> None:
+        start = column + self.first
+        either(
+            self.count == self.lanes,
+            lambda: start.store(value),  # AVX2's masked store is slow on AMD
+            lambda: start.store(value, self.present),
+        )
+
+
+class Tile(ABC):
+    def __init__(self, rows: Lanes, classes: Value, counted: Value) -> None:
+        self.rows, self.classes, self.counted = rows, classes, counted
+        self.element, self.lanes = rows.element, rows.lanes
+        #: The class of the first column.
+        self.offset = integer(0)
+        self._maxima: list[Reduction] = []
+        self._sums: list[Reduction] = []
+
+    def max(self, formula: Formula) -> Reduction:
+        self._maxima.append(Reduction(formula))
+        return self._maxima[-1]
+
+    def sum(self, formula: Formula) -> Reduction:
+        self._sums.append(Reduction(formula))
+        return self._sums[-1]
+
+    def sweep(self) -> None:
+        """Find the pending maxima in one pass, then the pending sums, which may use them."""
+        for reductions, combiner in ((self._maxima, MAXIMUM), (self._sums, SUM)):
+            if reductions:
+                totals = self._reduce(reductions, combiner)
+                for reduction, total in zip(reductions, totals, strict=True):
+                    reduction.value = total if reduction.is_position else total.to(self.element)
+                reductions.clear()
+
+    @contextmanager
+    def sums_postponed(self) -> Iterator[None]:
+        """Sweeps in this block leave the sums that are pending now for later."""
+        pending, self._sums = self._sums, []
+        yield
+        self._sums = pending
+
+    @contextmanager
+    def only(self, rows: Value) -> Iterator[None]:
+        """Sweeps in this block may skip the other rows, whose totals are then meaningless."""
+        counted, self.counted = self.counted, self.counted & rows
+        yield
+        self.counted = counted
+
+    def first_class(self, condition: Formula) -> Value:
+        """The first class that meets the condition, as an integer. Makes a sweep."""
+        negated = self.max(lambda at: where(condition(at), -at.index, -math.inf))
+        negated.is_position = True
+        self.sweep()
+        shift = constant(1.5 * 2**52, F64)  # leaves a whole number in the low bits
+        return (shift - negated.value.to(F64)).bits() - shift.bits()
+
+    def index_of(self, label: Value) -> Value:
+        """What `Cursor.index` is at each row's label."""
+        column = label - self.offset
+        return where((column >= 0) & (column < self.classes), column, -1).to(I32).to(self.element)
+
+    def pick(self, source: Any, label: Value) -> Callable[[], Value]:
+        """The score at each row's label, noted in passing by the next sweep."""
+        index = self.index_of(label)
+        score = self.max(lambda at: where(at.index == at.row(index), at.read(source), -math.inf))
+        return lambda: score.value
+
+    @abstractmethod
+    def source(self, array: Scores) -> Any:
+        """Prepare to read this tile's rows of an array."""
+
+    @abstractmethod
+    def write(self, array: Scores, formula: Formula, *, keep: Value, fill: Value) -> None:
+        """Store the formula in the rows to keep, and each other row's `fill` throughout it."""
+
+    @abstractmethod
+    def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]: ...
+
+
+def folded(vector: Value, combiner: Combiner) -> Value:
+    """Joined down to one register."""
+    while (vector.lanes or 1) > target.register_lanes(vector.element):
+        vector = combiner.join(*halves(vector))
+    return vector
+
+
+def across_lanes(vector: Value, combiner: Combiner) -> Value:
+    while (vector.lanes or 1) > 1:
+        vector = combiner.join(*halves(vector))
+    return vector.lane(0)
