@@ -42,6 +42,14 @@ BAD_VALUES = {
     ),
     r"element 1 of q is 1\.5.*Logits": lambda: bce([0, 1], [0.5, 1.5]),
     r"element \(0, 1\) of p is -1": lambda: bce([[0, -1]], [[0.5, 0.5]]),
+    r"^q sums to 1\.8.*binary_cross_entropy": lambda: nl.pmf([0, 1, 1], [0.9, 0.2, 0.7]),
+    r"^row 1 of q sums to 2": lambda: ce(np.stack([Q, Q]), Q * [[1], [2]]),
+    r"row 0 of q sums to 0\.9.*binary_cross_entropy": lambda: ce(Y, [[0.9], [0.2]]),
+    r"element 0 of p is -100.*Labels": lambda: bce([-100, 1], [0.5, 0.5]),
+    r"label None in row 1.*ignore=np\.nan": lambda: ce(nl.Labels(["a", None], classes=[*"abc"]), Z),
+    r"row 0 of q sums to 1\.2": lambda: nl.cross_entropy_and_grad(
+        nl.Labels([0, 9], ignore=-1), Q * [[1.2], [1]], reduction="mean"
+    ),
     r"probability is 2": lambda: nl.surprisal(2),
     r"row 1 of y is not one-hot.*cross_entropy": lambda: nl.pmf(
         nl.Probs([[1, 0, 0], [0.5, 0.5, 0]]), Q
@@ -85,11 +93,21 @@ BAD_SHAPES_AND_OPTIONS = {
     r"p and q label their classes differently.*align": lambda: ce(FRAME, FRAME[["b", "a", "c"]]),
     r"class_weight and q label": lambda: ce(Y, FRAME, class_weight=pd.Series(1, [*"cba"])),
     r"values and p label": lambda: nl.expectation(pd.Series([1, 2, 3], [*"cba"]), FRAME),
-    r"columns of q are in another order": lambda: ce(nl.Labels([*"ab"], classes=[*"cba"]), FRAME),
+    r"q has them in another order, \['a'": lambda: ce(nl.Labels([*"ab"], classes=[*"cba"]), FRAME),
+    r"class_weight and p label": lambda: ce(FRAME, Q, class_weight=pd.Series(1, [*"cba"])),
+    r"class_weight has them in another": lambda: ce(Y, Q, class_weight=pd.Series(1, [2, 0, 1])),
+    r"q has them in another order, \[1, 0": lambda: nl.pmf(1, pd.Series([0.75, 0.25], [1, 0])),
+    r"p and q label.*\['c', 'b'": lambda: bce(FRAME, nl.Logits(FRAME[[*"cba"]])),
+    r"pos_weight and q label": lambda: bce(Q, FRAME, pos_weight=pd.Series(1, [*"cba"])),
+    r"wrap it with axis=1": lambda: ce(np.zeros((4, 5), int), nl.Logits(np.zeros((4, 3, 5)))),
+    r"c holds a number beyond float64": lambda: nl.Counts([10**400, 1]),
+    r"base must be finite": lambda: ce(Y, Z, base=10**400),
     r"n must be at least 1": lambda: nl.set_num_threads(0),
 }
 BAD_TYPES = {
     r"one axis fewer.*Labels.*Probs": lambda: ce([0.0, 1.0], Z),
+    r"probability must be probabilities.*not Labels": lambda: nl.surprisal(nl.Labels([1])),
+    r"holds 'a' at position 0.*Labels": lambda: ce(pd.Series(["a", "b"]), Z),
     r"q must be Probs, Counts or Logits": lambda: ce(Q, nl.Labels(Y)),
     r"y must be labels": lambda: nl.pmf(Z, Z),
     r"Labels\(y, classes=": lambda: ce(["a", "b"], Z),
@@ -101,7 +119,7 @@ BAD_TYPES = {
     r"q is Counts": lambda: bce([1], nl.Counts([2])),
     r"axis must be one integer": lambda: nl.softmax(Q, axis=None),
     r"temperature must be one real number": lambda: nl.Logits(Q, temperature=[1, 2]),
-    r"not be a dict": lambda: ce(Y, Z, class_weight={0: 1}),
+    r"in order, not \{0: 1\}": lambda: ce(Y, Z, class_weight={0: 1}),
     r"ignore must be one label": lambda: nl.Labels(Y, ignore=[0, 1]),
     r"ignore must be a number": lambda: nl.Labels(Y, ignore="pad"),
     r"classes must list": lambda: nl.Labels(["a"], classes={"a", "b"}),

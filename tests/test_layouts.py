@@ -3,8 +3,8 @@
 import ctypes
 import mmap
 import sys
-import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,6 +85,15 @@ def test_many_blocks_agree_with_the_plain_formula(rows, classes):
     assert_same_bits(nl.summarize(y, nl.Logits(z)).top_class, z.argmax(axis=1))
 
 
+def test_long_one_hot_rows():
+    z, y = np.random.default_rng(0).standard_normal((2, 2**18 + 9)), [5, 2**18 + 3]
+    rows = nl.one_hot(y, z.shape[1])
+    assert_same_bits(nl.pmf(nl.Probs(rows), nl.Logits(z)), nl.pmf(y, nl.Logits(z)))
+    rows[1, 0] = 1
+    with pytest.raises(ValueError, match="row 1 of y is not one-hot"):
+        nl.pmf(nl.Probs(rows), nl.Logits(z))
+
+
 def test_batch_axes_broadcast():
     rng = np.random.default_rng(0)
     p, q = nl.softmax(rng.standard_normal((4, 1, 5))), rng.standard_normal((3, 5))
@@ -109,9 +118,8 @@ def test_one_q_for_many_labels_gives_what_a_copy_for_each_would(wrap):
     q, weight = rng.random(300, np.float32), rng.random(300)
     y = nl.Labels(rng.integers(-1, 300, size=2000), ignore=-1)
     copies = wrap(np.tile(q, (2000, 1)))
-    for measure in (nl.log_likelihood, nl.cross_entropy):
+    for measure in (nl.log_likelihood, nl.cross_entropy, nl.pmf):
         assert_same_bits(measure(y, wrap(q)), measure(y, copies))
-    assert_close(nl.pmf(y, wrap(q)), nl.pmf(y, copies), 2e-7)
     means = (
         nl.cross_entropy(y, x, class_weight=weight, reduction="mean") for x in (wrap(q), copies)
     )
@@ -145,9 +153,8 @@ def test_extra_memory_is_a_few_megabytes_for_each_thread(case, two_threads):
     z, y = np.ones((8_000_000, 4), np.float16), np.ones(8_000_000, np.int32)
     case(z, y)  # compile first
     tracemalloc.start()
-    fresh = threading.Thread(target=case, args=(z, y))  # has no scratch space yet
-    fresh.start()
-    fresh.join()
+    with ThreadPoolExecutor(1) as fresh:  # a thread with no scratch space yet
+        fresh.submit(case, z, y).result()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * 6 * 2**20

@@ -148,10 +148,25 @@ def test_large_integer_counts_keep_their_digits_in_a_divergence():
     assert_close(nl.kl_divergence(counts, np.float32([0.5, 0.5])), 2.0**-61, 1e-6)
 
 
+def test_a_list_of_counts_keeps_its_range_beside_float32():
+    loss, gradient = nl.cross_entropy_and_grad(nl.Counts([1e50, 3e50]), np.float32([0.5, 0.5]))
+    assert_same_bits(loss, np.float32(math.log(2)))
+    assert_same_bits(gradient, np.float32([0.5, -0.5]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_low_temperature_leaves_a_finite_mask_finite(dtype):
+    z = np.array([2, 0, np.finfo(dtype).min], dtype)
+    expected = nl.kl_divergence(nl.Logits(z[:2]), nl.Logits(z[:2], temperature=0.7))
+    assert_close(nl.kl_divergence(nl.Logits(z), nl.Logits(z, temperature=0.7)), expected, 1e-6)
+
+
 def test_data_frames_are_read_as_arrays():
     expected = nl.cross_entropy(Y[0], Q[0])
     for library in (pd, pl):
         assert_same_bits(nl.cross_entropy(library.Series(Y[0]), library.DataFrame(Q[0])), expected)
+    with_gap = pd.DataFrame([[1, None], [1, 1]], dtype="Float32")
+    assert_same_bits(nl.entropy(nl.Counts(with_gap)), np.float32([np.nan, math.log(2)]))
     nullable = pd.DataFrame(Q[0]).astype("Float64")
     assert_same_bits(nl.cross_entropy(pd.Series(Y[0], dtype="Int64"), nullable), expected)
 
@@ -181,6 +196,8 @@ def test_missing_names_can_be_ignored():
     for y, ignore in (
         (pd.Series(["b", None]), np.nan),
         (pd.Series(["b", None], dtype="string"), pd.NA),
+        (pd.Series(["b", None], dtype="string"), np.nan),
+        (pl.Series(["b", None]), np.array(np.nan)),
     ):
         assert nl.pmf(nl.Labels(y, classes=["a", "b"], ignore=ignore), [0.25, 0.75]).tolist() == [
             0.75,

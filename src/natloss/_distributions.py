@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Set
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _inputs
+from natloss import _class_names, _inputs
 from natloss._kernels.protocol import Array, Kind, Shape
 
 
@@ -69,7 +69,7 @@ class Scores(_Wrapper):
             _array=array,
             _axis=axis,
             _untyped=_inputs.is_untyped(scores),
-            _names=None if scores is array else _inputs.class_names(scores, axis),
+            _names=None if scores is array else _class_names.names_on(scores, axis),
         )
 
     def _classes_last(self) -> Array:
@@ -89,7 +89,8 @@ class Scores(_Wrapper):
         try:
             array = self._classes_last()[(*key, slice(None))]
         except IndexError as error:
-            raise IndexError(f"{self!r} is indexed by rows, never by class: {error}") from None
+            shape = self._classes_last().shape[:-1]
+            raise IndexError(f"{self!r} is indexed by rows, of shape {shape}: {error}") from None
         axis = max(self._axis, -array.ndim)
         return self._changed(_array=np.moveaxis(array, -1, axis), _axis=axis)
 
@@ -226,10 +227,17 @@ def _axis_from_end(axis: Any, array: Array, name: str) -> int:
     return position - array.ndim if position >= 0 else position
 
 
+def _as_python(value: Any) -> Any:
+    """The Python value in a NumPy or JAX scalar. Times stay: they could become integers."""
+    is_scalar = getattr(value, "shape", None) == ()
+    return value.item() if is_scalar and np.asarray(value).dtype.kind not in "mM" else value
+
+
 def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]:
     if classes is None:
         return None, None
-    if isinstance(classes, int | np.integer) and not isinstance(classes, bool):
+    classes = _as_python(classes)
+    if isinstance(classes, int) and not isinstance(classes, bool):
         if classes < 1:
             raise ValueError(f"classes must be at least 1, not {classes}.")
         return int(classes), None
@@ -239,7 +247,7 @@ def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]
             "classes must list the names of the columns in order, or be their number, "
             f"not {classes!r:.60}."
         )
-    if not isinstance(classes, Set) and hasattr(classes, "__array__"):
+    if hasattr(classes, "__array__"):
         array = _inputs.as_array(classes, "classes")
         classes = array if array.dtype.kind in "mM" else array.tolist()
     columns: dict[Hashable, int] = {}
@@ -254,8 +262,7 @@ def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]
 
 
 def _read_ignore(ignore: Any, *, named: bool) -> Any:
-    if isinstance(ignore, np.generic) and ignore.dtype.kind not in "mM":
-        ignore = ignore.item()
+    ignore = _as_python(ignore)
     if not isinstance(ignore, Hashable) or isinstance(ignore, tuple):
         raise TypeError(f"ignore must be one label, not {ignore!r:.60}.")
     if not named and not isinstance(ignore, int | float):

@@ -53,7 +53,7 @@ def as_array(value: Any, name: str, dtype: Any = None) -> Array:
 
 
 def as_numbers(value: Any, name: str) -> Array:
-    array = as_array(value, name)
+    array = as_array(_without_nullable_columns(value), name)
     if is_number(array.dtype):
         return array
     if array.dtype.kind == "O":
@@ -62,30 +62,45 @@ def as_numbers(value: Any, name: str) -> Array:
                 where = f" at position {position}" if array.ndim else ""
                 raise TypeError(
                     f"{name} must be an array of real numbers, but holds {item!r:.60}{where}."
+                    + _names_hint(name, isinstance(item, str))
                 )
-        return array.astype(np.float64)
-    fix = (
-        "Wrap class names in Labels(y, classes=[...])."
-        if array.dtype.kind in "SUT"
-        else "Convert it to float32 or float64."
+        try:
+            return array.astype(np.float64)
+        except OverflowError:
+            raise ValueError(f"{name} holds a number beyond float64: scale it down.") from None
+    is_text = array.dtype.kind in "SUT"
+    raise TypeError(
+        f"{name} must hold real numbers of at most 64 bits, not {array.dtype}."
+        + (_names_hint(name, is_text) or " Convert it to float32 or float64.")
     )
-    raise TypeError(f"{name} must hold real numbers of at most 64 bits, not {array.dtype}. {fix}")
 
 
-def class_names(value: Any, axis: int) -> Any:
-    """A pandas object's labels along an axis, or None."""
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(value, pandas.Series | pandas.DataFrame):
-        return value.axes[axis]
-    return None
+def _names_hint(name: str, is_text: bool) -> str:
+    return (
+        " Wrap class names in Labels(y, classes=[...])." if is_text and name in ("p", "y") else ""
+    )
+
+
+def _without_nullable_columns(value: Any) -> Any:
+    """NumPy would read a data frame of pandas' nullable numbers as Python objects."""
+    pandas = None if type(value) is np.ndarray else sys.modules.get("pandas")
+    if pandas is None or not isinstance(value, pandas.DataFrame):
+        return value
+    dtypes = {getattr(dtype, "numpy_dtype", dtype) for dtype in value.dtypes}
+    if dtypes == set(value.dtypes) or not all(
+        isinstance(t, np.dtype) and is_number(t) for t in dtypes
+    ):
+        return value
+    dtype = np.result_type(*dtypes)
+    return value.to_numpy(dtype if is_float(dtype) else np.float64, na_value=np.nan)
 
 
 def real_option(value: Any, name: str) -> float:
     if type(value) is float:
         number = value
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = float(value)
-    elif getattr(value, "shape", None) == () and not isinstance(value, np.bool_):
+        number = math.inf if isinstance(value, int) and abs(value) >= 2**1023 else float(value)
+    elif getattr(value, "shape", None) == () and not isinstance(value, np.bool_ | str):
         number = float(as_numbers(value, name))
     else:
         raise TypeError(f"{name} must be one real number, not {value!r:.60}.")

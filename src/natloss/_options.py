@@ -7,10 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from natloss import _inputs
-from natloss._distributions import Scores
+from natloss import _class_names, _inputs
 from natloss._kernels.protocol import Array, Job
-from natloss._pairing import require_same_names
 
 Reduction = Literal["none", "sum", "mean"]
 
@@ -29,10 +27,10 @@ def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float |
     return job
 
 
-def set_class_weight(job: Job, class_weight: Any, q: Scores) -> None:
-    if isinstance(class_weight, dict):
+def set_class_weight(job: Job, class_weight: Any, p_names: Any, q_names: Any) -> None:
+    if isinstance(class_weight, dict | str):
         raise TypeError(
-            "class_weight must list one weight for each class, in order, not be a dict."
+            f"class_weight must list one weight for each class, in order, not {class_weight!r:.60}."
         )
     weights = _inputs.as_numbers(class_weight, "class_weight")
     if weights.shape != (job.classes,):
@@ -40,7 +38,11 @@ def set_class_weight(job: Job, class_weight: Any, q: Scores) -> None:
             f"class_weight has shape {weights.shape}, but there are {job.classes} classes. "
             "Give one weight for each; weights for rows go in sample_weight."
         )
-    require_same_names(_inputs.class_names(class_weight, 0), "class_weight", q._names, "q")
+    names = _class_names.names_on(class_weight, 0)
+    _class_names.require_same(names, "class_weight", q_names, "q")
+    _class_names.require_same(names, "class_weight", p_names, "p")
+    if job.p is not None and job.p.is_labels:
+        _class_names.require_order(names, "class_weight", job.p.columns)
     job.class_weight = _non_negative(weights, "class_weight", job)
 
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _inputs
+from natloss import _class_names, _inputs
 from natloss._distributions import Labels, Logits, Probs, Scores
-from natloss._kernels.protocol import Array, Job, Kind, Measure, Operand, Shape
+from natloss._kernels.protocol import UNLIMITED_CLASSES, Array, Job, Kind, Measure, Operand, Shape
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_ANY_NUMBER_OF_CLASSES = 2**62
 
 
 def job_of_one(measure: Measure, given: Any, name: str) -> Job:
@@ -20,7 +19,7 @@ def job_of_one(measure: Measure, given: Any, name: str) -> Job:
             raise ValueError(
                 f"{name} is smoothed over an unknown number of classes: give Labels its classes."
             )
-        classes = given._classes or _ANY_NUMBER_OF_CLASSES
+        classes = given._classes or UNLIMITED_CLASSES
         return Job(measure, labels_operand(given, name), None, given.shape, classes, _FLOAT64)
     scores = as_scores(given, name)
     array, dtype = _rows(scores, name), working_type(scores)
@@ -103,7 +102,7 @@ def working_type(*distributions: Scores) -> np.dtype[Any]:
 
 
 def scores_operand(scores: Scores, name: str, array: Array, dtype: np.dtype[Any]) -> Operand:
-    # Counts keep their digits, which a divergence reads in float64.
+    # Counts keep their digits and range: the back end reads them in float64 where that matters.
     if scores._untyped and scores._kind != "counts" and array.dtype != dtype:
         with np.errstate(all="ignore"):
             array = array.astype(dtype)
@@ -119,15 +118,6 @@ def labels_operand(labels: Labels, name: str) -> Operand:
         ignore=labels._ignore,
         columns=labels._columns,
     )
-
-
-def require_same_names(a: Any, a_name: str, b: Any, b_name: str) -> None:
-    if a is not None and b is not None and not a.equals(b):
-        raise ValueError(
-            f"{a_name} and {b_name} label their classes differently: {list(a[:6])} and "
-            f"{list(b[:6])}. Put them in one order first, as with "
-            f"{a_name}, {b_name} = {a_name}.align({b_name}, fill_value=0)."
-        )
 
 
 def _rows(scores: Scores, name: str) -> Array:
@@ -179,6 +169,9 @@ def _job_of_labels(measure: Measure, labels: Labels, name: str, q: Scores) -> Jo
     classes = array.shape[-1]
     if array.ndim > 1 and labels.shape != array.shape[:-1]:
         fix = "Wrap one-hot rows in Probs." if labels.shape == q.shape else "Give one for each row."
+        for axis in range(len(q.shape)):
+            if labels.shape == q.shape[:axis] + q.shape[axis + 1 :]:
+                fix = f"If the classes are on axis {axis} of q, wrap it with axis={axis}."
         raise ValueError(
             f"{name} has labels of shape {labels.shape}, but q, of shape {q.shape}, has rows of "
             f"shape {array.shape[:-1]}. {fix}{_binary_hint(q)}"
@@ -188,19 +181,9 @@ def _job_of_labels(measure: Measure, labels: Labels, name: str, q: Scores) -> Jo
             f"{name} has {labels._classes} classes, but q has {classes}. "
             f"Name every column of q in classes, in order.{_binary_hint(q)}"
         )
-    if labels._columns is not None and q._names is not None:
-        _require_column_order(list(labels._columns), list(q._names), name)
+    _class_names.require_order(q._names, "q", labels._columns)
     operand = _broadcast(scores_operand(q, "q", array, dtype), labels.shape)
     return Job(measure, labels_operand(labels, name), operand, labels.shape, classes, dtype)
-
-
-def _require_column_order(classes: list[Any], columns: list[Any], name: str) -> None:
-    # pandas' default 0, 1, 2, ... are positions, which `classes` is free to rename.
-    if classes != columns and set(classes) == set(columns) and columns != [*range(len(columns))]:
-        raise ValueError(
-            f"{name} has classes {classes[:6]}, but the columns of q are in another order, "
-            f"{columns[:6]}. Pass the columns as classes, or align them."
-        )
 
 
 def _job_of_scores(
@@ -218,7 +201,7 @@ def _job_of_scores(
             f"{p_name} and {q_name} have their classes on different axes: {p!r} and {q!r}. "
             "Move one of them with np.moveaxis."
         )
-    require_same_names(p._names, p_name, q._names, q_name)
+    _class_names.require_same(p._names, p_name, q._names, q_name)
     classes, batch = q_rows.shape[-1], q_rows.shape[:-1]
     if p_rows.shape[-1] != classes:
         could_be_labels = p_kind is None and not isinstance(p, Logits)
@@ -247,5 +230,6 @@ def _job_of_scores(
 
 def _broadcast(operand: Operand, batch: Shape) -> Operand:
     if operand.array.shape[:-1] != batch:
+        operand.given_batch = operand.array.shape[:-1]
         operand.array = np.broadcast_to(operand.array, (*batch, operand.array.shape[-1]))
     return operand

@@ -67,7 +67,9 @@ def _denominator(job: Job) -> float:
         p = dataclasses.replace(p, smoothing=0.0) if p.is_labels and p.ignore is not None else None
     if p is None and job.sample_weight is None:
         return math.prod(job.batch)
-    return _run(dataclasses.replace(job, measure="denominator", p=p, q=None, out=None)).denominator
+    counting = dataclasses.replace(job, measure="denominator", p=p, q=None, out=None)
+    # A bad row is left for the main pass, which may find an earlier one in q.
+    return _numpy_backend().run(counting).denominator
 
 
 def _run(job: Job) -> Result:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss._kernels import labels
-from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand
+from natloss._kernels.protocol import SUM_TOLERANCE, UNLIMITED_CLASSES, Array, Job, Operand
 
 _SHOWN = 6
 
@@ -35,7 +35,10 @@ def explain(job: Job, flat_row: int) -> str:
 def _explain_operand(
     job: Job, operand: Operand, index: tuple[int, ...], tolerance: float
 ) -> str | None:
-    place = _place(job, index, operand.name)
+    own_index = (
+        index if operand.given_batch is None else index[len(index) - len(operand.given_batch) :]
+    )
+    place = _place(job, own_index, operand.name)
     if operand.is_labels:
         return _explain_label(job, operand, index, place)
     if operand.kind not in ("probs", "counts"):
@@ -44,7 +47,10 @@ def _explain_operand(
     if job.classes is None:
         if not (row < 0 or row > 1):
             return None
-        return f"{place} is {_show(row)}, which is not a probability: wrap log-odds in Logits."
+        fix = "wrap log-odds in Logits."
+        if operand is job.p and row == np.floor(row):
+            fix += " Wrap other labels than 0 and 1 in Labels, with classes= or ignore=."
+        return f"{place} is {_show(row)}, which is not a probability: {fix}"
     if (negative := row < 0).any():
         column = int(negative.argmax())
         noun = "probability" if operand.kind == "probs" else "count"
@@ -57,12 +63,14 @@ def _explain_operand(
         return None
     return (
         f"{place} sums to {total:.6g}: wrap logits in Logits, or counts in Counts."
-        + _other_readings(job, operand, row)
+        + _other_readings(job, operand, row, is_batched=bool(own_index))
     )
 
 
-def _other_readings(job: Job, operand: Operand, row: Array) -> str:
-    if job.batch:
+def _other_readings(job: Job, operand: Operand, row: Array, *, is_batched: bool) -> str:
+    if is_batched and job.classes == 1:
+        return " For one yes-or-no probability in each row, use binary_cross_entropy."
+    if is_batched:
         return " If the classes are on another axis, say which with axis=."
     hint = ""
     if operand is job.p and (row == np.floor(row)).all():
@@ -85,22 +93,28 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
         )
     label = given.tolist()[0]
     found = f"label {_show(given[0])} in {place}"
-    padding = f"If it marks padding, pass Labels(y, ignore={_show(given[0])})."
-    if operand.columns is not None:
-        known = _listed(list(operand.columns))
-        return f"{found} is not among the classes {known}. Add it to classes. {padding}"
-    if isinstance(label, float) and math.isnan(label):
-        return (
-            f"{found} is not a class. If it marks a missing label, pass Labels(y, ignore=np.nan)."
+    if labels.is_missing(label):
+        problem, fix = (
+            "is not a class",
+            "If it marks a missing label, pass Labels(y, ignore=np.nan).",
         )
-    if isinstance(label, float) and math.isfinite(label) and label != math.floor(label):
-        return f"{found} is not a whole number. Wrap soft targets in Probs."
-    if job.q is None and operand.columns is None and classes > 2**60:
-        return f"{found} is not a class number. {padding}"
-    hint = " For labels that are not column numbers, pass classes=."
-    if job.classes is not None and job.q is not None and classes == 1:
-        hint = " For one yes-or-no score in each row, use binary_cross_entropy."
-    return f"{found} is outside 0..{classes - 1}. {padding}{hint}"
+    else:
+        fix = f"If it marks padding, pass Labels(y, ignore={_show(given[0])})."
+        if operand.columns is not None:
+            problem = f"is not among the classes {_listed(list(operand.columns))}"
+        elif math.isfinite(label) and label != math.floor(label):
+            problem, fix = "is not a whole number", "Wrap soft targets in Probs."
+        elif classes == UNLIMITED_CLASSES:
+            problem = "is not a class number"
+        elif classes == 1:
+            problem = "is outside 0..0"
+            fix += " For one yes-or-no score in each row, use binary_cross_entropy."
+        else:
+            problem = f"is outside 0..{classes - 1}"
+            fix += " For labels that are not column numbers, pass classes=."
+    if job.q is None and operand.name == "y":  # one_hot takes no wrapper
+        fix = "List every label in classes."
+    return f"{found} {problem}. {fix}"
 
 
 def _place(job: Job, index: tuple[int, ...], name: str) -> str:

@@ -14,6 +14,7 @@ from natloss._kernels.protocol import Array, Operand
 UNKNOWN, IGNORED, UNDEFINED = -1, -2, -3
 
 _INT64 = np.iinfo(np.int64)
+_COLUMNS_AT_ONCE = 2**18
 
 
 def is_plain(labels: Operand) -> bool:
@@ -41,17 +42,20 @@ def encode(labels: Operand, block: Array, classes: int) -> Array:
     columns = np.where(valid, block, 0).astype(np.int64)
     columns[~valid] = UNKNOWN
     if labels.ignore is not None:
-        columns[np.isnan(block) if _is_nan(labels.ignore) else block == labels.ignore] = IGNORED
+        columns[np.isnan(block) if is_missing(labels.ignore) else block == labels.ignore] = IGNORED
     return columns
 
 
 def _encode_one_hot(block: Array) -> Array:
-    ones = block == 1
-    valid = (np.count_nonzero(ones, axis=1) == 1) & (np.count_nonzero(block != 0, axis=1) == 1)
-    columns = np.where(valid, ones.argmax(axis=1), UNKNOWN).astype(np.int64)
-    if not valid.all():
-        columns[np.isnan(block).any(axis=1)] = UNDEFINED
-    return columns
+    columns, others = np.full(len(block), UNKNOWN, np.int64), np.full(len(block), -1)
+    undefined = np.zeros(len(block), bool)
+    for start in range(0, block.shape[1], _COLUMNS_AT_ONCE):
+        part = block[:, start : start + _COLUMNS_AT_ONCE]
+        ones = part == 1
+        columns = np.where(ones.any(axis=1), start + ones.argmax(axis=1), columns)
+        others += np.count_nonzero(part != 0, axis=1)
+        undefined |= np.isnan(part).any(axis=1)
+    return np.where(undefined, UNDEFINED, np.where(others == 0, columns, UNKNOWN))
 
 
 def _encode_names(block: Array, columns: Mapping[Hashable, int], ignore: Any) -> Array:
@@ -75,11 +79,16 @@ def _encode_names(block: Array, columns: Mapping[Hashable, int], ignore: Any) ->
     return found if positions is None else found[positions]
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float | np.floating) and bool(np.isnan(value))
+def is_missing(label: Any) -> bool:
+    """None, NaN, NaT or pandas' NA, which compares to NA and so is neither true nor false."""
+    return label is None or not _is_true(label == label)  # noqa: PLR0124
+
+
+def _is_true(answer: Any) -> bool:
+    return answer is True or answer is np.True_
 
 
 def _same(label: Any, ignore: Any) -> bool:
-    # `is True`, since pandas' NA compares to NA, which has no truth value.
-    equal = label == ignore
-    return label is ignore or equal is True or equal is np.True_ or _is_nan(label) & _is_nan(ignore)
+    if not isinstance(label, Hashable):
+        return False
+    return is_missing(label) if is_missing(ignore) else _is_true(label == ignore)

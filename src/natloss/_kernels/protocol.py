@@ -52,6 +52,9 @@ OUTPUTS: dict[Measure, int] = {
     "denominator": 0,
 }
 
+#: The class count of labels that have no partner to take one from.
+UNLIMITED_CLASSES = 2**62
+
 #: How far the sum of a row of probabilities may be from 1. The excess lets 0.98 itself pass.
 SUM_TOLERANCE = 0.020001
 
@@ -69,6 +72,8 @@ class Operand:
     ignore: Any = None
     #: The column of each label, where labels are not column numbers themselves.
     columns: Mapping[Hashable, int] | None = None
+    #: The batch shape that the caller gave, if the array has been broadcast from it.
+    given_batch: Shape | None = None
 
     @property
     def is_labels(self) -> bool:

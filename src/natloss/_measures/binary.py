@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from natloss import _engine, _options, _pairing
+from natloss import _class_names, _engine, _options, _pairing
 from natloss._distributions import Counts, Labels, Logits, Probs, Scores
 from natloss._kernels.protocol import Job, Measure, Operand
 from natloss._options import Reduction
@@ -41,6 +41,9 @@ def binary_cross_entropy(
     job = _job_of_two("binary_cross_entropy", p, q)
     if pos_weight is not None:
         _options.set_pos_weight(job, pos_weight)
+        names = _class_names.names_on(pos_weight, -1)
+        _class_names.require_same(names, "pos_weight", _column_names(p), "p")
+        _class_names.require_same(names, "pos_weight", _column_names(q), "q")
     return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
 
 
@@ -112,11 +115,21 @@ def _job_of_two(measure: Measure, p: Any, q: Any) -> Job:
             f"p has shape {first.array.shape}, but q has shape {forecast.shape}. Binary measures "
             "pair elements one to one and never broadcast: reshape one to match the other."
         )
+    _class_names.require_same(_column_names(p), "p", _column_names(q), "q")
     second = _pairing.scores_operand(forecast, "q", forecast._array, dtype)
     return Job(measure, first, second, forecast.shape, None, dtype)
 
 
+def _column_names(given: Any) -> Any:
+    """A data frame has a column for each question. A series' index names only rows."""
+    if len(getattr(given, "shape", ())) != 2:
+        return None
+    return given._names if isinstance(given, Scores) else _class_names.names_on(given, -1)
+
+
 def _forecast(given: Any, name: str) -> Scores:
+    if isinstance(given, Labels):
+        raise TypeError(f"{name} must be probabilities, or log-odds in Logits, not Labels.")
     if isinstance(given, Counts):
         raise TypeError(
             f"{name} is Counts, which have no total in an element-wise measure. "

@@ -93,6 +93,8 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
 def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Scores]:
     job, scores = _pairing.job_of_two("cross_entropy", p, q)
     if class_weight is not None:
-        _options.set_class_weight(job, class_weight, scores)
+        is_labels = job.p is not None and job.p.is_labels
+        p_names = None if is_labels else _pairing.as_scores(p, "p", partner=scores)._names
+        _options.set_class_weight(job, class_weight, p_names, scores._names)
     _options.set_z_loss(job, z_loss, base)
     return job, scores

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from natloss._kernels.cpu import planning
 from natloss._kernels.cpu.blocks import Block, Blocks
 from natloss._kernels.cpu.interface import DONE, NEEDS_SUMS, SEGMENT_CLASSES, TOTALS
 from natloss._kernels.cpu.launch import Launcher
-from natloss._kernels.protocol import OUTPUTS, Array, Job, Operand, Result
+from natloss._kernels.protocol import OUTPUTS, Array, Job, Measure, Operand, Result
 
-# From this many elements on, one q for all labels is worth normalising only once.
-_LOOKUP_ELEMENTS = 2**18
+# From these sizes on, one q for all labels is worth a table of its own size.
+_LOOKUP_ELEMENTS, _LOOKUP_ROWS = 2**18, 16
 
 
 def run(job: Job) -> Result:
@@ -41,7 +42,7 @@ def run(job: Job) -> Result:
         if is_long:
             status = _run_long_row(launcher, block, totals[number], parallel=not share_blocks)
         else:
-            status = launcher.launch(block, totals[number])
+            status = launcher.launch(block, launcher.labels_and_weights(block), totals[number])
         if status != DONE:
             bad_rows.append(block.first_row + status)
 
@@ -61,13 +62,14 @@ def _run_long_row(launcher: Launcher, row: Block, totals: Array, *, parallel: bo
     """Answer the kernel's requests for whole-row maxima and sums: see `tiles.long`."""
     starts = range(0, launcher.classes, SEGMENT_CLASSES)
     shares, known = np.zeros((len(starts), TOTALS)), np.empty(0)
+    launch = partial(launcher.launch, row, launcher.labels_and_weights(row))
 
     def run_segment(number: int) -> None:
         columns = slice(starts[number], starts[number] + SEGMENT_CLASSES)
-        launcher.launch(row, shares[number], columns, known)
+        launch(shares[number], columns, known)
 
     # A segment of no columns finds out what is needed next, and at the end gives the result.
-    while (status := launcher.launch(row, totals, slice(0, 0), known)) < DONE:
+    while (status := launch(totals, slice(0, 0), known)) < DONE:
         threads.for_each(run_segment, len(starts), parallel=parallel)
         answer = _add_rows(shares) if status == NEEDS_SUMS else shares.max(axis=0)
         known = np.concatenate([known, answer])
@@ -85,15 +87,14 @@ def _as_lookup(job: Job) -> Job | None:
         and job.p.is_hard_labels
         and job.out is None
         and not job.z_loss
-        and job.batch
-        and math.prod(job.batch) > 1
+        and math.prod(job.batch) >= _LOOKUP_ROWS
         and all(n == 1 or not step for n, step in zip(job.batch, job.q.array.strides, strict=False))
     ):
         return None
     q = dataclasses.replace(job.q, array=job.q.array[(0,) * len(job.batch)])
     table = np.empty(q.array.shape, job.dtype)
-    measure = "softmax" if job.measure == "pmf" else "log_softmax"
-    if run(Job(measure, None, q, (), job.classes, job.dtype, out=table)).bad_row is not None:  # type: ignore[arg-type]
+    measure: Measure = "softmax" if job.measure == "pmf" else "log_softmax"
+    if run(Job(measure, None, q, (), job.classes, job.dtype, out=table)).bad_row is not None:
         return None
     if job.measure == "cross_entropy":
         np.negative(table, out=table)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 
+import numpy as np
 from numba import types
 
 from natloss._kernels.cpu.formulas.elementary import tanh_and_slope
@@ -16,6 +18,7 @@ from natloss._kernels.cpu.simd.value import (
     F32,
     F64,
     Value,
+    at_least,
     at_most,
     is_finite,
     transpose,
@@ -46,8 +49,7 @@ def converter(source: str, destination: str, *, scaled: bool, capped: bool) -> K
                 with when(slopes.given):
                     Scores(slopes, destination, element).store(row, column, slope, mask)
             if scaled:
-                exact = destination == "float64"  # else the reciprocal's rounding cannot show
-                value = value / temperature if exact else value * (1 / temperature)
+                value = _cool(value, temperature, destination)
             converted.store(row, column, value, mask)
 
         with each(0, rows) as row:
@@ -83,6 +85,13 @@ def transposer(dtype: str) -> Kernel:
 
     arguments = [array_type(dtype, 2), array_type(dtype, 2, written=True)]
     return compile_kernel(f"transpose {dtype}", emit, arguments)
+
+
+def _cool(logit: Value, temperature: Value, dtype: str) -> Value:
+    """A finite mask, such as the lowest float, must not overflow into an impossible class."""
+    # The reciprocal's rounding cannot show in float32.
+    scaled = logit / temperature if dtype == "float64" else logit * (1 / temperature)
+    return where(logit > -math.inf, at_least(scaled, float(np.finfo(dtype).min)), logit)
 
 
 def _cap(logit: Value, softcap: Value) -> tuple[Value, Value]:

@@ -57,11 +57,15 @@ class Launcher:
         )
 
     def launch(
-        self, block: Block, totals: Array, columns: slice = _ALL, known: Array = _NO_FLOATS
+        self,
+        block: Block,
+        labels_and_weights: tuple[Array, Array],
+        totals: Array,
+        columns: slice = _ALL,
+        known: Array = _NO_FLOATS,
     ) -> int:
         job, rows = self._job, slice(block.first_row, block.first_row + block.rows)
         width = self.classes if columns is _ALL else len(range(self.classes)[columns])
-        block_labels, weights = self._labels_and_weights(block)
         class_weight = self._class_weight
         if job.classes is None and job.class_weight is not None:
             class_weight = _adjacent(job.class_weight[block.selector], self.plan.arithmetic)
@@ -81,8 +85,7 @@ class Launcher:
             (
                 self._scores(job.p, block, columns, "p", self.plan.p_type, None),
                 self._scores(job.q, block, columns, "q", self.plan.q_type, slopes),
-                block_labels,
-                weights,
+                *labels_and_weights,
                 class_weight,
                 known,
                 self._results[:, rows],
@@ -130,7 +133,7 @@ class Launcher:
             scores = scores.reshape(block.rows, -1)[:, columns]
         return as_stored(staging.load(scores, operand, dtype, slot, slopes))
 
-    def _labels_and_weights(self, block: Block) -> tuple[Array, Array]:
+    def labels_and_weights(self, block: Block) -> tuple[Array, Array]:
         p, weights = self._job.p, _NO_FLOATS
         if self._job.sample_weight is not None:
             weights = _adjacent(self._job.sample_weight[block.selector], weights.dtype)

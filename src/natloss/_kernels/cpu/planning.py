@@ -91,17 +91,19 @@ def _arithmetic_type(job: Job) -> np.dtype[Any]:
     """float64 where float32 could not meet the bound, and otherwise the working type."""
     if job.measure == "expectation":  # its terms cancel
         return _FLOAT64
-    if job.measure in _DIVERGENCES and job.p and job.q:
-        if job.measure == "decompose" and job.p.is_hard_labels:
-            return job.dtype
-        are_unlike = _form(job.p) != _form(job.q)
-        if are_unlike or not all(_fits_working_type(side, job) for side in (job.p, job.q)):
+    if job.p is None or job.q is None:
+        return job.dtype
+    if job.measure == "decompose" and job.p.is_hard_labels:
+        return job.dtype
+    is_divergence = job.measure in _DIVERGENCES
+    if is_divergence and _form(job.p) != _form(job.q):
+        return _FLOAT64
+    for side in (job.p, job.q):
+        # Counts from a list may be out of range, and large integers lose digits.
+        is_sensitive = side.kind == "counts" and (is_divergence or side.array.dtype.kind == "f")
+        if is_sensitive and not np.can_cast(side.array.dtype, job.dtype):
             return _FLOAT64
     return job.dtype
-
-
-def _fits_working_type(operand: Operand, job: Job) -> bool:
-    return operand.kind != "counts" or np.can_cast(operand.array.dtype, job.dtype)
 
 
 def _form(operand: Operand | None) -> Form | None:
