@@ -217,6 +217,35 @@ def test_long_rows_of_equal_terms(dtype, kind, classes):
         assert summary.top_class == counts[0]
 
 
+@pytest.mark.parametrize("kind", ["logits", "counts"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_long_rows_whose_segments_differ(dtype, kind):
+    """Each segment is summed against its own top class, which may be masked, tied or far down."""
+    counts, deep = [2**18, 2**18 - 1, 1, 2**18, 2**22 + 1], 1 if dtype == np.float32 else 8
+    firsts = np.cumsum([0, *counts[:-1]])
+    for logits in (
+        [-np.inf, -3, 0, -np.inf, -1],
+        [0.5, 0.1, 0.5, -2, 0.5],
+        [-75 * deep, -70 * deep, 3.3, -300 * deep, -80 * deep],
+        [-1e30, -np.inf, -np.inf, -5, 1e4],
+    ):
+        values = as_kind(kind, np.array(logits, dtype))
+        q, true = WRAPPERS[kind](np.repeat(values, counts)), grouped_row(kind, values, counts)
+        merged = mp.fsum(mass * mp.log(n) for mass, n in zip(true.probs, counts, strict=True))
+        summary = nl.summarize(firsts, q)
+        for group, count in enumerate(counts):
+            assert_exact(summary.log_prob[group], true.logs[group] - mp.log(count), note=logits)
+        assert_exact(summary.entropy[0], oracle.entropy(true) + merged, note=logits)
+        assert summary.top_class[0] == firsts[values.argmax()]
+
+    blank = as_kind(kind, np.array([0, -np.inf], dtype))
+    for nans in (1, 2**18):
+        row = np.concatenate(
+            [np.repeat(blank, [2**18, 2**18 - nans]), np.full(nans, np.nan, dtype)]
+        )
+        assert np.isnan(nl.pmf(0, WRAPPERS[kind](row)))
+
+
 def test_the_oracle_rejects_a_loss_rounded_to_zero():
     true = oracle.cross_entropy(oracle.label_row(0, 2), Row("logits", [25, 0]))
     assert oracle.error(np.float32(0), true) > 1

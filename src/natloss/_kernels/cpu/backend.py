@@ -11,7 +11,7 @@ import numpy as np
 from natloss._kernels import threads
 from natloss._kernels.cpu import planning
 from natloss._kernels.cpu.blocks import Block, Blocks
-from natloss._kernels.cpu.interface import DONE, NEEDS_SUMS, SEGMENT_CLASSES, TOTALS
+from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, TOTALS
 from natloss._kernels.cpu.launch import Launcher
 from natloss._kernels.protocol import OUTPUTS, Array, Job, Measure, Operand, Result
 
@@ -40,7 +40,8 @@ def run(job: Job) -> Result:
     def run_block(number: int) -> None:
         block = blocks[number]
         if is_long:
-            status = _run_long_row(launcher, block, totals[number], parallel=not share_blocks)
+            span = planning.columns_per_launch(job, launcher.plan)
+            status = _run_long_row(launcher, block, totals[number], span, parallel=not share_blocks)
         else:
             status = launcher.launch(block, launcher.labels_and_weights(block), totals[number])
         if status != DONE:
@@ -58,23 +59,24 @@ def _add_rows(totals: Array) -> Array:
     return added
 
 
-def _run_long_row(launcher: Launcher, row: Block, totals: Array, *, parallel: bool) -> int:
-    """Answer the kernel's requests for whole-row maxima and sums: see `tiles.long`."""
-    starts = range(0, launcher.classes, SEGMENT_CLASSES)
-    shares, known = np.zeros((len(starts), TOTALS)), np.empty(0)
+def _run_long_row(
+    launcher: Launcher, row: Block, totals: Array, span: int, *, parallel: bool
+) -> int:
+    """Gather the segments' records for as long as the kernel asks: see `tiles.long`."""
     launch = partial(launcher.launch, row, launcher.labels_and_weights(row))
+    starts = range(0, launcher.classes, span)
+    records, known = np.zeros((-(-launcher.classes // SEGMENT_CLASSES), TOTALS)), np.empty(0)
 
-    def run_segment(number: int) -> None:
-        columns = slice(starts[number], starts[number] + SEGMENT_CLASSES)
-        launch(shares[number], columns, known)
+    def run_span(number: int) -> None:
+        own_records = records[starts[number] // SEGMENT_CLASSES :].ravel()
+        launch(own_records, slice(starts[number], starts[number] + starts.step), known)
 
-    # A segment of no columns finds out what is needed next, and at the end gives the result.
-    while (status := launch(totals, slice(0, 0), known)) < DONE:
-        threads.for_each(run_segment, len(starts), parallel=parallel)
-        answer = _add_rows(shares) if status == NEEDS_SUMS else shares.max(axis=0)
-        known = np.concatenate([known, answer])
+    # A span of no columns finds out whether more is needed, and at the end gives the result.
+    while (status := launch(totals, slice(0, 0), known)) == NEEDS_SWEEP:
+        threads.for_each(run_span, len(starts), parallel=parallel)
+        known = np.append(known, records)
     if status == DONE and launcher.plan.variant.matrix_type:
-        threads.for_each(run_segment, len(starts), parallel=parallel)
+        threads.for_each(run_span, len(starts), parallel=parallel)
     return status
 
 

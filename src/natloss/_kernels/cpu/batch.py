@@ -90,6 +90,7 @@ class Batch:
                 arguments.columns,
                 self.counted,
                 offset=arguments.offset,
+                row_classes=arguments.classes,
                 known=arguments.known,
                 totals=arguments.totals,
                 return_if=self._return_if,

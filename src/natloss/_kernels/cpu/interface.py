@@ -8,15 +8,15 @@ from natloss._kernels.protocol import Measure
 
 #: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
 NARROW_CLASSES = 96
-#: A longer row is cut into segments of this length, which threads can share.
+#: A longer row is cut into segments of this length, a power of two, which threads can share.
 SEGMENT_CLASSES = 2**18
 
 # A kernel returns the position of its first bad row, or one of these.
 DONE = -1
-#: The kernel needs a whole long row's maxima or sums, and has left its segment's in `totals`.
-NEEDS_MAXIMA, NEEDS_SUMS = -2, -3
+#: The kernel needs a record of each segment of a long row, and has left its own in `totals`.
+NEEDS_SWEEP = -2
 
-#: The length of `totals`, and of each answer in `known`. The last total is the denominator.
+#: The length of a segment's record, or of a block's `totals`, whose last is the denominator.
 TOTALS = 12
 
 Layout = Literal["elements", "narrow", "wide", "long"]

@@ -29,7 +29,7 @@ _FORMS: dict[Kind, Form] = {
 # Sizes in elements. Less than the smallest block takes less time than waking a thread.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
 _STAGED_BLOCK = 2**18
-_BLOCKS_WANTED = 32
+_BLOCKS_WANTED, _SPANS_WANTED = 32, 16
 # Below this it is cheaper to copy scattered rows together than to call the kernel on each run.
 _SHORTEST_RUN = 2**15
 # A transposed block of fewer rows uses only part of each cache line that it reads.
@@ -130,26 +130,46 @@ def rows_per_block(job: Job, plan: Plan) -> int:
     if rows * width <= _SHORTEST_RUN:
         return rows
 
-    staged = one_hot or sums_gradient(job)
-    arrays = [] if job.out is None else [(job.out, plan.matrix_type)]
-    for side, dtype in ((job.p, plan.p_type), (job.q, plan.q_type)):
-        if side and not side.is_labels and job.measure != "lookup":
-            arrays.append((side.array, dtype))
-            staged |= staging.is_transformed(side)
     run, least = rows, 1
-    for array, dtype in arrays:
-        staged |= array.dtype != dtype or not _has_adjacent_scores(array, job)
+    for array, _ in _score_arrays(job, plan):
         if array is not job.out or not sums_gradient(job):
             run = min(run, evenly_spaced_rows(array, len(job.batch)))
         if job.classes and staging.is_transposed(array):
             least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
     scattered = run < rows and run * width < _SHORTEST_RUN
-
-    even_share = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    limit = max((_STAGED_BLOCK if staged or scattered else even_share) // width, least)
+    copies = one_hot or scattered or _is_staged(job, plan)
+    share = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    limit = max((_STAGED_BLOCK if copies else share) // width, least)
     if _converts_rows(job):
         limit = min(limit, _CONVERTED_ROWS)
     return limit if scattered else min(limit, run)
+
+
+def columns_per_launch(job: Job, plan: Plan) -> int:
+    """For a long row: whole segments."""
+    share = min((job.classes or 0) // _SPANS_WANTED, _LARGEST_BLOCK)
+    elements = _STAGED_BLOCK if _is_staged(job, plan) else share
+    return max(elements // SEGMENT_CLASSES, 1) * SEGMENT_CLASSES
+
+
+def _score_arrays(job: Job, plan: Plan) -> list[tuple[Array, np.dtype[Any]]]:
+    """Those that have a row for each of the job's, with the type that the kernel takes them in."""
+    arrays = [] if job.out is None else [(job.out, plan.matrix_type)]
+    for side, dtype in ((job.p, plan.p_type), (job.q, plan.q_type)):
+        if side and not side.is_labels and job.measure != "lookup":
+            arrays.append((side.array, dtype))
+    return arrays
+
+
+def _is_staged(job: Job, plan: Plan) -> bool:
+    return (
+        sums_gradient(job)
+        or any(side and staging.is_transformed(side) for side in (job.p, job.q))
+        or any(
+            array.dtype != dtype or not _has_adjacent_scores(array, job)
+            for array, dtype in _score_arrays(job, plan)
+        )
+    )
 
 
 def sums_gradient(job: Job) -> bool:

@@ -24,7 +24,7 @@ from natloss._kernels.cpu.formulas.elementary import (
 )
 from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd.value import F64, Value, is_finite, is_nan, multiply_add, where
-from natloss._kernels.cpu.tiles.base import Cursor, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Segment, Tile
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,16 @@ class Entry:
     #: Half of that, which stays finite for any two finite logits.
     half_log: Value
     is_top: Value
+
+
+@dataclass(frozen=True)
+class Part:
+    """One segment of a long row, beside the whole row."""
+
+    top: Entry
+    #: Brings masses measured against the segment's top class to the row's.
+    factor: Value
+    mass: Value
 
 
 class Rows(ABC):
@@ -82,8 +92,24 @@ class ScoredRows(Rows):
         self._tile, self._source = tile, tile.source(array)
         self._top = tile.max(self.read)
         # Adding -0 changes nothing, unlike adding 0, so LLVM can make these masked additions.
-        self._below = tile.sum(lambda at: where(self.at(at).is_top, -0.0, self.at(at).mass.value))
-        self._ties = tile.sum(lambda at: where(self.at(at).is_top, at.index.like(1), -0.0))
+        self._below = tile.sum(
+            lambda at: where(self.at(at).is_top, -0.0, self.at(at).mass.value), self._rebased_below
+        )
+        self._ties = tile.sum(
+            lambda at: where(self.at(at).is_top, at.index.like(1), -0.0),
+            lambda segment: where(self.part(segment).top.is_top, segment[self._ties], 0),
+        )
+
+    def part(self, segment: Segment) -> Part:
+        top = self._entry(segment[self._top], lambda value: value)
+        own_top_mass = self._mass_as_top(top.score)
+        factor = where(own_top_mass > 0, top.mass.value / own_top_mass, 0)
+        own_total = multiply_add(segment[self._ties], own_top_mass, segment[self._below])
+        return Part(top, factor, factor * own_total)
+
+    def _rebased_below(self, segment: Segment) -> Value:
+        part = self.part(segment)
+        return where(part.top.is_top, segment[self._below], part.mass)
 
     def read(self, cursor: Cursor) -> Value:
         return cursor.read(self._source)
@@ -99,9 +125,16 @@ class ScoredRows(Rows):
     @abstractmethod
     def _entry(self, score: Value, of_row: Callable[[Value], Value]) -> Entry: ...
 
+    @abstractmethod
+    def _mass_as_top(self, score: Value) -> Value: ...
+
     @property
     def top(self) -> Value:
         return self._top.value
+
+    @property
+    def top_mass(self) -> Value:
+        return self._mass_as_top(self.top)
 
     @property
     def rest_mass(self) -> Value:
@@ -120,9 +153,8 @@ class LogitRows(ScoredRows):
         mass = Mass(mass.mantissa, mass.exponent, score > -math.inf)
         return Entry(score, mass, shifted, multiply_add(score, 0.5, top * -0.5), shifted == 0)
 
-    @property
-    def top_mass(self) -> Value:
-        return self._tile.rows.constant(1)
+    def _mass_as_top(self, score: Value) -> Value:
+        return score.like(1)
 
     @property
     def logsumexp(self) -> Value:
@@ -148,9 +180,8 @@ class MassRows(ScoredRows):
         log_ratio = log_mass_ratio(parts, top)
         return Entry(score, mass, log_ratio, log_ratio * 0.5, score == of_row(self.top))
 
-    @property
-    def top_mass(self) -> Value:
-        return frexp(self.top).mantissa
+    def _mass_as_top(self, score: Value) -> Value:
+        return frexp(score).mantissa
 
     @property
     def scale_exponent(self) -> Value:

@@ -6,9 +6,16 @@ import math
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
-from natloss._kernels.cpu.formulas.rows import Average, Rows, rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.formulas.rows import (
+    Average,
+    Rows,
+    ScoredRows,
+    rows_of_p,
+    rows_of_q,
+    sweep,
+)
 from natloss._kernels.cpu.simd.value import Value, is_finite, is_nan, where
-from natloss._kernels.cpu.tiles.base import Cursor, Tile
+from natloss._kernels.cpu.tiles.base import Cursor, Reduction, Segment, Tile
 
 
 def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
@@ -18,7 +25,13 @@ def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
         mass = rows.at(at).mass.value
         return where(mass > 0, mass * rows.at(at).log, -0.0)
 
-    weighted_logs = tile.sum(term)
+    def rebased(segment: Segment) -> Value:
+        assert isinstance(rows, ScoredRows)
+        part = rows.part(segment)
+        shift = where(part.mass > 0, part.mass * part.top.log, 0)
+        return part.factor * segment[weighted_logs] + shift
+
+    weighted_logs: Reduction = tile.sum(term, rebased if isinstance(rows, ScoredRows) else None)
     return lambda: rows.top_surprisal - weighted_logs.value / rows.total_mass
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -57,14 +57,21 @@ class Cursor:
 Formula = Callable[[Cursor], Value]
 
 
-@dataclass
+@dataclass(eq=False)
 class Reduction:
     """A maximum or sum over each row's classes. It has a `value` after the next sweep."""
 
     formula: Formula
+    #: Turns a segment's sum, taken against that segment's own maxima, into its share of the row's.
+    #: If every sum has one, a long row need not be read first for its maxima.
+    rebased: Callable[[Segment], Value] | None = None
     #: It is minus a class index, which a long row must shift by the start of its segment.
     is_position: bool = False
     value: Value = field(init=False)
+
+
+#: What each reduction came to on one segment of a long row.
+Segment = Mapping[Reduction, Value]
 
 
 @dataclass(frozen=True)
@@ -120,8 +127,8 @@ class Tile(ABC):
         self._maxima.append(Reduction(formula))
         return self._maxima[-1]
 
-    def sum(self, formula: Formula) -> Reduction:
-        self._sums.append(Reduction(formula))
+    def sum(self, formula: Formula, rebased: Callable[[Segment], Value] | None = None) -> Reduction:
+        self._sums.append(Reduction(formula, rebased))
         return self._sums[-1]
 
     def sweep(self) -> None:
@@ -130,7 +137,7 @@ class Tile(ABC):
             if reductions:
                 totals = self._reduce(reductions, combiner)
                 for reduction, total in zip(reductions, totals, strict=True):
-                    reduction.value = total if reduction.is_position else total.to(self.element)
+                    reduction.value = total
                 reductions.clear()
 
     @contextmanager

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.control import Variable, each, either, integer, when
-from natloss._kernels.cpu.simd.memory import first_lanes
+from natloss._kernels.cpu.simd.memory import Pointer, first_lanes
 from natloss._kernels.cpu.simd.value import (
     F64,
     I32,
@@ -57,7 +57,6 @@ class WideTile(Tile):
         self._to_prefetch: list[Scores] = []
         # Several registers a step hide each instruction's latency. AVX-512 has twice as many.
         self._span = self.lanes * (4 if target.has("avx512f") else 2)
-        self._whole_spans = classes & -self._span
 
     def source(self, array: Scores) -> Scores:
         self._to_prefetch.append(array)
@@ -75,21 +74,22 @@ class WideTile(Tile):
         return score
 
     def write(self, array: Scores, formula: Formula, *, keep: Value, fill: Value) -> None:
+        whole = self.classes & -self._span
         with each(0, self.rows.count) as lane:
 
             def store(make: Formula) -> None:
                 def step(at: Cursor, column: Value, mask: Value | None) -> None:
                     array.store(self.rows.first + lane, column, make(at), mask)
 
-                self._walk(lane, integer(0), self._whole_spans, step, tail=False)
-                self._walk(lane, self._whole_spans, self.classes, step, tail=True)
+                self._walk(lane, integer(0), whole, step, tail=False)
+                self._walk(lane, whole, self.classes, step, tail=True)
 
             either(keep.lane(lane), lambda: store(formula), lambda: store(lambda at: at.row(fill)))
 
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
         results = [Variable(self.rows.constant(combiner.identity)) for _ in reductions]
         with self._counted_rows() as (lane, is_this_row):
-            totals = self._reduce_row(lane, reductions, combiner)
+            totals = self._reduce_row(lane, integer(0), self.classes, reductions, combiner)
             for result, total in zip(results, totals, strict=True):
                 result.set(where(is_this_row, total.to(self.element), result.get()))
         if combiner is SUM:
@@ -97,7 +97,7 @@ class WideTile(Tile):
         return [result.get() for result in results]
 
     def _reduce_row(
-        self, lane: Value, reductions: list[Reduction], combiner: Combiner
+        self, lane: Value, first: Value, end: Value, reductions: list[Reduction], combiner: Combiner
     ) -> list[Value]:
         def reduce(start: Value, stop: Value, *, tail: bool) -> list[Value]:
             identity = constant(combiner.identity, self.element, self.lanes if tail else self._span)
@@ -105,8 +105,7 @@ class WideTile(Tile):
 
             def step(at: Cursor, column: Value, mask: Value | None) -> None:
                 for array in self._to_prefetch if combiner is SUM else []:
-                    ahead = array.address(self.rows.first + self.rows.count + lane, column)
-                    ahead.prefetch(identity.lanes or 1)
+                    self._ahead(array, lane, column).prefetch(identity.lanes or 1)
                 for total, reduction in zip(running, reductions, strict=True):
                     term = reduction.formula(at)
                     term = term if mask is None else where(mask, term, identity)
@@ -116,13 +115,17 @@ class WideTile(Tile):
             joined = [folded(total.get(), combiner) for total in running]
             return [folded(total.to(F64), SUM) for total in joined] if combiner is SUM else joined
 
-        totals = [Variable(total) for total in reduce(self._whole_spans, self.classes, tail=True)]
-        length = TERMS_PER_CHUNK * self._span if combiner is SUM else self.classes
-        with each(0, self._whole_spans, length) as start:
-            chunks = reduce(start, at_most(start + length, self._whole_spans), tail=False)
+        whole = end & -self._span
+        totals = [Variable(total) for total in reduce(whole, end, tail=True)]
+        length = TERMS_PER_CHUNK * self._span if combiner is SUM else end
+        with each(first, whole, length) as start:
+            chunks = reduce(start, at_most(start + length, whole), tail=False)
             for total, chunk in zip(totals, chunks, strict=True):
                 total.set(combiner.join(total.get(), chunk))
         return [across_lanes(total.get(), combiner) for total in totals]
+
+    def _ahead(self, array: Scores, lane: Value, column: Value) -> Pointer:
+        return array.address(self.rows.first + self.rows.count + lane, column)
 
     @contextmanager
     def _counted_rows(self) -> Iterator[tuple[Value, Value]]:
