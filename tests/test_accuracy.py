@@ -246,6 +246,32 @@ def test_long_rows_whose_segments_differ(dtype, kind):
         assert np.isnan(nl.pmf(0, WRAPPERS[kind](row)))
 
 
+TIE = 2.0**-24  # half a float32 step of 2, the other logit
+
+
+@pytest.mark.parametrize(
+    ("kind", "p", "q"),
+    [
+        # z - max rounds up on one side and down on the other.
+        ("logits", [2, TIE * (1 - 2**-24)], [2, TIE * (1 + 2**-23)]),
+        # So does the difference between the rows.
+        ("logits", [-TIE * (1 - 2**-24), -TIE * (1 + 2**-23)], [1, 1]),
+        # A probability that underflows in p counts in q.
+        ("logits", [0, -100], [0, -68.5]),
+        # The rows' sums agree to their last bit, yet the rows differ.
+        ("logits", [0, 1e-9, 2e-9], [0, 1e-9, 5e-9]),
+        # Centred on the top classes, all the others seem to have moved.
+        ("logits", [0] * 3000, [3e-7] + [0] * 2999),
+        # The sum overflows, but the mean does not.
+        ("logits", [0] * 9, [0] + [-3e38] * 8),
+        # The top classes' ratio is no float, and all the divergence lies far below its rounding.
+        ("probs", [0.999, 1e-20], [1.001, 2e-20]),
+    ],
+)
+def test_rows_built_against_each_safeguard(kind, p, q):
+    check_two_distributions(kind, np.float32([p]), kind, np.float32([q]), [f"{p[:3]} {q[:3]}"])
+
+
 def test_the_oracle_rejects_a_loss_rounded_to_zero():
     true = oracle.cross_entropy(oracle.label_row(0, 2), Row("logits", [25, 0]))
     assert oracle.error(np.float32(0), true) > 1
