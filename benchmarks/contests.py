@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,29 +40,37 @@ def _reads(*arrays: np.ndarray) -> list[Call]:
     ]
 
 
+def _against_peers(
+    work: str,
+    natloss: Call,
+    measure: peers.Measure,
+    prediction: np.ndarray,
+    truth: np.ndarray,
+    target: float | None = None,
+    result: str = "mean",
+) -> Contest:
+    scores = [prediction, truth] if truth.shape == prediction.shape else [prediction]
+    rivals = peers.contenders(measure, prediction, truth, result=result)
+    return Contest(work, _name(prediction), natloss, rivals, _reads(*scores), target)
+
+
 def _cross_entropy(work: str, z: np.ndarray, target: float | None, result: str = "mean") -> Contest:
     y = _rng.integers(z.shape[1], size=len(z))
     measure = nl.cross_entropy_and_grad if result == "gradient" else nl.cross_entropy
-    return Contest(
-        work,
-        _name(z),
-        lambda: measure(y, nl.Logits(z), reduction="mean"),
-        peers.contenders(peers.CROSS_ENTROPY, z, y, result=result),
-        _reads(z),
-        target,
-    )
+
+    def loss() -> Any:
+        return measure(y, nl.Logits(z), reduction="mean")
+
+    return _against_peers(work, loss, peers.CROSS_ENTROPY, z, y, target, result)
 
 
 def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
-    return Contest(
-        work,
-        _name(p),
-        lambda: nl.kl_divergence(nl.Logits(p), nl.Logits(q), reduction="mean"),
-        peers.contenders(peers.KL_OF_LOGITS, q, p),
-        _reads(p, q),
-        target=1.5,
-        absolute_tolerance=5e-7,  # the peers' error on near-equal rows: see the accuracy table
-    )
+    def kl() -> Any:
+        return nl.kl_divergence(nl.Logits(p), nl.Logits(q), reduction="mean")
+
+    contest = _against_peers(work, kl, peers.KL_OF_LOGITS, q, p, target=1.5)
+    contest.absolute_tolerance = 5e-7  # the peers' error on near-equal rows: see the accuracy table
+    return contest
 
 
 def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1) -> Contest:
@@ -89,12 +98,12 @@ def with_targets() -> Iterator[Contest]:
 
     z = _normal(50_000_000)
     y = (_normal(len(z)) < z).astype(np.float32)
-    yield Contest(
+    yield _against_peers(
         "Binary cross-entropy",
-        _name(z),
         lambda: nl.binary_cross_entropy(y, nl.Logits(z), reduction="mean"),
-        peers.contenders(peers.BINARY_CROSS_ENTROPY, z, y),
-        _reads(z, y),
+        peers.BINARY_CROSS_ENTROPY,
+        z,
+        y,
         target=1.5,
     )
 
@@ -116,10 +125,10 @@ def without_targets() -> Iterator[Contest]:
     yield _cross_entropy("Cross-entropy, bfloat16", _normal(2048, 32768).astype(jnp.bfloat16), None)
 
     p, q = nl.softmax(_normal(65536, 1000)), _normal(65536, 1000)
-    yield Contest(
+    yield _against_peers(
         "KL, probabilities and logits",
-        _name(p),
         lambda: nl.kl_divergence(p, nl.Logits(q), reduction="mean"),
-        peers.contenders(peers.KL_OF_PROBS_AND_LOGITS, q, p),
-        _reads(p, q),
+        peers.KL_OF_PROBS_AND_LOGITS,
+        q,
+        p,
     )

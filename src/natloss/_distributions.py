@@ -61,8 +61,7 @@ class Scores(_Wrapper):
     #: pandas' labels for the classes.
     _names: Any
 
-    def _wrap(self, scores: Any, name: str, axis: int) -> None:
-        array = _inputs.as_numbers(scores, name)
+    def _wrap(self, scores: Any, array: Array, name: str, axis: int) -> None:
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
         vars(self).update(
@@ -116,7 +115,7 @@ class Probs(Scores):
     _kind = "probs"
 
     def __init__(self, p: ArrayLike, *, axis: int = -1) -> None:
-        self._wrap(p, "p", axis)
+        self._wrap(p, _inputs.as_numbers(p, "p"), "p", axis)
 
 
 class Counts(Scores):
@@ -129,7 +128,7 @@ class Counts(Scores):
     _kind = "counts"
 
     def __init__(self, c: ArrayLike, *, axis: int = -1) -> None:
-        self._wrap(c, "c", axis)
+        self._wrap(c, _inputs.as_numbers(c, "c"), "c", axis)
 
 
 class Logits(Scores):
@@ -151,7 +150,7 @@ class Logits(Scores):
         temperature: float = 1.0,
         softcap: float | None = None,
     ) -> None:
-        self._wrap(z, "z", axis)
+        self._wrap(z, _inputs.as_numbers(z, "z"), "z", axis)
         vars(self).update(
             _temperature=_inputs.positive_option(temperature, "temperature"),
             _softcap=None if softcap is None else _inputs.positive_option(softcap, "softcap"),
@@ -240,7 +239,7 @@ def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]
     if isinstance(classes, int) and not isinstance(classes, bool):
         if classes < 1:
             raise ValueError(f"classes must be at least 1, not {classes}.")
-        return int(classes), None
+        return classes, None
     is_unordered = isinstance(classes, set | frozenset | Mapping)
     if is_unordered or isinstance(classes, str | bytes) or not isinstance(classes, Iterable):
         raise TypeError(

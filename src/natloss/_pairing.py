@@ -27,18 +27,25 @@ def job_of_one(measure: Measure, given: Any, name: str) -> Job:
     return Job(measure, None, operand, array.shape[:-1], array.shape[-1], dtype)
 
 
-def job_of_two(measure: Measure, p: Any, q: Any) -> tuple[Job, Scores]:
-    """Also returns q as it was read."""
+def job_of_two(measure: Measure, p: Any, q: Any) -> Job:
+    return job_of_read(measure, *read_two(p, q))
+
+
+def read_two(p: Any, q: Any) -> tuple[Scores | Labels, Scores]:
+    """Both arguments as wrappers."""
     q_scores = as_scores(q, "q", partner=p)
-    if not isinstance(p, Scores | Labels):
-        array = _inputs.as_numbers(p, "p")
-        if array.ndim == q_scores._array.ndim - 1:
-            p = _bare_p_as_labels(array, q_scores)
+    if isinstance(p, Scores | Labels):
+        return p, q_scores
+    array = _inputs.as_numbers(p, "p")
+    if array.ndim == q_scores._array.ndim - 1:
+        return _bare_p_as_labels(array, q_scores), q_scores
+    return _bare_scores(p, array, "p", q_scores), q_scores
+
+
+def job_of_read(measure: Measure, p: Scores | Labels, q: Scores) -> Job:
     if isinstance(p, Labels):
-        return _job_of_labels(measure, p, "p", q_scores), q_scores
-    p_scores = as_scores(p, "p", partner=q_scores)
-    dtype = working_type(p_scores, q_scores)
-    return _job_of_scores(measure, p_scores, "p", q_scores, "q", dtype), q_scores
+        return _job_of_labels(measure, p, "p", q)
+    return _job_of_scores(measure, p, "p", q, "q", working_type(p, q))
 
 
 def job_of_observed(measure: Measure, y: Any, q: Any) -> Job:
@@ -78,17 +85,20 @@ def as_scores(given: Any, name: str, partner: Any = None) -> Scores:
         raise TypeError(
             f"{name} must be Probs, Counts or Logits: Labels can only be the first argument."
         )
+    return _bare_scores(given, _inputs.as_numbers(given, name), name, partner)
+
+
+def _bare_scores(given: Any, array: Array, name: str, partner: Any) -> Scores:
     axis = -1
-    if isinstance(partner, Scores) and partner._axis != -1:
-        axes = _inputs.as_numbers(given, name).ndim
-        if axes > 1 and axes < -partner._axis:
+    if isinstance(partner, Scores) and array.ndim > 1:
+        if array.ndim < -partner._axis:
             raise ValueError(
                 f"{name} has too few axes to have its classes where {partner!r} has them. "
                 "Add axes of size 1."
             )
-        axis = partner._axis if axes > 1 else -1
+        axis = partner._axis
     scores = object.__new__(Probs)
-    scores._wrap(given, name, axis)
+    scores._wrap(given, array, name, axis)
     return scores
 
 

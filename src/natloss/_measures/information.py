@@ -57,7 +57,7 @@ def kl_divergence(
     >>> print(kl_divergence([0.5, 0.5, 0], [0.25, 0.25, 0.5], base=2).round(12))
     1.0
     """
-    job, _ = _pairing.job_of_two("kl_divergence", p, q)
+    job = _pairing.job_of_two("kl_divergence", p, q)
     if job.p is not None and job.p.is_hard_labels:
         job.measure = "cross_entropy"  # the same, as a certain outcome has no entropy
     return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
@@ -80,7 +80,7 @@ def js_divergence(
     >>> print(js_divergence([1, 0], [0, 1], base=2).round(12))
     1.0
     """
-    job, _ = _pairing.job_of_two("js_divergence", p, q)
+    job = _pairing.job_of_two("js_divergence", p, q)
     job.beta = _inputs.real_option(beta, "beta")
     if not 0 < job.beta < 1:
         raise ValueError(
@@ -105,7 +105,7 @@ def decompose(
     >>> print(f"{parts.cross_entropy:.3f} = {parts.entropy:.3f} + {parts.kl_divergence:.3f}")
     2.000 = 1.000 + 1.000
     """
-    job, _ = _pairing.job_of_two("decompose", p, q)
+    job = _pairing.job_of_two("decompose", p, q)
     return Decomposition(
         *_engine.evaluate(_options.set_common(job, sample_weight, reduction, base))
     )

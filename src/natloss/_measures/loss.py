@@ -82,7 +82,7 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
     >>> print(perplexity([0, 3], [[0.25, 0.25, 0.25, 0.25]] * 2))
     4.0
     """
-    job, _ = _pairing.job_of_two("cross_entropy", p, q)
+    job = _pairing.job_of_two("cross_entropy", p, q)
     mean = _engine.evaluate_mean(_options.set_common(job, sample_weight, "mean", None))
     try:
         return _engine.to_working_type(math.exp(mean), job)
@@ -91,10 +91,10 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
 
 
 def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Scores]:
-    job, scores = _pairing.job_of_two("cross_entropy", p, q)
+    truth, scores = _pairing.read_two(p, q)
+    job = _pairing.job_of_read("cross_entropy", truth, scores)
     if class_weight is not None:
-        is_labels = job.p is not None and job.p.is_labels
-        p_names = None if is_labels else _pairing.as_scores(p, "p", partner=scores)._names
+        p_names = truth._names if isinstance(truth, Scores) else None
         _options.set_class_weight(job, class_weight, p_names, scores._names)
     _options.set_z_loss(job, z_loss, base)
     return job, scores

@@ -32,6 +32,7 @@ def run(job: Job) -> Result:
     totals = np.zeros((blocks.count, TOTALS))
     bad_rows: list[int] = []
     is_long = launcher.plan.variant.layout == "long"
+    span = planning.columns_per_launch(job, launcher.plan) if is_long else 0
     # Rows that add to one gradient take turns, which fixes the order of the additions.
     share_blocks = not planning.sums_gradient(job) and not (
         is_long and rows < 4 * threads.get_num_threads()
@@ -40,7 +41,6 @@ def run(job: Job) -> Result:
     def run_block(number: int) -> None:
         block = blocks[number]
         if is_long:
-            span = planning.columns_per_launch(job, launcher.plan)
             status = _run_long_row(launcher, block, totals[number], span, parallel=not share_blocks)
         else:
             status = launcher.launch(block, launcher.labels_and_weights(block), totals[number])
