@@ -68,6 +68,9 @@ def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
     def kl() -> Any:
         return nl.kl_divergence(nl.Logits(p), nl.Logits(q), reduction="mean")
 
+    # The peers' allowance below is as large as a near-equal KL, so it alone would pass a 0.
+    in_float64 = peers.KL_OF_LOGITS.torch(*(torch.from_numpy(z).double() for z in (q, p))).mean()
+    np.testing.assert_allclose(kl(), float(in_float64), rtol=1e-5, err_msg=work)
     contest = _against_peers(work, kl, peers.KL_OF_LOGITS, q, p, target=1.5)
     contest.absolute_tolerance = 5e-7  # the peers' error on near-equal rows: see the accuracy table
     return contest
