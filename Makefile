@@ -11,7 +11,7 @@ test: .venv/.installed-dev
 	.venv/bin/mypy
 	.venv/bin/pytest -n auto --maxprocesses 4
 
-# Arrays past 2^31 elements. Needs about 10 GB of memory.
+# Arrays past 2^31 elements. Needs about 5 GB of memory.
 test-large: .venv/.installed-dev
 	.venv/bin/pytest -m large
 
