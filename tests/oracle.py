@@ -1,7 +1,7 @@
 """Every measure from its definition, in mpmath, with enough digits for any cancellation."""
 
 from collections import Counter
-from functools import cache
+from functools import cache, lru_cache
 
 import mpmath
 import numpy as np
@@ -28,7 +28,18 @@ def _log(x):
     return mp.log(x)
 
 
-class Row:
+# Each back end's turn at a test comes soon after the last one's, and asks for the same rows.
+_recent = lru_cache(512)
+
+
+def Row(kind, scores):  # noqa: N802
+    return _Row(
+        kind, tuple(score if isinstance(score, mp.mpf) else float(score) for score in scores)
+    )
+
+
+@_recent
+class _Row:
     """A distribution, as each class's probability and its logarithm."""
 
     def __init__(self, kind, scores):
@@ -47,7 +58,8 @@ class Row:
 
 def label_row(label, classes, smoothing=0.0):
     share = exact(smoothing) / classes
-    return Row("probs", [share + (1 - exact(smoothing)) * (k == label) for k in range(classes)])
+    masses = [share + (1 - exact(smoothing)) * (k == label) for k in range(classes)]
+    return Row("smoothed labels" if smoothing else "probs", masses)
 
 
 def binary_row(kind, score):
@@ -72,11 +84,13 @@ def entropy(p):
     return cross_entropy(p, p)
 
 
+@_recent
 def kl_divergence(p, q):
     terms = zip(p.probs, p.logs, q.logs, strict=True)
     return mp.fsum(mass * (own - other) for mass, own, other in terms if mass)
 
 
+@_recent
 def js_divergence(p, q, beta=0.5):
     beta, total = exact(beta), mp.zero
     for (a, b), count in Counter(zip(p.probs, q.probs, strict=True)).items():

@@ -8,6 +8,8 @@ from oracle import Row, assert_exact, mp
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 DTYPES = [np.float32, np.float64]
 KINDS = ["logits", "probs", "counts"]
 PAIRINGS = [
@@ -32,7 +34,7 @@ def conversion_allowance(true, p, q):
 
 def assert_divergence(found, true, p, q, note):
     scale = true
-    if (p.kind == "logits") != (q.kind == "logits") or getattr(p, "is_label", False):
+    if (p.kind == "logits") != (q.kind == "logits") or p.kind == "smoothed labels":
         scale = true + conversion_allowance(true, p, q) / oracle.BOUND[found.dtype.itemsize]
     assert_exact(found, true, scale, note)
     assert found >= 0, note
@@ -109,7 +111,6 @@ def test_labels_as_a_distribution(dtype, kind, classes, smoothing):
     cross_entropy, kl, entropy = nl.cross_entropy(p, q), nl.kl_divergence(p, q), nl.entropy(p)
     for index, name in enumerate(names):
         a, b = oracle.label_row(labels[index], classes, smoothing), Row(kind, scores[index])
-        a.is_label = bool(smoothing)
         for found in (cross_entropy, parts.cross_entropy):
             assert_exact(found[index], oracle.cross_entropy(a, b), note=name)
         for found in (entropy, parts.entropy):

@@ -9,6 +9,8 @@ from test_accuracy import assert_divergence
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 SIZES = [0, 1e-14, 1e-3, 0.4, 1, 1.001, 5, 17, 17.001, 60, 100, 650, 1e30, np.inf]
 SCORES = {
     "logits": [*SIZES, *(-size for size in SIZES[1:])],
@@ -46,7 +48,6 @@ def test_binary_labels_are_exact(dtype, kind, smoothing):
     loss, kl = nl.binary_cross_entropy(p, q, pos_weight=2), nl.binary_kl_divergence(p, q)
     for index, entropy in enumerate(nl.binary_entropy(p)):
         a, b = oracle.label_row(labels[index], 2, smoothing), binary_row(kind, scores[index])
-        a.is_label = bool(smoothing)
         assert_exact(loss[index], oracle.cross_entropy(a, b, [1, 2]))
         assert_divergence(kl[index], oracle.kl_divergence(a, b), a, b, scores[index])
         assert_exact(entropy, oracle.entropy(a))

@@ -130,7 +130,16 @@ def test_older_processors_meet_the_same_bounds(processor):
         "or (binary_measures and float32) or (gradient_are_exact and float32 and 101-True)"
     )
     summary = python(
-        *("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests", "-k", chosen),
+        *(
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            "tests",
+            "-k",
+            f"({chosen}) and not portable",
+        ),
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=PROCESSORS[processor],
     )

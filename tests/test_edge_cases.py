@@ -9,6 +9,8 @@ from cases import assert_close, assert_same_bits, bfloat16
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 A = 0.126928011043  # the loss of logits [2, 0] for class 0
 MASKED = nl.Logits([2, 0, -np.inf])
 

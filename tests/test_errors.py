@@ -8,6 +8,8 @@ from cases import assert_same_bits
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 Q = np.array([[0.2, 0.3, 0.5], [0.1, 0.1, 0.8]])
 Z, Y = nl.Logits(Q), [0, 1]
 FRAME = pd.DataFrame(Q, columns=["a", "b", "c"])
@@ -108,7 +110,7 @@ BAD_TYPES = {
     r"one axis fewer.*Labels.*Probs": lambda: ce([0.0, 1.0], Z),
     r"probability must be probabilities.*not Labels": lambda: nl.surprisal(nl.Labels([1])),
     r"holds 'a' at position 0.*Labels": lambda: ce(pd.Series(["a", "b"]), Z),
-    r"q must be Probs, Counts or Logits": lambda: ce(Q, nl.Labels(Y)),
+    r"q must be Probs, Counts, Logits or Linear": lambda: ce(Q, nl.Labels(Y)),
     r"y must be labels": lambda: nl.pmf(Z, Z),
     r"Labels\(y, classes=": lambda: ce(["a", "b"], Z),
     r"not complex128": lambda: nl.entropy([0.5j, 0.5]),
@@ -137,13 +139,6 @@ def test_a_value_error_names_the_cause(words):
 def test_a_type_error_names_the_cause(words):
     with pytest.raises(TypeError, match=words):
         BAD_TYPES[words]()
-
-
-def test_a_tensor_is_refused_rather_than_cut_from_its_graph():
-    import torch  # noqa: PLC0415 - slow to import
-
-    with pytest.raises(TypeError, match="torch tensor"):
-        nl.entropy(torch.ones(1))
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(300_000, 4), (3000, 500), (5, 2**18 + 1)])

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from test_accuracy import check_one_distribution, check_two_distributions
 from test_binary import check_binary
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 
 def scores(kind, dtype):
     width = 8 * np.dtype(dtype).itemsize

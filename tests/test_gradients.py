@@ -8,6 +8,8 @@ from oracle import Row, assert_exact, mp
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 
 def check_gradient(found, terms, *, hard, note):
     true = [push - pull for push, pull in terms]

@@ -1,12 +1,15 @@
 """Laws of information theory, which hold whatever the rows are."""
 
 import numpy as np
+import pytest
 from cases import assert_close, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import natloss as nl
+
+pytestmark = pytest.mark.usefixtures("every_backend")
 
 # Multiples of 2^-10, so that sums and shifts of them are exact.
 logit = st.integers(-30 * 1024, 30 * 1024).map(lambda steps: steps / 1024)

@@ -11,6 +11,8 @@ from cases import assert_close, assert_same_bits, bfloat16
 
 import natloss as nl
 
+pytestmark = pytest.mark.usefixtures("every_backend")
+
 rng = np.random.default_rng(0)
 P, Q = nl.softmax(rng.standard_normal((2, 4, 6, 5)))
 Y = rng.integers(5, size=(4, 6))

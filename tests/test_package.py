@@ -54,7 +54,7 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
 
 def test_the_reference_gives_every_public_signature():
     reference = (ROOT / "docs/api.md").read_text()
-    assert {name for name in dir(nl) if not name.startswith("_")} == set(nl.__all__)
+    assert {name for name in dir(nl) if not name.startswith("_")} - {"torch"} == set(nl.__all__)
     for name in nl.__all__:
         signature = inspect.signature(getattr(nl, name))
         bare = [part.replace(annotation=part.empty) for part in signature.parameters.values()]

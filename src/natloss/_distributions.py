@@ -9,19 +9,19 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _class_names, _inputs
-from natloss._kernels.protocol import Array, Kind, Shape
+from natloss import _arrays, _class_names, _inputs
+from natloss._kernels.protocol import AnyArray, Head, Kind, Shape
 
 
 class _Wrapper:
     """Pickles hold the instance dictionary, so its keys are a stored format."""
 
-    _array: Array
+    _array: AnyArray
 
     @property
     def shape(self) -> Shape:
         """The shape of the wrapped array."""
-        return self._array.shape
+        return _arrays.shape_of(self._array)
 
     def _changed(self, **attributes: Any) -> Self:
         other = object.__new__(type(self))
@@ -45,7 +45,9 @@ class _Wrapper:
             for name, (value, default) in options.items()
             if value is not default and (default is None or value != default)
         )
-        return f"{type(self).__name__}(<{self._array.dtype} array of shape {self.shape}>{given})"
+        sort = "tensor" if _arrays.is_tensor(self._array) else "array"
+        held = f"{_arrays.type_of(self._array)} {sort} of shape {self.shape}"
+        return f"{type(self).__name__}(<{held}>{given})"
 
 
 class Scores(_Wrapper):
@@ -54,6 +56,7 @@ class Scores(_Wrapper):
     _kind: ClassVar[Kind]
     _temperature: float = 1.0
     _softcap: float | None = None
+    _head: Head | None = None
     #: Counted from the end, as broadcasting counts.
     _axis: int
     #: It came as Python numbers.
@@ -61,7 +64,7 @@ class Scores(_Wrapper):
     #: pandas' labels for the classes.
     _names: Any
 
-    def _wrap(self, scores: Any, array: Array, name: str, axis: int) -> None:
+    def _wrap(self, scores: Any, array: AnyArray, name: str, axis: int) -> None:
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
         vars(self).update(
@@ -71,8 +74,25 @@ class Scores(_Wrapper):
             _names=None if scores is array else _class_names.names_on(scores, axis),
         )
 
-    def _classes_last(self) -> Array:
-        return self._array if self._axis == -1 else np.moveaxis(self._array, self._axis, -1)
+    def _classes_last(self) -> AnyArray:
+        return _arrays.move_axis(self._array, self._axis, -1)
+
+    @property
+    def _rows_shape(self) -> Shape:
+        """The batch axes, then the classes."""
+        shape, axis = self.shape, self._axis
+        return shape if axis == -1 else (*shape[:axis], *shape[axis + 1 :], shape[axis])
+
+    @property
+    def _float_types(self) -> list[Any]:
+        """The type of each array, or None for integers and Python's numbers, which have no say."""
+        return [None if self._untyped else _arrays.float_type(self._array)]
+
+    def _set_transform(self, temperature: float, softcap: float | None) -> None:
+        vars(self).update(
+            _temperature=_inputs.positive_option(temperature, "temperature"),
+            _softcap=None if softcap is None else _inputs.positive_option(softcap, "softcap"),
+        )
 
     def __len__(self) -> int:
         return len(self._classes_last())
@@ -81,17 +101,17 @@ class Scores(_Wrapper):
         """Index the batch axes. In one dimension, index the elements, as binary forecasts."""
         if self._array.ndim <= 1:
             names = None if self._names is None else self._names[rows]
-            return self._changed(_array=np.asarray(self._array[rows]), _names=names)
+            return self._changed(_array=_picked(self._array, rows), _names=names)
         key = rows if isinstance(rows, tuple) else (rows,)
         if not any(part is ... for part in key):
             key = (*key, ...)
         try:
             array = self._classes_last()[(*key, slice(None))]
         except IndexError as error:
-            shape = self._classes_last().shape[:-1]
+            shape = self._rows_shape[:-1]
             raise IndexError(f"{self!r} is indexed by rows, of shape {shape}: {error}") from None
         axis = max(self._axis, -array.ndim)
-        return self._changed(_array=np.moveaxis(array, -1, axis), _axis=axis)
+        return self._changed(_array=_arrays.move_axis(array, -1, axis), _axis=axis)
 
     def __repr__(self) -> str:
         return self._describe(
@@ -151,10 +171,7 @@ class Logits(Scores):
         softcap: float | None = None,
     ) -> None:
         self._wrap(z, _inputs.as_numbers(z, "z"), "z", axis)
-        vars(self).update(
-            _temperature=_inputs.positive_option(temperature, "temperature"),
-            _softcap=None if softcap is None else _inputs.positive_option(softcap, "softcap"),
-        )
+        self._set_transform(temperature, softcap)
 
 
 class Labels(_Wrapper):
@@ -193,7 +210,7 @@ class Labels(_Wrapper):
         else:  # as objects, or NumPy would turn the 1 of ["a", 1] into "1"
             array = _inputs.as_array(y, "y", object if _inputs.is_untyped(y) else None)
         vars(self).update(
-            _array=array,
+            _array=_inputs.refuse_gradient(array, "y"),
             _columns=columns,
             _classes=count,
             _smoothing=smoothing,
@@ -204,7 +221,7 @@ class Labels(_Wrapper):
         return len(self._array)
 
     def __getitem__(self, rows: Any) -> Self:
-        return self._changed(_array=np.asarray(self._array[rows], self._array.dtype))
+        return self._changed(_array=_picked(self._array, rows))
 
     def __repr__(self) -> str:
         classes = self._classes if self._columns is None else list(self._columns)
@@ -217,19 +234,27 @@ class Labels(_Wrapper):
         )
 
 
-def _axis_from_end(axis: Any, array: Array, name: str) -> int:
+def _picked(array: AnyArray, rows: Any) -> AnyArray:
+    """An array, even if one element is picked."""
+    return array[rows] if _arrays.is_tensor(array) else np.asarray(array[rows], array.dtype)
+
+
+def _axis_from_end(axis: Any, array: AnyArray, name: str) -> int:
     if isinstance(axis, bool) or not hasattr(axis, "__index__"):
         raise TypeError(f"axis must be one integer, the axis of the classes, not {axis!r}.")
     position = operator.index(axis)
     if not -array.ndim <= position < array.ndim:
-        raise ValueError(f"axis {position} does not exist in {name}, of shape {array.shape}.")
+        shape = _arrays.shape_of(array)
+        raise ValueError(f"axis {position} does not exist in {name}, of shape {shape}.")
     return position - array.ndim if position >= 0 else position
 
 
 def _as_python(value: Any) -> Any:
-    """The Python value in a NumPy or JAX scalar. Times stay: they could become integers."""
-    is_scalar = getattr(value, "shape", None) == ()
-    return value.item() if is_scalar and np.asarray(value).dtype.kind not in "mM" else value
+    """The Python value in an array of no axes. Times stay: they could become integers."""
+    if isinstance(value, int | float) or getattr(value, "shape", None) != ():
+        return value.item() if isinstance(value, np.float64) else value
+    is_time = not _arrays.is_tensor(value) and np.asarray(value).dtype.kind in "mM"
+    return value if is_time else value.item()
 
 
 def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]:
@@ -247,7 +272,7 @@ def _read_classes(classes: Any) -> tuple[int | None, dict[Hashable, int] | None]
             f"not {classes!r:.60}."
         )
     if hasattr(classes, "__array__"):
-        array = _inputs.as_array(classes, "classes")
+        array = _arrays.as_numpy(_inputs.as_array(classes, "classes"))
         classes = array if array.dtype.kind in "mM" else array.tolist()
     columns: dict[Hashable, int] = {}
     for column, name in enumerate(classes):
@@ -267,7 +292,3 @@ def _read_ignore(ignore: Any, *, named: bool) -> Any:
     if not named and not isinstance(ignore, int | float):
         raise TypeError(f"ignore must be a number, as the labels are, not {ignore!r:.60}.")
     return ignore
-
-
-Distribution = Probs | Counts | Logits | ArrayLike
-Truth = Labels | Distribution

@@ -1,4 +1,4 @@
-"""Reads whatever a user passes as a NumPy array, without copying one."""
+"""Reads whatever a user passes as a NumPy array or a tensor, without copying one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from natloss._kernels.protocol import Array
+from natloss import _arrays
+from natloss._kernels.protocol import AnyArray
 
 _PYTHON_VALUES = (list, tuple, range, int, float)
 
@@ -27,15 +28,11 @@ def is_number(dtype: np.dtype[Any]) -> bool:
     return (dtype.kind in "fiub" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
 
-def as_array(value: Any, name: str, dtype: Any = None) -> Array:
+def as_array(value: Any, name: str, dtype: Any = None) -> AnyArray:
     if type(value) is np.ndarray:
         return value
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        raise TypeError(
-            f"{name} is a torch tensor, which natloss does not take yet. "
-            f"Pass {name}.detach().cpu().numpy()."
-        )
+    if _arrays.is_tensor(value):
+        return _checked_tensor(value, name)
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     masked = sys.modules.get("numpy.ma")
@@ -52,9 +49,11 @@ def as_array(value: Any, name: str, dtype: Any = None) -> Array:
         ) from None
 
 
-def as_numbers(value: Any, name: str) -> Array:
+def as_numbers(value: Any, name: str) -> AnyArray:
+    if _arrays.is_tensor(value):
+        return _checked_tensor(value, name)
     array = as_array(_without_nullable_columns(value), name)
-    if is_number(array.dtype):
+    if _arrays.is_compiling() or is_number(array.dtype):
         return array
     if array.dtype.kind == "O":
         for position, item in enumerate(array.flat):
@@ -73,6 +72,34 @@ def as_numbers(value: Any, name: str) -> Array:
         f"{name} must hold real numbers of at most 64 bits, not {array.dtype}."
         + (_names_hint(name, is_text) or " Convert it to float32 or float64.")
     )
+
+
+def as_constants(value: Any, name: str) -> AnyArray:
+    """Numbers that have no gradient."""
+    return refuse_gradient(as_numbers(value, name), name)
+
+
+def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
+    if _arrays.is_tensor(array) and array.requires_grad:
+        raise ValueError(
+            f"{name} requires a gradient, but only distributions are differentiable. "
+            f"Pass {name}.detach(), or apply it with torch's own operators."
+        )
+    return array
+
+
+def _checked_tensor(tensor: Any, name: str) -> AnyArray:
+    """What is read under `no_grad` stays out of the graph, wherever it is used."""
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor. Pass a dense one.")
+    dtype = tensor.dtype
+    if dtype.is_complex or tensor.is_quantized or (dtype.is_floating_point and dtype.itemsize < 2):
+        raise TypeError(
+            f"{name} must hold real numbers of at least half precision, not "
+            f"{_arrays.type_of(tensor)}. Convert it to float32 or float64."
+        )
+    return tensor if torch.is_grad_enabled() else tensor.detach()
 
 
 def _names_hint(name: str, is_text: bool) -> str:
@@ -101,10 +128,10 @@ def real_option(value: Any, name: str) -> float:
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = math.inf if isinstance(value, int) and abs(value) >= 2**1023 else float(value)
     elif getattr(value, "shape", None) == () and not isinstance(value, np.bool_ | str):
-        number = float(as_numbers(value, name))
+        number = float(as_constants(value, name))
     else:
         raise TypeError(f"{name} must be one real number, not {value!r:.60}.")
-    if not math.isfinite(number):
+    if not -math.inf < number < math.inf:  # it may be symbolic, under `torch.compile`
         raise ValueError(f"{name} must be finite, not {number}.")
     return number
 

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 from natloss import _class_names, _inputs
-from natloss._kernels.protocol import Array, Job
-
-Reduction = Literal["none", "sum", "mean"]
+from natloss._arrays import broadcast_shapes, shape_of
+from natloss._kernels.protocol import AnyArray, Job, Reduction
 
 
 def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float | None) -> Job:
@@ -32,10 +29,10 @@ def set_class_weight(job: Job, class_weight: Any, p_names: Any, q_names: Any) ->
         raise TypeError(
             f"class_weight must list one weight for each class, in order, not {class_weight!r:.60}."
         )
-    weights = _inputs.as_numbers(class_weight, "class_weight")
+    weights = _inputs.as_constants(class_weight, "class_weight")
     if weights.shape != (job.classes,):
         raise ValueError(
-            f"class_weight has shape {weights.shape}, but there are {job.classes} classes. "
+            f"class_weight has shape {shape_of(weights)}, but there are {job.classes} classes. "
             "Give one weight for each; weights for rows go in sample_weight."
         )
     names = _class_names.names_on(class_weight, 0)
@@ -43,19 +40,17 @@ def set_class_weight(job: Job, class_weight: Any, p_names: Any, q_names: Any) ->
     _class_names.require_same(names, "class_weight", p_names, "p")
     if job.p is not None and job.p.is_labels:
         _class_names.require_order(names, "class_weight", job.p.columns)
-    job.class_weight = _non_negative(weights, "class_weight", job)
+    job.class_weight = weights
 
 
 def set_pos_weight(job: Job, pos_weight: Any) -> None:
-    weights = _inputs.as_numbers(pos_weight, "pos_weight")
-    try:
-        job.class_weight = np.broadcast_to(weights, job.batch)
-    except ValueError:
+    weights = _inputs.as_constants(pos_weight, "pos_weight")
+    if broadcast_shapes(shape_of(weights), job.batch) != job.batch:
         raise ValueError(
-            f"pos_weight, of shape {weights.shape}, does not broadcast to the forecasts' shape "
-            f"{job.batch}. Give one number, or one for each position on the last axis."
-        ) from None
-    _non_negative(weights, "pos_weight", job)
+            f"pos_weight, of shape {shape_of(weights)}, does not broadcast to the forecasts' "
+            f"shape {job.batch}. Give one number, or one for each position on the last axis."
+        )
+    job.class_weight = weights
 
 
 def set_z_loss(job: Job, z_loss: float, base: float | None) -> None:
@@ -68,28 +63,15 @@ def set_z_loss(job: Job, z_loss: float, base: float | None) -> None:
         raise ValueError("z_loss is not a quantity of information, so it has no base: drop one.")
 
 
-def _sample_weight(sample_weight: Any, job: Job) -> Array:
-    weights = _inputs.as_numbers(sample_weight, "sample_weight")
+def _sample_weight(sample_weight: Any, job: Job) -> AnyArray:
+    weights = _inputs.as_constants(sample_weight, "sample_weight")
     if weights.shape == job.batch:
         return weights
     if weights.ndim != len(job.batch) or any(
-        size not in (1, wanted) for size, wanted in zip(weights.shape, job.batch, strict=True)
+        size != wanted and size != 1 for size, wanted in zip(weights.shape, job.batch, strict=True)
     ):
         raise ValueError(
-            f"sample_weight has shape {weights.shape}, but the rows have shape {job.batch}. "
+            f"sample_weight has shape {shape_of(weights)}, but the rows have shape {job.batch}. "
             "Give it as many axes, with size 1 on any that should share a weight."
         )
-    return np.broadcast_to(weights, job.batch)
-
-
-def _non_negative(weights: Array, name: str, job: Job) -> Array:
-    largest = float(np.finfo(job.dtype).max)
-    with np.errstate(all="ignore"):
-        if weights.size == 0 or (float(weights.min()) >= 0 and float(weights.max()) <= largest):
-            return weights
-        widened = weights.astype(np.float64).ravel()
-    position = int(np.argmin((widened >= 0) & (widened <= largest)))
-    raise ValueError(
-        f"entry {position} of {name} is {widened[position]}: "
-        f"each weight must be at least 0, and finite in {job.dtype}."
-    )
+    return weights

@@ -6,9 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _class_names, _inputs
-from natloss._distributions import Labels, Logits, Probs, Scores
-from natloss._kernels.protocol import UNLIMITED_CLASSES, Array, Job, Kind, Measure, Operand, Shape
+from natloss import _arrays, _class_names, _inputs
+from natloss._distributions import Labels, Probs, Scores
+from natloss._kernels.protocol import (
+    UNLIMITED_CLASSES,
+    AnyArray,
+    Job,
+    Kind,
+    Measure,
+    Operand,
+    Shape,
+)
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -22,9 +30,9 @@ def job_of_one(measure: Measure, given: Any, name: str) -> Job:
         classes = given._classes or UNLIMITED_CLASSES
         return Job(measure, labels_operand(given, name), None, given.shape, classes, _FLOAT64)
     scores = as_scores(given, name)
-    array, dtype = _rows(scores, name), working_type(scores)
-    operand = scores_operand(scores, name, array, dtype)
-    return Job(measure, None, operand, array.shape[:-1], array.shape[-1], dtype)
+    shape, dtype = _rows_shape(scores, name), working_type(scores)
+    operand = scores_operand(scores, name, scores._classes_last(), dtype)
+    return Job(measure, None, operand, shape[:-1], shape[-1], dtype)
 
 
 def job_of_two(measure: Measure, p: Any, q: Any) -> Job:
@@ -51,6 +59,7 @@ def job_of_read(measure: Measure, p: Scores | Labels, q: Scores) -> Job:
 def job_of_observed(measure: Measure, y: Any, q: Any) -> Job:
     q_scores = as_scores(q, "q", partner=y)
     if isinstance(y, Probs):
+        _inputs.refuse_gradient(y._array, "y")
         dtype = working_type(y, q_scores)
         return _job_of_scores(measure, y, "y", q_scores, "q", dtype, p_kind="one_hot")
     if isinstance(y, Scores):
@@ -83,12 +92,12 @@ def as_scores(given: Any, name: str, partner: Any = None) -> Scores:
         return given
     if isinstance(given, Labels):
         raise TypeError(
-            f"{name} must be Probs, Counts or Logits: Labels can only be the first argument."
+            f"{name} must be Probs, Counts, Logits or Linear: Labels can only come first."
         )
     return _bare_scores(given, _inputs.as_numbers(given, name), name, partner)
 
 
-def _bare_scores(given: Any, array: Array, name: str, partner: Any) -> Scores:
+def _bare_scores(given: Any, array: AnyArray, name: str, partner: Any) -> Scores:
     axis = -1
     if isinstance(partner, Scores) and array.ndim > 1:
         if array.ndim < -partner._axis:
@@ -103,20 +112,19 @@ def _bare_scores(given: Any, array: Array, name: str, partner: Any) -> Scores:
 
 
 def working_type(*distributions: Scores) -> np.dtype[Any]:
-    sizes = [
-        scores._array.itemsize
-        for scores in distributions
-        if not scores._untyped and _inputs.is_float(scores._array.dtype)
-    ]
+    sizes = [t.itemsize for scores in distributions for t in scores._float_types if t is not None]
     return _FLOAT32 if sizes and max(sizes) < 8 else _FLOAT64
 
 
-def scores_operand(scores: Scores, name: str, array: Array, dtype: np.dtype[Any]) -> Operand:
+def scores_operand(scores: Scores, name: str, array: AnyArray, dtype: np.dtype[Any]) -> Operand:
     # Counts keep their digits and range: the back end reads them in float64 where that matters.
-    if scores._untyped and scores._kind != "counts" and array.dtype != dtype:
+    is_rounded = scores._untyped and scores._kind != "counts" and not _arrays.is_compiling()
+    if is_rounded and array.dtype != dtype:
         with np.errstate(all="ignore"):
             array = array.astype(dtype)
-    return Operand(name, scores._kind, array, scores._temperature, scores._softcap)
+    return Operand(
+        name, scores._kind, array, scores._temperature, scores._softcap, head=scores._head
+    )
 
 
 def labels_operand(labels: Labels, name: str) -> Operand:
@@ -130,37 +138,41 @@ def labels_operand(labels: Labels, name: str) -> Operand:
     )
 
 
-def _rows(scores: Scores, name: str) -> Array:
-    array = scores._classes_last()
-    if array.ndim == 0:
+def _rows_shape(scores: Scores, name: str) -> Shape:
+    shape = scores._rows_shape
+    if not shape:
         raise ValueError(
             f"{name} is a single number, but a distribution has one for each class. For the chance "
             "of one event, use binary_cross_entropy, binary_entropy or surprisal."
         )
-    if array.shape[-1] == 0:
+    if shape[-1] == 0:
         raise ValueError(f"{name} has no classes: its shape is {scores.shape}.")
-    return array
+    return shape
 
 
-def _bare_p_as_labels(array: Array, q: Scores) -> Labels:
-    if array.dtype.kind in "iub" or array.size == 0:
+def _bare_p_as_labels(array: AnyArray, q: Scores) -> Labels:
+    if not _arrays.is_float(array) or 0 in array.shape:
         return Labels(array)
     raise TypeError(
-        f"p, of shape {array.shape} and type {array.dtype}, has one axis fewer than q, of shape "
-        f"{q.shape}. Wrap it in Labels if it holds classes, or in Probs if it is a distribution "
-        "for every row." + _binary_hint(q)
+        f"p, of shape {_arrays.shape_of(array)} and type {_arrays.type_of(array)}, has one axis "
+        f"fewer than q, of shape {q.shape}. Wrap it in Labels if it holds classes, or in Probs if "
+        "it is a distribution for every row." + _binary_hint(q)
     )
 
 
-def _refuse_bare_one_hot(y: Array, q: Scores) -> None:
-    if y.shape != q.shape or y.ndim == 0 or y.size == 0:
+def _refuse_bare_one_hot(y: AnyArray, q: Scores) -> None:
+    if y.ndim == 0 or y.ndim != len(q.shape) or y.shape != q.shape or 0 in y.shape:
         return
-    ones = y == 1
-    if (ones.sum(axis=q._axis) == 1).all() and (ones | (y == 0)).all():
-        raise ValueError(
-            f"y has the shape of q, {q.shape}, and a single 1 in each row. Wrap it in Labels if "
-            "each entry is an observed class, or in Probs if it is one-hot." + _binary_hint(q)
-        )
+    sign = ""
+    if _arrays.is_readable(y):
+        y = _arrays.as_numpy(y)
+        if not (((y == 1).sum(axis=q._axis) == 1).all() and ((y == 1) | (y == 0)).all()):
+            return
+        sign = ", and a single 1 in each row"
+    raise ValueError(
+        f"y has the shape of q, {q.shape}{sign}. Wrap it in Labels if each entry is an observed "
+        "class, or in Probs if it is one-hot." + _binary_hint(q)
+    )
 
 
 def _binary_hint(q: Scores) -> str:
@@ -175,25 +187,25 @@ def _binary_hint(q: Scores) -> str:
 
 
 def _job_of_labels(measure: Measure, labels: Labels, name: str, q: Scores) -> Job:
-    array, dtype = _rows(q, "q"), working_type(q)
-    classes = array.shape[-1]
-    if array.ndim > 1 and labels.shape != array.shape[:-1]:
+    shape, dtype = _rows_shape(q, "q"), working_type(q)
+    classes, batch = shape[-1], labels.shape
+    if len(shape) > 1 and batch != shape[:-1]:
         fix = "Wrap one-hot rows in Probs." if labels.shape == q.shape else "Give one for each row."
         for axis in range(len(q.shape)):
             if labels.shape == q.shape[:axis] + q.shape[axis + 1 :]:
                 fix = f"If the classes are on axis {axis} of q, wrap it with axis={axis}."
         raise ValueError(
             f"{name} has labels of shape {labels.shape}, but q, of shape {q.shape}, has rows of "
-            f"shape {array.shape[:-1]}. {fix}{_binary_hint(q)}"
+            f"shape {shape[:-1]}. {fix}{_binary_hint(q)}"
         )
-    if labels._classes not in (None, classes):
+    if labels._classes is not None and labels._classes != classes:
         raise ValueError(
             f"{name} has {labels._classes} classes, but q has {classes}. "
             f"Name every column of q in classes, in order.{_binary_hint(q)}"
         )
     _class_names.require_order(q._names, "q", labels._columns)
-    operand = _broadcast(scores_operand(q, "q", array, dtype), labels.shape)
-    return Job(measure, labels_operand(labels, name), operand, labels.shape, classes, dtype)
+    operand = scores_operand(q, "q", q._classes_last(), dtype)
+    return Job(measure, labels_operand(labels, name), operand, batch, classes, dtype)
 
 
 def _job_of_scores(
@@ -205,18 +217,18 @@ def _job_of_scores(
     dtype: np.dtype[Any],
     p_kind: Kind | None = None,
 ) -> Job:
-    p_rows, q_rows = _rows(p, p_name), _rows(q, q_name)
-    if p._axis != q._axis and p_rows.ndim > 1 and q_rows.ndim > 1:
+    p_shape, q_shape = _rows_shape(p, p_name), _rows_shape(q, q_name)
+    if p._axis != q._axis and len(p_shape) > 1 and len(q_shape) > 1:
         raise ValueError(
             f"{p_name} and {q_name} have their classes on different axes: {p!r} and {q!r}. "
-            "Move one of them with np.moveaxis."
+            "Move one of them with moveaxis."
         )
     _class_names.require_same(p._names, p_name, q._names, q_name)
-    classes, batch = q_rows.shape[-1], q_rows.shape[:-1]
-    if p_rows.shape[-1] != classes:
-        could_be_labels = p_kind is None and not isinstance(p, Logits)
+    classes = q_shape[-1]
+    if p_shape[-1] != classes:
+        could_be_labels = p_kind is None and p._kind != "logits"
         raise ValueError(
-            f"{p_name}, of shape {p.shape}, has {p_rows.shape[-1]} classes, but {q_name}, of shape "
+            f"{p_name}, of shape {p.shape}, has {p_shape[-1]} classes, but {q_name}, of shape "
             f"{q.shape}, has {classes}."
             + (
                 " Wrap observed classes in Labels, with one for each row."
@@ -225,21 +237,13 @@ def _job_of_scores(
             )
             + (_binary_hint(q) if p_kind is None else "")
         )
-    if p_rows.shape[:-1] != batch:
-        try:
-            batch = np.broadcast_shapes(p_rows.shape[:-1], batch)
-        except ValueError:
-            raise ValueError(
-                f"the rows of {p_name}, of shape {p.shape}, do not broadcast with those of "
-                f"{q_name}, of shape {q.shape}. Give each batch axis the same size, or size 1."
-            ) from None
+    batch = _arrays.broadcast_shapes(p_shape[:-1], q_shape[:-1])
+    if batch is None:
+        raise ValueError(
+            f"the rows of {p_name}, of shape {p.shape}, do not broadcast with those of "
+            f"{q_name}, of shape {q.shape}. Give each batch axis the same size, or size 1."
+        )
+    p_rows = p._classes_last()
     first = Operand(p_name, p_kind, p_rows) if p_kind else scores_operand(p, p_name, p_rows, dtype)
-    second = scores_operand(q, q_name, q_rows, dtype)
-    return Job(measure, _broadcast(first, batch), _broadcast(second, batch), batch, classes, dtype)
-
-
-def _broadcast(operand: Operand, batch: Shape) -> Operand:
-    if operand.array.shape[:-1] != batch:
-        operand.given_batch = operand.array.shape[:-1]
-        operand.array = np.broadcast_to(operand.array, (*batch, operand.array.shape[-1]))
-    return operand
+    second = scores_operand(q, q_name, q._classes_last(), dtype)
+    return Job(measure, first, second, batch, classes, dtype)

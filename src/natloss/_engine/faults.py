@@ -7,13 +7,38 @@ from typing import Any
 
 import numpy as np
 
+from natloss import _arrays
+from natloss._engine import jobs
 from natloss._kernels import labels
-from natloss._kernels.protocol import SUM_TOLERANCE, UNLIMITED_CLASSES, Array, Job, Operand
+from natloss._kernels.protocol import SUM_TOLERANCE, UNLIMITED_CLASSES, Array, Job, Operand, Result
 
 _SHOWN = 6
 
 
+def raise_if_bad(job: Job, result: Result) -> None:
+    if result.bad_row is not None:
+        raise ValueError(explain(job, result.bad_row))
+
+
+def check_class_weight(job: Job) -> None:
+    """On an accelerator this is left to the kernels, which give NaN."""
+    weights = job.class_weight
+    if weights is None or job.is_drop_in or not getattr(weights, "is_cpu", True):
+        return
+    weights, largest = _arrays.as_numpy(weights), float(np.finfo(job.dtype).max)
+    with np.errstate(all="ignore"):
+        if weights.size == 0 or (float(weights.min()) >= 0 and float(weights.max()) <= largest):
+            return
+        widened = weights.astype(np.float64).ravel()
+    position = int(np.argmin((widened >= 0) & (widened <= largest)))
+    raise ValueError(
+        f"entry {position} of {'class' if job.classes else 'pos'}_weight is {widened[position]}: "
+        f"each weight must be at least 0, and finite in {job.dtype}."
+    )
+
+
 def explain(job: Job, flat_row: int) -> str:
+    job = jobs.with_row_arrays(job, _arrays.as_numpy)
     index = tuple(int(position) for position in np.unravel_index(flat_row, job.batch))
     if job.sample_weight is not None and job.reduction == "mean" and job.sample_weight[index] < 0:
         return (
@@ -112,6 +137,8 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
         else:
             problem = f"is outside 0..{classes - 1}"
             fix += " For labels that are not column numbers, pass classes=."
+    if job.is_drop_in:
+        fix = f"If it marks padding, pass ignore_index={_show(given[0])}."
     if job.q is None and operand.name == "y":  # one_hot takes no wrapper
         fix = "List every label in classes."
     return f"{found} {problem}. {fix}"

@@ -26,9 +26,13 @@ def get_num_threads() -> int:
     """Return the number of threads that a large call uses.
 
     Until `set_num_threads` is called, that is the number of processors that this process may run
-    on, or `OMP_NUM_THREADS` if it is lower.
+    on, or `OMP_NUM_THREADS` if it is lower, and calls on tensors follow torch's count instead.
     """
     return _chosen_count or _default_count()
+
+
+def chosen_count() -> int | None:
+    return _chosen_count
 
 
 def set_num_threads(n: int) -> None:
@@ -107,9 +111,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget_threads)
 
 
-def for_each(task: Callable[[int], None], count: int, *, parallel: bool = True) -> None:
+def for_each(task: Callable[[int], None], count: int, threads: int | None = None) -> None:
     """Run `task(0)` to `task(count - 1)`, the calling thread taking its share."""
-    helpers = min(get_num_threads(), count) - 1 if parallel and count > 1 else 0
+    helpers = min(threads or get_num_threads(), count) - 1 if count > 1 else 0
     if helpers == 0:
         for number in range(count):
             task(number)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _engine, _pairing
+from natloss import _arrays, _engine, _pairing
 from natloss._distributions import Labels, Logits
-from natloss._kernels.protocol import Array, Job, Measure
+from natloss._kernels.protocol import Job, Measure
 
 
-def softmax(z: ArrayLike, *, axis: int = -1) -> Array:
+def softmax(z: ArrayLike, *, axis: int = -1) -> Any:
     """exp(z) / Σ exp(z) along an axis. A logit of -inf gives exactly 0.
 
     >>> softmax([1000.0, 1000.0, -np.inf])
@@ -22,7 +22,7 @@ def softmax(z: ArrayLike, *, axis: int = -1) -> Array:
     return _normalised("softmax", z, axis)
 
 
-def log_softmax(z: ArrayLike, *, axis: int = -1) -> Array:
+def log_softmax(z: ArrayLike, *, axis: int = -1) -> Any:
     """z - logsumexp(z) along an axis, accurate for the top class too.
 
     >>> print(f"{log_softmax([50.0, 0.0])[0]:.6g}")
@@ -40,7 +40,7 @@ def logsumexp(z: ArrayLike, *, axis: int = -1) -> Any:
     return _engine.evaluate(_pairing.job_of_one("logsumexp", Logits(z, axis=axis), "z"))[0]
 
 
-def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Array:
+def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Any:
     """A float32 row for each label, with 1 in its column and 0 elsewhere.
 
     Args:
@@ -59,10 +59,7 @@ def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Array:
     return _engine.one_hot(job)
 
 
-def _normalised(measure: Measure, z: ArrayLike, axis: int) -> Array:
+def _normalised(measure: Measure, z: ArrayLike, axis: int) -> Any:
     logits = Logits(z, axis=axis)
-    job = _pairing.job_of_one(measure, logits, "z")
-    result = np.empty_like(logits._array, job.dtype)
-    job.out = result if logits._axis == -1 else np.moveaxis(result, logits._axis, -1)
-    _engine.evaluate(job)
-    return result
+    (rows,) = _engine.evaluate(_pairing.job_of_one(measure, logits, "z"))
+    return _arrays.move_axis(rows, -1, logits._axis)

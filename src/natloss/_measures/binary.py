@@ -7,11 +7,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from natloss import _class_names, _engine, _options, _pairing
-from natloss._distributions import Counts, Labels, Logits, Probs, Scores
-from natloss._kernels.protocol import Job, Measure, Operand
-from natloss._options import Reduction
-
-Forecast = Probs | Logits | ArrayLike
+from natloss._distributions import Counts, Labels, Scores
+from natloss._kernels.protocol import Job, Measure, Operand, Reduction
+from natloss._measures.arguments import Forecast
 
 
 def binary_cross_entropy(
@@ -105,14 +103,14 @@ def _job_of_one(measure: Measure, given: Any, name: str) -> Job:
 def _job_of_two(measure: Measure, p: Any, q: Any) -> Job:
     forecast = _forecast(q, "q")
     if isinstance(p, Labels):
-        dtype, first = _pairing.working_type(forecast), _labels(p)
+        dtype, first, shape = _pairing.working_type(forecast), _labels(p), p.shape
     else:
         truth = _forecast(p, "p")
-        dtype = _pairing.working_type(truth, forecast)
+        dtype, shape = _pairing.working_type(truth, forecast), truth.shape
         first = _pairing.scores_operand(truth, "p", truth._array, dtype)
-    if first.array.shape != forecast.shape:
+    if shape != forecast.shape:
         raise ValueError(
-            f"p has shape {first.array.shape}, but q has shape {forecast.shape}. Binary measures "
+            f"p has shape {shape}, but q has shape {forecast.shape}. Binary measures "
             "pair elements one to one and never broadcast: reshape one to match the other."
         )
     _class_names.require_same(_column_names(p), "p", _column_names(q), "q")

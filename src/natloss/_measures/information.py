@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from natloss import _engine, _inputs, _options, _pairing
-from natloss._distributions import Distribution, Truth
-from natloss._options import Reduction
+from natloss._kernels.protocol import Reduction
+from natloss._measures.arguments import Distribution, Truth
 
 
 class Decomposition(NamedTuple):

@@ -8,10 +8,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from natloss import _engine, _options, _pairing
-from natloss._distributions import Distribution, Labels, Probs
-from natloss._options import Reduction
-
-Observed = Labels | Probs | ArrayLike
+from natloss._kernels.protocol import Reduction
+from natloss._measures.arguments import Distribution, Observed
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _engine, _inputs, _options, _pairing
-from natloss._distributions import Distribution, Scores, Truth
-from natloss._kernels.protocol import Array, Job
-from natloss._options import Reduction
+from natloss import _arrays, _engine, _options, _pairing
+from natloss._distributions import Scores
+from natloss._kernels.protocol import Array, Job, Reduction
+from natloss._measures.arguments import Distribution, Truth
+
+
+class LinearGradient(NamedTuple):
+    """By each array of a `Linear`. Without a bias, the last is None."""
+
+    features: Array
+    weight: Array
+    bias: Array | None
 
 
 def cross_entropy(
@@ -48,6 +55,7 @@ def cross_entropy(
     return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
 
 
+@_arrays.untraced
 def cross_entropy_and_grad(
     p: Truth,
     q: Distribution,
@@ -57,10 +65,11 @@ def cross_entropy_and_grad(
     sample_weight: ArrayLike | None = None,
     reduction: Reduction = "none",
     base: float | None = None,
-) -> tuple[Any, Array]:
+) -> tuple[Any, Any]:
     """`cross_entropy`, and the gradient of its sum by the array in q, from one sweep of memory.
 
-    The gradient has that array's shape and type; lists and integers give the working type.
+    The gradient has that array's shape and type; lists and integers give the working type. For a
+    `Linear` it is the named tuple `(features, weight, bias)`. Tensors have autograd instead.
 
     >>> loss, gradient = cross_entropy_and_grad([0], nl.Logits([[2.0, 0.0]]), reduction="mean")
     >>> gradient.round(6)
@@ -68,12 +77,20 @@ def cross_entropy_and_grad(
     """
     job, scores = _job(p, q, class_weight, z_loss, base)
     _options.set_common(job, sample_weight, reduction, base)
-    given = scores._array
-    has_own_type = _inputs.is_float(given.dtype) and not scores._untyped
-    gradient = np.empty_like(given, given.dtype if has_own_type else job.dtype)
-    rows = gradient if scores._axis == -1 else np.moveaxis(gradient, scores._axis, -1)
-    job.out = rows[(np.newaxis,) * (len(job.batch) + 1 - rows.ndim)]
-    return _engine.evaluate_with_gradient(job), gradient
+    if _engine.holds_tensor(job):
+        raise TypeError(
+            "cross_entropy_and_grad is for NumPy arrays. With tensors, call cross_entropy and "
+            "then backward."
+        )
+    loss, gradients = _engine.evaluate_with_gradient(job)
+    with np.errstate(all="ignore"):
+        found = [
+            gradient.astype(job.dtype if own_type is None else own_type, copy=False)
+            for gradient, own_type in zip(gradients, scores._float_types, strict=True)
+        ]
+    if scores._head is None:
+        return loss, _arrays.move_axis(found[0], -1, scores._axis)
+    return loss, LinearGradient(found[0], found[1], found[2] if len(found) > 2 else None)
 
 
 def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = None) -> Any:
@@ -83,11 +100,7 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
     4.0
     """
     job = _pairing.job_of_two("cross_entropy", p, q)
-    mean = _engine.evaluate_mean(_options.set_common(job, sample_weight, "mean", None))
-    try:
-        return _engine.to_working_type(math.exp(mean), job)
-    except OverflowError:
-        return _engine.to_working_type(math.inf, job)
+    return _engine.exponential_of(_options.set_common(job, sample_weight, "mean", None))
 
 
 def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Scores]:

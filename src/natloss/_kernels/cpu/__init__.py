@@ -1,1 +1,1 @@
-"""The Numba back end. `backend.run` is its whole interface."""
+"""The Numba back end. `backend` and `algebra` are its interface."""

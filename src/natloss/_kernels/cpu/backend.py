@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from natloss._kernels import threads
+from natloss._kernels.blocks import Block, Blocks
 from natloss._kernels.cpu import planning
-from natloss._kernels.cpu.blocks import Block, Blocks
 from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, TOTALS
 from natloss._kernels.cpu.launch import Launcher
-from natloss._kernels.protocol import OUTPUTS, Array, Job, Measure, Operand, Result
+from natloss._kernels.protocol import Array, Job, Measure, Operand, Result
 
 # From these sizes on, one q for all labels is worth a table of its own size.
 _LOOKUP_ELEMENTS, _LOOKUP_ROWS = 2**18, 16
@@ -24,7 +25,7 @@ def run(job: Job) -> Result:
     if rows * (job.classes or 0) >= _LOOKUP_ELEMENTS:
         job = _as_lookup(job) or job
     launcher = Launcher(job, rows)
-    outputs = OUTPUTS.get(job.measure, 1)
+    outputs = job.outputs
     if rows == 0:
         return Result(launcher.finish(), [0.0] * outputs, 0.0)
 
@@ -35,22 +36,31 @@ def run(job: Job) -> Result:
     span = planning.columns_per_launch(job, launcher.plan) if is_long else 0
     # Rows that add to one gradient take turns, which fixes the order of the additions.
     share_blocks = not planning.sums_gradient(job) and not (
-        is_long and rows < 4 * threads.get_num_threads()
+        is_long and rows < 4 * (job.threads or threads.get_num_threads())
     )
+    block_threads, span_threads = (job.threads, 1) if share_blocks else (1, job.threads)
 
     def run_block(number: int) -> None:
         block = blocks[number]
         if is_long:
-            status = _run_long_row(launcher, block, totals[number], span, parallel=not share_blocks)
+            status = _run_long_row(launcher, block, totals[number], span, span_threads)
         else:
-            status = launcher.launch(block, launcher.labels_and_weights(block), totals[number])
+            status = launcher.launch(block, launcher.by_row(block), totals[number])
         if status != DONE:
             bad_rows.append(block.first_row + status)
 
-    threads.for_each(run_block, blocks.count, parallel=share_blocks)
+    threads.for_each(run_block, blocks.count, block_threads)
     sums = (totals[0] if blocks.count == 1 else _add_rows(totals)).tolist()
     sums_in_unit = [total / job.unit for total in sums[:outputs]]
     return Result(launcher.finish(), sums_in_unit, sums[-1], min(bad_rows, default=None))
+
+
+def ratio(numerator: float, denominator: float, if_zero: float) -> float:
+    return numerator / denominator if denominator else if_zero
+
+
+def empty_like(array: Array, dtype: np.dtype[Any] | None) -> Array:
+    return np.empty_like(array, dtype)
 
 
 def _add_rows(totals: Array) -> Array:
@@ -60,10 +70,10 @@ def _add_rows(totals: Array) -> Array:
 
 
 def _run_long_row(
-    launcher: Launcher, row: Block, totals: Array, span: int, *, parallel: bool
+    launcher: Launcher, row: Block, totals: Array, span: int, thread_count: int | None
 ) -> int:
     """Gather the segments' records for as long as the kernel asks: see `tiles.long`."""
-    launch = partial(launcher.launch, row, launcher.labels_and_weights(row))
+    launch = partial(launcher.launch, row, launcher.by_row(row))
     starts = range(0, launcher.classes, span)
     records, known = np.zeros((-(-launcher.classes // SEGMENT_CLASSES), TOTALS)), np.empty(0)
 
@@ -73,10 +83,10 @@ def _run_long_row(
 
     # A span of no columns finds out whether more is needed, and at the end gives the result.
     while (status := launch(totals, slice(0, 0), known)) == NEEDS_SWEEP:
-        threads.for_each(run_span, len(starts), parallel=parallel)
+        threads.for_each(run_span, len(starts), thread_count)
         known = np.append(known, records)
     if status == DONE and launcher.plan.variant.matrix_type:
-        threads.for_each(run_span, len(starts), parallel=parallel)
+        threads.for_each(run_span, len(starts), thread_count)
     return status
 
 
@@ -96,7 +106,8 @@ def _as_lookup(job: Job) -> Job | None:
     q = dataclasses.replace(job.q, array=job.q.array[(0,) * len(job.batch)])
     table = np.empty(q.array.shape, job.dtype)
     measure: Measure = "softmax" if job.measure == "pmf" else "log_softmax"
-    if run(Job(measure, None, q, (), job.classes, job.dtype, out=table)).bad_row is not None:
+    tabulating = Job(measure, None, q, (), job.classes, job.dtype, threads=job.threads, out=table)
+    if run(tabulating).bad_row is not None:
         return None
     if job.measure == "cross_entropy":
         np.negative(table, out=table)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from natloss._kernels.cpu.interface import Variant
@@ -14,6 +16,7 @@ from natloss._kernels.cpu.tiles.base import Formula, Lanes, Tile
 from natloss._kernels.cpu.tiles.long import LongTile
 from natloss._kernels.cpu.tiles.narrow import NarrowTile
 from natloss._kernels.cpu.tiles.wide import WideTile
+from natloss._kernels.protocol import OUTPUTS
 
 
 class Arguments(NamedTuple):
@@ -23,6 +26,7 @@ class Arguments(NamedTuple):
     q: Array
     labels: Array
     sample_weight: Array
+    upstream: Array
     class_weight: Array
     known: Array
     results: Array
@@ -42,6 +46,7 @@ class Arguments(NamedTuple):
     z_loss: Value
     beta: Value
     gradient_scale: Value
+    baseline: Value
     unit: Value
 
 
@@ -66,6 +71,11 @@ class Batch:
             self.weight = rows.load(arguments.sample_weight.start)
             self.counted = self.counted & (self.weight != 0)
             bad = self.weight < arguments.lowest_weight
+        self._upstream = [constant(1, F64, rows.lanes)]
+        if variant.has_upstream:
+            outputs = range(OUTPUTS.get(variant.measure, 1))
+            self._upstream = [rows.load(arguments.upstream.row(output)) for output in outputs]
+            self.counted = self.counted & reduce(or_, (factor != 0 for factor in self._upstream))
         if variant.p in ("labels", "smoothed"):
             self.label = rows.load(arguments.labels.start)
             ignored = (self.label == arguments.ignore) & (arguments.ignoring != 0)
@@ -103,6 +113,10 @@ class Batch:
     def option(self, scalar: Value) -> Value:
         return scalar.to(self.rows.element)
 
+    def scale(self, output: int = 0) -> Value:
+        """What multiplies the gradient of one of the measure's outputs."""
+        return self.option(self.weight * self._upstream[output] * self.arguments.gradient_scale)
+
     def flag(self, *, undefined: Value | None = None, bad: Value | None = None) -> None:
         if undefined is not None:
             self.undefined = self.undefined | undefined
@@ -111,7 +125,21 @@ class Batch:
 
     def write_matrix(self, formula: Formula) -> None:
         """Uncounted rows get zeros, and undefined rows NaN."""
-        fill = where(self.counted, self.rows.constant(math.nan), 0)
-        keep = self.counted & ~self.undefined
-        matrix = Scores(self.arguments.matrix, self.variant.matrix_type, self.rows.element)
-        self._tile.write(matrix, formula, keep=keep, fill=fill)
+        self._tile.write(self._matrix, formula, keep=self._is_kept, fill=self._fill)
+
+    def write_elements(self, value: Value) -> None:
+        """The same, for an element-wise measure."""
+        stored = self._matrix.narrowed(where(self._is_kept, value, self._fill))
+        self.rows.store(self.arguments.matrix.start, stored)
+
+    @property
+    def _matrix(self) -> Scores:
+        return Scores(self.arguments.matrix, self.variant.matrix_type, self.rows.element)
+
+    @property
+    def _is_kept(self) -> Value:
+        return self.counted & ~self.undefined
+
+    @property
+    def _fill(self) -> Value:
+        return where(self.counted, self.rows.constant(math.nan), 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from natloss._kernels.protocol import Measure
+from natloss._kernels.protocol import Measure, Side
 
 #: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
 NARROW_CLASSES = 96
@@ -38,3 +38,6 @@ class Variant(NamedTuple):
     result_type: str
     sample_weighted: bool
     class_weighted: bool
+    #: The side whose gradient the matrix receives.
+    by: Side | None = None
+    has_upstream: bool = False

@@ -10,7 +10,14 @@ from typing import Any
 from numba import types
 
 from natloss._kernels.cpu.batch import Arguments, Batch
-from natloss._kernels.cpu.formulas import binary, cross_entropy, divergence, single
+from natloss._kernels.cpu.formulas import (
+    binary,
+    binary_gradients,
+    cross_entropy,
+    divergence,
+    gradients,
+    single,
+)
 from natloss._kernels.cpu.interface import DONE, TOTALS, Variant
 from natloss._kernels.cpu.scores import STORAGE
 from natloss._kernels.cpu.simd import target
@@ -29,7 +36,7 @@ from natloss._kernels.cpu.simd.value import (
 )
 from natloss._kernels.cpu.tiles.base import SUM, Lanes, across_lanes, folded
 from natloss._kernels.cpu.tiles.wide import rows_per_tile
-from natloss._kernels.protocol import OUTPUTS, Measure
+from natloss._kernels.protocol import Measure, Side, outputs_of
 
 _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
     "entropy": single.entropy,
@@ -42,6 +49,7 @@ _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
     "log_softmax": single.log_softmax,
     "cross_entropy": cross_entropy.cross_entropy,
     "denominator": cross_entropy.denominator,
+    "counted": lambda batch: [batch.rows.constant(1)],
     "lookup": single.lookup,
     "kl_divergence": divergence.kl_divergence,
     "js_divergence": divergence.js_divergence,
@@ -50,6 +58,29 @@ _FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
     "binary_entropy": binary.entropy,
     "binary_kl_divergence": binary.kl_divergence,
     "surprisal": binary.surprisal,
+}
+_GRADIENTS: dict[tuple[Measure, Side], Callable[[Batch], list[Value] | None]] = {
+    ("entropy", "q"): gradients.entropy,
+    ("log_likelihood", "q"): gradients.log_likelihood,
+    ("pmf", "q"): gradients.pmf,
+    ("summarize", "q"): gradients.summarize,
+    ("expectation", "p"): gradients.expectation_by_values,
+    ("expectation", "q"): gradients.expectation,
+    ("logsumexp", "q"): gradients.logsumexp,
+    ("cross_entropy", "p"): gradients.cross_entropy_by_p,
+    ("cross_entropy", "q"): cross_entropy.cross_entropy,
+    ("kl_divergence", "p"): gradients.kl_by_p,
+    ("kl_divergence", "q"): gradients.kl_by_q,
+    ("js_divergence", "p"): gradients.js_divergence,
+    ("js_divergence", "q"): gradients.js_divergence,
+    ("decompose", "p"): gradients.decompose_by_p,
+    ("decompose", "q"): gradients.decompose_by_q,
+    ("binary_cross_entropy", "p"): binary_gradients.cross_entropy_by_p,
+    ("binary_cross_entropy", "q"): binary_gradients.cross_entropy_by_q,
+    ("binary_kl_divergence", "p"): binary_gradients.kl_by_p,
+    ("binary_kl_divergence", "q"): binary_gradients.cross_entropy_by_q,
+    ("binary_entropy", "q"): binary_gradients.entropy,
+    ("surprisal", "q"): binary_gradients.surprisal,
 }
 
 # What ends a row is one long chain of dependent instructions. Several chains side by side keep
@@ -71,6 +102,7 @@ def _argument_types(variant: Variant) -> list[Any]:
         "q": array_type(STORAGE[variant.q_type], 2),
         "labels": array_type("int64", 1),
         "sample_weight": array_type("float64", 1),
+        "upstream": array_type("float64", 2),
         "class_weight": array_type(variant.arithmetic, 1),
         "known": array_type("float64", 1),
         "results": array_type(variant.result_type, 2, written=True),
@@ -87,7 +119,8 @@ def _emit(variant: Variant, arguments: Arguments) -> Value:
     element = F32 if variant.arithmetic == "float32" else F64
     lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS[variant.layout]
     step = rows_per_tile(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
-    slots = [*range(OUTPUTS.get(variant.measure, 1)), TOTALS - 1]
+    slots = [*range(outputs_of(variant.measure, variant.by)), TOTALS - 1]
+    formula = _GRADIENTS[variant.measure, variant.by] if variant.by else _FORMULAS[variant.measure]
     sums = [Variable(constant(0, F64, target.register_lanes(F64))) for _ in slots]
     status = Variable(integer(DONE))
 
@@ -100,7 +133,7 @@ def _emit(variant: Variant, arguments: Arguments) -> Value:
         with each(0, arguments.rows, step) as first:
             rows = Lanes(element, lanes, first, at_most(arguments.rows - first, step))
             batch = Batch(variant, arguments, rows, return_if)
-            values = _FORMULAS[variant.measure](batch)
+            values = formula(batch) or []
             return_if(any_lane(batch.bad), first + first_lane(batch.bad))
             _deliver(batch, values, sums)
         for slot, total in zip(slots, sums, strict=True):

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from natloss._kernels import labels
+from natloss._kernels.blocks import Block, evenly_spaced_rows
 from natloss._kernels.cpu import planning, staging
-from natloss._kernels.cpu.blocks import Block, evenly_spaced_rows
 from natloss._kernels.cpu.interface import DONE
 from natloss._kernels.cpu.kernel import kernel_for
 from natloss._kernels.cpu.scores import as_stored
-from natloss._kernels.protocol import OUTPUTS, SUM_TOLERANCE, Array, Job, Operand
+from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand, Side
 
 _NO_INTEGERS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
 _NO_VECTOR = {size: np.empty(0, f"f{size}") for size in (4, 8)}
@@ -29,9 +29,10 @@ class Launcher:
         self._kernel = kernel_for(self.plan.variant)
         self._no_matrix = _NO_MATRIX[self.plan.arithmetic.itemsize]
 
-        outputs = OUTPUTS.get(job.measure, 1) if job.reduction == "none" else 0
+        outputs = job.outputs if job.reduction == "none" else 0
+        self._ranks = job.measure == "summarize" and job.by is None
         self._results = np.empty((outputs, rows), job.dtype)
-        self._top_class = np.empty(rows, np.int64) if job.measure == "summarize" else _NO_INTEGERS
+        self._top_class = np.empty(rows, np.int64) if self._ranks else _NO_INTEGERS
         self._gradient_sum: Array | None = None
         if job.out is not None and planning.sums_gradient(job):
             self._gradient_sum = np.zeros(job.out.shape)
@@ -52,14 +53,15 @@ class Launcher:
             job.p.smoothing if job.p else 0.0,
             job.z_loss,
             job.beta,
-            job.gradient_scale / job.q.temperature if job.q else 1.0,
+            job.gradient_scale / job.side(job.by).temperature if job.by else 1.0,
+            job.baseline,
             job.unit,
         )
 
     def launch(
         self,
         block: Block,
-        labels_and_weights: tuple[Array, Array],
+        by_row: tuple[Array, Array, Array],
         totals: Array,
         columns: slice = _ALL,
         known: Array = _NO_FLOATS,
@@ -71,21 +73,22 @@ class Launcher:
             class_weight = _adjacent(job.class_weight[block.selector], self.plan.arithmetic)
 
         matrix, slopes, destination = self._no_matrix, None, None
-        if job.out is not None and job.q is not None:
+        if job.out is not None:
+            shape = (1, block.rows) if job.classes is None else (block.rows, width)
             destination = self._destination(job.out, block, columns)
             matrix_type = self.plan.matrix_type
             if destination is not None and staging.is_ready(destination, matrix_type):
                 matrix = destination
             else:
-                matrix = staging.scratch("matrix", (block.rows, width), matrix_type)
-            if job.q.softcap is not None and job.measure == "cross_entropy":
-                slopes = staging.scratch("slopes", matrix.shape, self.plan.arithmetic)
+                matrix = staging.scratch("matrix", shape, matrix_type)
+            if job.by and job.side(job.by).softcap is not None:
+                slopes = staging.scratch("slopes", shape, self.plan.arithmetic)
 
         status = self._kernel(
             (
-                self._scores(job.p, block, columns, "p", self.plan.p_type, None),
+                self._scores(job.p, block, columns, "p", self.plan.p_type, slopes),
                 self._scores(job.q, block, columns, "q", self.plan.q_type, slopes),
-                *labels_and_weights,
+                *by_row,
                 class_weight,
                 known,
                 self._results[:, rows],
@@ -109,7 +112,7 @@ class Launcher:
             with np.errstate(all="ignore"):
                 job.out[...] = self._gradient_sum
         results = tuple(self._results.reshape(len(self._results), *job.batch))
-        if job.measure == "summarize":
+        if self._ranks:
             return (*results, self._top_class.reshape(job.batch)[()])
         return results
 
@@ -118,25 +121,34 @@ class Launcher:
         operand: Operand | None,
         block: Block,
         columns: slice,
-        slot: str,
+        side: Side,
         dtype: np.dtype[Any],
         slopes: Array | None,
     ) -> Array:
         if operand is None or operand.is_labels:
             return self._no_matrix
         if self._job.measure == "lookup":
-            return operand.array[np.newaxis]
-        scores = operand.array[block.selector]
-        if self._job.classes is None:
-            scores = scores.reshape(1, -1)
-        else:
-            scores = scores.reshape(block.rows, -1)[:, columns]
-        return as_stored(staging.load(scores, operand, dtype, slot, slopes))
+            return np.atleast_2d(operand.array)
+        scores = self._as_matrix(operand.array[block.selector], block, columns)
+        own_slopes = slopes if side == self._job.by else None
+        return as_stored(staging.load(scores, operand, dtype, side, own_slopes))
 
-    def labels_and_weights(self, block: Block) -> tuple[Array, Array]:
+    def _as_matrix(self, part: Array, block: Block, columns: slice) -> Array:
+        rows: Array = part.reshape(block.rows if self._job.classes else 1, -1)[:, columns]
+        return rows
+
+    def by_row(self, block: Block) -> tuple[Array, Array, Array]:
+        """The block's labels, weights and upstream gradients."""
+        upstream = _NO_MATRIX[8]
+        if given := self._job.upstream:
+            upstream = np.array([part[block.selector] for part in given], np.float64, order="C")
+            upstream = upstream.reshape(len(given), -1)
+        return *self._labels_and_weights(block), upstream
+
+    def _labels_and_weights(self, block: Block) -> tuple[Array, Array]:
         p, weights = self._job.p, _NO_FLOATS
         if self._job.sample_weight is not None:
-            weights = _adjacent(self._job.sample_weight[block.selector], weights.dtype)
+            weights = _adjacent(self._job.sample_weight[block.selector], _NO_FLOATS.dtype)
         if p is None or not p.is_labels:
             return _NO_INTEGERS, weights
         given = p.array[block.selector]
@@ -156,10 +168,9 @@ class Launcher:
         if self._gradient_sum is not None:
             return None
         part = out[block.selector]
-        if evenly_spaced_rows(part, part.ndim - 1) < block.rows:
+        if evenly_spaced_rows(part, len(self._job.batch)) < block.rows:
             return None
-        rows: Array = part.reshape(block.rows, -1)[:, columns]
-        return rows
+        return self._as_matrix(part, block, columns)
 
     def _deliver_matrix(
         self,
@@ -178,18 +189,15 @@ class Launcher:
             staging.store(matrix, destination)
             return
         job = self._job
-        assert job.q is not None and job.out is not None
-        shaped = matrix.reshape(*job.q.array[block.selector].shape[:-1], -1)
+        assert job.out is not None
+        shaped = matrix.reshape(job.side(job.by or "q").array[block.selector][..., columns].shape)
         with np.errstate(all="ignore"):
             if self._gradient_sum is None:
                 job.out[block.selector][..., columns] = shaped
                 return
             shared = tuple(axis for axis, size in enumerate(job.out.shape[:-1]) if size == 1)
-            selector = tuple(
-                _ALL if axis in shared else part for axis, part in enumerate(block.selector)
-            )
             summed = shaped.sum(axis=shared, keepdims=True, dtype=np.float64)
-            self._gradient_sum[selector][..., columns] += summed
+            self._gradient_sum[block.selector_for(job.out.shape)][..., columns] += summed
 
 
 def _tolerance(operand: Operand | None) -> float:

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from natloss._kernels import labels
+from natloss._kernels.blocks import evenly_spaced_rows
 from natloss._kernels.cpu import staging
-from natloss._kernels.cpu.blocks import evenly_spaced_rows
 from natloss._kernels.cpu.interface import NARROW_CLASSES, SEGMENT_CLASSES, Form, Layout, Variant
 from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.cpu.simd import target
-from natloss._kernels.protocol import Array, Job, Kind, Operand
+from natloss._kernels.protocol import DIVERGENCES, Array, Job, Kind, Operand
 
 _FLOAT64 = np.dtype(np.float64)
-_DIVERGENCES = ("kl_divergence", "js_divergence", "decompose", "binary_kl_divergence")
 _FORMS: dict[Kind, Form] = {
     "logits": "logits",
     "probs": "masses",
@@ -63,7 +62,7 @@ def plan(job: Job) -> Plan:
         p_type = type_of(p.array)
     if q and not staging.is_transformed(q):
         q_type = type_of(q.array)
-    if q and job.out is not None and q.softcap is None and not sums_gradient(job):
+    if job.out is not None and job.side(job.by or "q").softcap is None and not sums_gradient(job):
         matrix_type = type_of(job.out)
     variant = Variant(
         job.measure,
@@ -77,6 +76,8 @@ def plan(job: Job) -> Plan:
         type_name(job.dtype),
         job.sample_weight is not None or (p is not None and p.kind == "one_hot"),
         job.class_weight is not None,
+        job.by,
+        bool(job.upstream),
     )
     return Plan(variant, arithmetic, p_type, q_type, matrix_type)
 
@@ -89,13 +90,14 @@ def _has_adjacent_scores(array: Array, job: Job) -> bool:
 
 def _arithmetic_type(job: Job) -> np.dtype[Any]:
     """float64 where float32 could not meet the bound, and otherwise the working type."""
-    if job.measure == "expectation":  # its terms cancel
-        return _FLOAT64
     if job.p is None or job.q is None:
         return job.dtype
+    if job.measure == "expectation" and not (job.by and np.can_cast(job.p.array.dtype, job.dtype)):
+        return _FLOAT64  # its terms cancel
     if job.measure == "decompose" and job.p.is_hard_labels:
         return job.dtype
-    is_divergence = job.measure in _DIVERGENCES
+    # By q, KL has the gradient of cross-entropy.
+    is_divergence = job.measure in DIVERGENCES and (job.by != "q" or job.measure == "js_divergence")
     if is_divergence and _form(job.p) != _form(job.q):
         return _FLOAT64
     for side in (job.p, job.q):
@@ -109,7 +111,7 @@ def _arithmetic_type(job: Job) -> np.dtype[Any]:
 def _form(operand: Operand | None) -> Form | None:
     if operand is None:
         return None
-    return "smoothed" if operand.smoothing else _FORMS[operand.kind]
+    return "smoothed" if operand.smoothing and operand.is_labels else _FORMS[operand.kind]
 
 
 def _layout(job: Job) -> Layout:
@@ -173,12 +175,12 @@ def _is_staged(job: Job, plan: Plan) -> bool:
 
 
 def sums_gradient(job: Job) -> bool:
-    """Whether q is shared by several rows."""
-    return job.out is not None and job.out.shape[:-1] != job.batch
+    """Whether the differentiated side is shared by several rows."""
+    return job.out is not None and job.out.shape[: len(job.batch)] != job.batch
 
 
 def _converts_rows(job: Job) -> bool:
-    if job.classes is None and job.class_weight is not None:
+    if job.upstream or (job.classes is None and job.class_weight is not None):
         return True
     weights = job.sample_weight
     if weights is not None and not (weights.dtype == np.float64 and weights.flags.c_contiguous):

@@ -62,6 +62,14 @@ def load(
     return rows
 
 
+def widened(block: Array, dtype: np.dtype[Any]) -> Array:
+    """A copy of its own, in a wider type."""
+    rows = np.empty(block.shape, dtype)
+    if block.size:
+        (_convert if has_adjacent_columns(block) else _copy)(block, rows)
+    return rows
+
+
 def store(rows: Array, block: Array) -> None:
     """Write contiguous rows to a block of any type and strides."""
     if type_name(block.dtype) and has_adjacent_columns(block):

@@ -41,25 +41,28 @@ class Coin:
 
 
 def cross_entropy(batch: Batch) -> list[Value]:
-    p, q = _p(batch), _q(batch)
-    of_one = p.one.times(q.one_surprisal)
-    if batch.variant.class_weighted:
-        weight = batch.rows.load(batch.arguments.class_weight.start)
-        of_one = where(weight == 0, 0, weight * of_one)
-    return [of_one + p.zero.times(q.zero_surprisal)]
+    p, q = coin_of_p(batch), coin_of_q(batch)
+    return [pos_weighted(batch, p.one.times(q.one_surprisal)) + p.zero.times(q.zero_surprisal)]
+
+
+def pos_weighted(batch: Batch, of_one: Value) -> Value:
+    if not batch.variant.class_weighted:
+        return of_one
+    weight = batch.rows.load(batch.arguments.class_weight.start)
+    return where(weight == 0, 0, weight * of_one)
 
 
 def entropy(batch: Batch) -> list[Value]:
-    p = _q(batch) if batch.variant.q else _p(batch)
+    p = coin_of_q(batch) if batch.variant.q else coin_of_p(batch)
     return [p.one.times(p.one_surprisal) + p.zero.times(p.zero_surprisal)]
 
 
 def surprisal(batch: Batch) -> list[Value]:
-    return [_q(batch).one_surprisal]
+    return [coin_of_q(batch).one_surprisal]
 
 
 def kl_divergence(batch: Batch) -> list[Value]:
-    p, q = _p(batch), _q(batch)
+    p, q = coin_of_p(batch), coin_of_q(batch)
     if p.probability is not None and q.probability is not None:
         one_log, zero_log = _log_ratios_of_probabilities(p.probability, q.probability)
     else:
@@ -90,13 +93,13 @@ def _majority_surprisal(logit: Value) -> Value:
     return log1p_of_fraction(exp(-abs(logit)).value)
 
 
-def _p(batch: Batch) -> Coin:
+def coin_of_p(batch: Batch) -> Coin:
     if batch.variant.p in ("labels", "smoothed"):
         return _from_label(batch)
     return _read(batch, batch.variant.p, batch.p)
 
 
-def _q(batch: Batch) -> Coin:
+def coin_of_q(batch: Batch) -> Coin:
     return _read(batch, batch.variant.q, batch.q)
 
 
@@ -105,10 +108,11 @@ def _read(batch: Batch, form: Form | None, array: Scores) -> Coin:
     batch.flag(undefined=is_nan(score))
     if form == "logits":
         return _from_logit(score)
-    batch.flag(bad=(score < 0) | (score > 1))
+    if form != "values":
+        batch.flag(bad=(score < 0) | (score > 1))
     return Coin(
-        Mass(score, None, score > 0),
-        Mass(1 - score, None, score < 1),
+        Mass(score, None, score != 0),
+        Mass(1 - score, None, score != 1),
         0 - log(score),
         where(score < 1, 0 - log1p(-score), math.inf),
         probability=score,

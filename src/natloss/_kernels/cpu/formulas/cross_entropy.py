@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
-from natloss._kernels.cpu.formulas.elementary import Mass, ldexp
+from natloss._kernels.cpu.formulas.elementary import frexp, ldexp
 from natloss._kernels.cpu.formulas.rows import (
     Average,
     Entry,
+    GivenRows,
     LogitRows,
     MassRows,
     Rows,
@@ -32,12 +33,12 @@ def cross_entropy(batch: Batch) -> list[Value]:
 
 def denominator(batch: Batch) -> list[Value]:
     """Nothing but each row's share in a mean."""
-    if batch.variant.class_weighted and batch.variant.p != "labels":
+    if _is_shared_out(batch):
         tile = batch.open_tile()
         p = rows_of_p(batch, tile)
         share = _class_share(batch, tile, p)
         sweep(batch, tile, p)
-        batch.class_share = share()
+        batch.class_share = where(batch.undefined, 0, share())
     return []
 
 
@@ -49,17 +50,22 @@ def cross_entropy_of(
     return lambda share: share * q.top_surprisal - 2 * halved.over(p.total_mass)
 
 
-def _class_weight(batch: Batch) -> Formula | None:
+def class_weight_of(batch: Batch) -> Formula | None:
     if not batch.variant.class_weighted:
         return None
     return lambda at: at.read_shared(batch.arguments.class_weight.start)
 
 
+def _is_shared_out(batch: Batch) -> bool:
+    """Whether a row's share in a mean is a sum over its classes."""
+    return batch.variant.class_weighted and batch.variant.p not in ("labels", "values")
+
+
 def _class_share(batch: Batch, tile: Tile, p: Rows) -> Callable[[], Value]:
-    weight = _class_weight(batch)
-    if weight is None:
+    weight = class_weight_of(batch)
+    if weight is None and not isinstance(p, GivenRows):
         return lambda: batch.rows.constant(1)
-    weighted = tile.sum(lambda at: p.at(at).mass.value * weight(at))
+    weighted = tile.sum(lambda at: p.at(at).mass.value * (1 if weight is None else weight(at)))
     return lambda: weighted.value / p.total_mass
 
 
@@ -68,87 +74,80 @@ def _of_labels(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     sweep(batch, tile, q)
     observed = picked()
     share = batch.rows.constant(1) if batch.class_share is None else batch.class_share
-    if batch.variant.matrix_type:
-        _write_label_gradient(batch, tile, q, observed, share)
+    if batch.variant.by:
+        scale = batch.scale()
+        z_scale = _z_loss_slope(batch, q) * scale
+        batch.write_matrix(label_gradient(batch, tile, q, observed, share * scale, z_scale))
     return where(share == 0, 0, share * (q.top_surprisal - observed.log))
 
 
 def _of_distributions(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     p = rows_of_p(batch, tile)
-    loss, share = cross_entropy_of(tile, p, q, _class_weight(batch)), _class_share(batch, tile, p)
+    loss, share = cross_entropy_of(tile, p, q, class_weight_of(batch)), _class_share(batch, tile, p)
     sweep(batch, tile, p, q)
-    if batch.variant.class_weighted:
+    if _is_shared_out(batch):
         batch.class_share = share()
-    if batch.variant.matrix_type:
-        _write_soft_gradient(batch, p, q, share())
+    if batch.variant.by:
+        push = share() + _z_loss_slope(batch, q)
+        batch.write_matrix(soft_gradient(p, q, batch.scale(), push, class_weight_of(batch)))
     return loss(share())
 
 
-def _gradient_scale(batch: Batch) -> Value:
-    return (batch.weight * batch.arguments.gradient_scale).to(batch.rows.element)
-
-
-def _z_loss_slope(batch: Batch, q: LogitRows) -> Value:
+def _z_loss_slope(batch: Batch, q: ScoredRows) -> Value:
+    if not isinstance(q, LogitRows):
+        return batch.rows.constant(0)
     return 2 * batch.option(batch.arguments.z_loss) * q.logsumexp
 
 
-def _over_score(mass: Mass, q: MassRows, entry: Entry, of_row: Callable[[Value], Value]) -> Value:
-    """mass / score, without overflow on the way."""
-    assert entry.mass.exponent is not None
-    exponent = -(entry.mass.exponent + of_row(q.scale_exponent))
-    exponent = exponent if mass.exponent is None else exponent + mass.exponent
-    return where(mass.possible, ldexp(mass.mantissa / entry.mass.mantissa, exponent), 0)
+def missed_mass(q: ScoredRows, observed: Entry) -> Value:
+    """At the top class, subtracting from the total would lose a confident row's whole gradient."""
+    return where(observed.is_top, q.rest_mass, q.total_mass - observed.mass.value)
 
 
-def _write_label_gradient(
-    batch: Batch, tile: Tile, q: ScoredRows, observed: Entry, share: Value
-) -> None:
-    scale = _gradient_scale(batch) / q.total_mass
-    # At the top class, subtracting from the total would lose a confident row's whole gradient.
-    missed = where(observed.is_top, q.rest_mass, q.total_mass - observed.mass.value)
-    pull = missed * share * scale
-    index = tile.index_of(batch.label)
+def label_gradient(
+    batch: Batch, tile: Tile, q: ScoredRows, observed: Entry, scale: Value, z_scale: Value
+) -> Formula:
+    """The gradient of z_scale · logsumexp - scale · log q[label]."""
+    scale, z_push = scale / q.total_mass, z_scale / q.total_mass
+    missed, push, index = missed_mass(q, observed), scale + z_push, tile.index_of(batch.label)
 
     if isinstance(q, LogitRows):
-        z_push = _z_loss_slope(batch, q) * scale
-        at_label, push = observed.mass.value * z_push - pull, share * scale + z_push
+        at_label = observed.mass.value * z_push - missed * scale
 
         def elsewhere(at: Cursor) -> Value:
             return q.at(at).mass.value * at.row(push)
     else:
         assert isinstance(q, MassRows)
-        pulled = _over_score(Mass(pull, None, batch.counted), q, observed, lambda value: value)
-        at_label = where(observed.mass.possible, -pulled, 0)
-        push = ldexp(share * scale, -q.scale_exponent)
+        octaves = -q.scale_exponent
+        pull = frexp(missed).over(observed.mass, scale, octaves)
+        at_label = ldexp(z_push, octaves) - where(observed.mass.possible, pull, 0)
+        push = ldexp(push, octaves)
 
         def elsewhere(at: Cursor) -> Value:
             return at.row(push)
 
-    batch.write_matrix(lambda at: where(at.index == at.row(index), at.row(at_label), elsewhere(at)))
+    return lambda at: where(at.index == at.row(index), at.row(at_label), elsewhere(at))
 
 
-def _write_soft_gradient(batch: Batch, p: Rows, q: ScoredRows, share: Value) -> None:
-    scale, weight = _gradient_scale(batch), _class_weight(batch)
-    p_scale = scale / p.total_mass
+def soft_gradient(
+    p: Rows, q: ScoredRows, scale: Value, push: Value, weight: Formula | None = None
+) -> Formula:
+    """The gradient of scale · (push · logsumexp - Σ w·p·log(q's mass)). Equal rows give exact 0."""
+    p_scale, push = scale / p.total_mass, push * scale / q.total_mass
 
     def pull(at: Cursor) -> Value:
         return at.row(p_scale) if weight is None else at.row(p_scale) * weight(at)
 
     if isinstance(q, LogitRows):
-        push = (share + _z_loss_slope(batch, q)) * scale / q.total_mass
+        return lambda at: q.at(at).mass.value * at.row(push) - p.at(at).mass.value * pull(at)
+    assert isinstance(q, MassRows)
+    octaves = -q.scale_exponent
+    lifted_push = ldexp(push, octaves)
 
-        def gradient(at: Cursor) -> Value:
-            return q.at(at).mass.value * at.row(push) - p.at(at).mass.value * pull(at)
-    else:
-        assert isinstance(q, MassRows)
-        push = ldexp(share * scale / q.total_mass, -q.scale_exponent)
+    def gradient(at: Cursor) -> Value:
+        truth, forecast = p.at(at).mass, q.at(at).mass
+        pulls = truth.possible & (pull(at) != 0)
+        pulled = where(pulls, truth.split().over(forecast, pull(at), at.row(octaves)), 0)
+        return where(pulls & ~forecast.possible, 0, at.row(lifted_push) - pulled)
 
-        def gradient(at: Cursor) -> Value:
-            truth, entry = p.at(at).mass, q.at(at)
-            pulling = Mass(
-                truth.mantissa * pull(at), truth.exponent, truth.possible & (pull(at) != 0)
-            )
-            is_infinite = pulling.possible & ~entry.mass.possible
-            return where(is_infinite, 0, at.row(push) - _over_score(pulling, q, entry, at.row))
-
-    batch.write_matrix(gradient)
+    return gradient

@@ -89,7 +89,7 @@ def _js_term(pair: Pair, p_weight: Value, q_weight: Value) -> Value:
     return where(larger > 0, larger * (of_larger + of_smaller), 0)
 
 
-def _first_centre(p: Rows, q: Rows) -> Value:
+def first_centre(p: Rows, q: Rows) -> Value:
     gap = q.rest_odds - p.rest_odds
     centre = log_ratio(1 + q.rest_odds, 1 + p.rest_odds, difference=gap)
     # A gap within rounding error is most likely none, and then equal rows give exactly 0.
@@ -105,7 +105,7 @@ def _centred_sum(
     *,
     curvature: Number,
 ) -> Value:
-    centre, result = Variable(_first_centre(p, q)), Variable(batch.rows.constant(0))
+    centre, result = Variable(first_centre(p, q)), Variable(batch.rows.constant(0))
     with leavable() as settled, each(0, _MOST_SWEEPS):
         pairing = pair_up(p, q, centre.get())
         halved = Average(tile, lambda at: half_term(at.once(pairing)))

@@ -61,9 +61,20 @@ class Mass:
         """The product, where 0 · inf is 0 and any other mass times inf is inf."""
         if self.exponent is None:
             product = self.mantissa * factor
+            factor = where(self.mantissa < 0, -factor, factor)  # a target taken as given
         else:  # halved, since a mantissa above 1 could overflow a product that is in range
             product = ldexp(self.mantissa * 0.5 * factor, self.exponent + 1)
         return where(self.possible, where(is_finite(factor), product, factor), 0)
+
+    def over(self, divisor: Mass, factor: Number = 1.0, octaves: Number = 0.0) -> Value:
+        """This / divisor · factor · 2^octaves, without overflow on the way. 0 / 0 is 0."""
+        assert self.exponent is not None and divisor.exponent is not None
+        quotient = self.mantissa / divisor.mantissa * factor
+        return where(self.possible, ldexp(quotient, self.exponent - divisor.exponent + octaves), 0)
+
+    def split(self) -> Mass:
+        """The same mass, sure to have an exponent."""
+        return frexp(self.mantissa) if self.exponent is None else self
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

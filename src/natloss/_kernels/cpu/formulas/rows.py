@@ -234,7 +234,35 @@ class LabelRows(Rows):
         """The batch has checked the labels."""
 
 
+class GivenRows(Rows):
+    """Targets that are taken as given, so their total counts as 1 whatever they sum to."""
+
+    def __init__(self, batch: Batch, tile: Tile) -> None:
+        self._source, self._one = tile.source(batch.p), batch.rows.constant(1)
+        smoothing = batch.arguments.smoothing
+        self.kept = batch.option(1 - smoothing)
+        self._added = batch.option(smoothing / batch.arguments.classes.to(F64))
+
+    def _entry_at(self, cursor: Cursor) -> Entry:
+        mass = multiply_add(cursor.read(self._source), self.kept, self._added)
+        log_mass = log(mass)
+        return Entry(mass, Mass(mass, None, mass != 0), log_mass, log_mass * 0.5, mass == 1)
+
+    @property
+    def top_mass(self) -> Value:
+        return self._one
+
+    @property
+    def rest_mass(self) -> Value:
+        return self._one.like(0)
+
+    def check(self, batch: Batch) -> None:
+        """No target is bad, and a NaN reaches every result by itself."""
+
+
 def rows_of_p(batch: Batch, tile: Tile) -> Rows:
+    if batch.variant.p == "values":
+        return GivenRows(batch, tile)
     if batch.variant.p in ("labels", "smoothed"):
         return LabelRows(batch, tile)
     if batch.variant.p == "logits":

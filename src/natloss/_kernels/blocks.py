@@ -14,6 +14,11 @@ class Block(NamedTuple):
     first_row: int
     rows: int
 
+    def selector_for(self, shape: Shape) -> tuple[Any, ...]:
+        """For an array that has size 1 on any axis which its rows share."""
+        parts = zip(self.selector, shape, strict=False)
+        return tuple(slice(None) if size == 1 else part for part, size in parts)
+
 
 class Blocks:
     """Boxes of at most `most_rows` rows: whole on the last axes, a range on one, then one each."""

@@ -1,0 +1,120 @@
+"""The little that the front end does with an array, for NumPy's and torch's alike.
+
+torch is never imported here: a tensor can only exist once someone else has.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from natloss._kernels.protocol import AnyArray, Array, Shape
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Keeps `torch.compile` out of a function, where it would swap NumPy for an imitation."""
+    shielded: list[Any] = []
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        chosen = function
+        if is_compiling():
+            chosen = sys.modules["torch"].compiler.disable(function)
+        elif (
+            "torch._dynamo" in sys.modules
+        ):  # it also waits in the callees of a frame that it skips
+            if not shielded:
+                shielded.append(sys.modules["torch"].compiler.disable(function))
+            chosen = shielded[0]
+        return chosen(*arguments, **options)
+
+    return call
+
+
+def float_type(array: AnyArray) -> Any:
+    """Its type, or None if it holds integers or booleans."""
+    if not is_tensor(array):
+        if not is_compiling():
+            dtype = array.dtype
+            return dtype if dtype.kind == "f" or dtype.name == "bfloat16" else None
+        array = sys.modules["torch"].as_tensor(array)  # a traced NumPy array hides its type
+    return array.dtype if array.is_floating_point() else None
+
+
+def is_float(array: AnyArray) -> bool:
+    return float_type(array) is not None
+
+
+def shape_of(array: AnyArray) -> Shape:
+    return tuple(array.shape)
+
+
+def type_of(array: AnyArray) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def move_axis(array: AnyArray, source: int, destination: int) -> AnyArray:
+    if source == destination:
+        return array
+    if is_tensor(array):
+        return array.movedim(source, destination)
+    return np.moveaxis(array, source, destination)
+
+
+def broadcast_to(array: AnyArray, shape: Shape) -> AnyArray:
+    if array.shape == shape:
+        return array
+    return array.expand(shape) if is_tensor(array) else np.broadcast_to(array, shape)
+
+
+def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
+    """None if they do not broadcast. Sizes may be symbolic, under `torch.compile`."""
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    if any(x != y and x != 1 and y != 1 for x, y in zip(a, b, strict=True)):
+        return None
+    return tuple(y if x == 1 else x for x, y in zip(a, b, strict=True))
+
+
+def is_readable(array: AnyArray) -> bool:
+    """Whether its values can be looked at now, without waiting on a device or breaking a trace."""
+    return not is_compiling() and (not is_tensor(array) or (array.is_cpu and is_plain_eager(array)))
+
+
+def is_plain_eager(*tensors: AnyArray | None) -> bool:
+    """Whether no transform, tracer or subclass of torch's is waiting to see their operators."""
+    torch = sys.modules["torch"]
+    # torch has no public way to ask either question.
+    if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
+        return False
+    plain = (torch.Tensor, torch.nn.Parameter, type(None))
+    return all(type(tensor) in plain for tensor in tensors) and not torch.jit.is_tracing()
+
+
+def as_numpy(array: AnyArray) -> Array:
+    """A view, if the array is on the CPU."""
+    if not is_tensor(array):
+        return np.asarray(array)
+    torch = sys.modules["torch"]
+    if array.dtype is not torch.bfloat16:
+        return np.asarray(array.numpy(force=True))
+    import ml_dtypes  # noqa: PLC0415 - only this type needs it
+
+    bits = array.detach().resolve_neg().view(torch.int16).numpy(force=True)
+    return np.asarray(bits.view(ml_dtypes.bfloat16))

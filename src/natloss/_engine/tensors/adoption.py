@@ -1,0 +1,88 @@
+"""Brings every array of a job to the device of its tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from natloss import _arrays
+from natloss._engine import faults, jobs
+from natloss._engine.tensors.call import Call, Tensors, call_of
+from natloss._kernels import labels
+from natloss._kernels.portable import devices
+from natloss._kernels.protocol import AnyArray, Job, Operand
+
+_INT64_LIMIT = 2**63
+
+
+def adopt(job: Job) -> tuple[Call, Tensors]:
+    arrays, p = jobs.arrays_of(job), job.p
+    device = _common_device(job, arrays)
+    if p is not None and p.kind == "labels":
+        if p.columns is not None:
+            p = _numbered(job, p)
+            arrays[0] = p.array
+        elif isinstance(p.ignore, int) and not -_INT64_LIMIT <= p.ignore < _INT64_LIMIT:
+            p = replace(p, ignore=float(p.ignore))
+    tensors = [
+        array if array is None or isinstance(array, Tensor) else _moved(array, device)
+        for array in arrays
+    ]
+    return call_of(job, p, job.q), tensors
+
+
+def _common_device(job: Job, arrays: list[AnyArray | None]) -> torch.device:
+    found = [(k, array.device) for k, array in enumerate(arrays) if isinstance(array, Tensor)]
+    first, device = found[0]
+    for position, other in found[1:]:
+        if other != device:
+            raise ValueError(
+                f"{_name(job, first)} is on {device}, but {_name(job, position)} is on {other}. "
+                "Move one of them with .to(device)."
+            )
+    return device
+
+
+def _name(job: Job, position: int) -> str:
+    if position >= jobs.DIFFERENTIABLE:
+        by_class = "pos_weight" if job.classes is None else "class_weight"
+        return ("sample_weight", by_class)[position - jobs.DIFFERENTIABLE]
+    return ("", "the weight of ", "the bias of ")[position % 3] + job.side(
+        "p" if position < 3 else "q"
+    ).name
+
+
+@_arrays.untraced
+def _numbered(job: Job, named: Operand) -> Operand:
+    """Names are matched on the host. An unknown one is refused there, if its row is counted."""
+    given = _arrays.as_numpy(named.array)
+    columns = labels.encode(named, given.reshape(-1), job.classes or 2).reshape(given.shape)
+    unknown = columns == labels.UNKNOWN
+    if unknown.any() and job.sample_weight is not None:
+        unknown = unknown & (_arrays.as_numpy(job.sample_weight) != 0)
+    if unknown.any():
+        jobs.broadcast(job)
+        raise ValueError(faults.explain(job, int(unknown.argmax())))
+    return replace(named, array=columns, columns=None, ignore=labels.IGNORED)
+
+
+def _moved(array: AnyArray, device: torch.device) -> Tensor:
+    tensor = torch.as_tensor(array) if torch.compiler.is_compiling() else from_numpy(array)
+    if tensor.dtype == torch.float64 and not devices.has_float64(device):
+        tensor = tensor.float()
+    return tensor.to(device)
+
+
+def from_numpy(array: AnyArray) -> Tensor:
+    """A view, unless torch has no such strides or byte order."""
+    array = np.asarray(array)
+    if not (array.dtype.isnative and array.flags.aligned) or min(array.strides, default=0) < 0:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.itemsize == 2 and array.dtype.name == "bfloat16":
+        return from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    # Only DLPack takes a read-only array without a warning. natloss never writes to an input.
+    return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)

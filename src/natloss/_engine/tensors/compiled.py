@@ -1,0 +1,8 @@
+"""For `torch.func` inside `torch.compile`. It is apart because importing the compiler is slow."""
+
+import torch
+
+from natloss._engine.tensors import operators
+
+# Dynamo would turn the autograd function into a form that `vmap` cannot take.
+through_function = torch.compiler.allow_in_graph(operators.through_function)

@@ -1,0 +1,107 @@
+"""Runs a call on plain tensors. Those on the CPU reach the Numba kernels as NumPy views."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natloss import _arrays
+from natloss._engine import evaluation
+from natloss._engine.tensors.adoption import from_numpy
+from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
+from natloss._kernels import threads
+from natloss._kernels.protocol import OUTPUTS, Job
+
+Gradients = list[Tensor | None]
+
+#: The most results that a measure has, and of those, the most that are differentiable.
+MOST_RESULTS, MOST_UPSTREAM = 4, 3
+
+FORWARD_MODE = "natloss has no forward-mode derivatives. Use backward, grad, vjp or jacrev."
+SECOND_DERIVATIVE = (
+    "natloss has no second derivatives. For a gradient penalty or a Hessian, write that term "
+    "with torch's own operators."
+)
+
+
+def working_type(call: Call) -> torch.dtype:
+    return torch.float64 if call.in_float64 else torch.float32
+
+
+def uses_numba(tensors: Tensors) -> bool:
+    chosen = os.environ.get("NATLOSS_BACKEND", "")
+    if chosen not in ("", "portable"):
+        raise ValueError(f'NATLOSS_BACKEND is {chosen!r}: set it to "portable", or unset it.')
+    return not chosen and first_of(tensors).is_cpu
+
+
+def can_start_early(call: Call) -> bool:
+    """Whether the upstream gradient will be one number, which can be applied afterwards."""
+    return call.reduction != "none" and OUTPUTS.get(call.measure, 1) == 1
+
+
+def forward(
+    call: Call, tensors: Tensors, early: Sequence[bool] = ()
+) -> tuple[list[Tensor], Gradients]:
+    """The results, and the gradients that `early` asks for, for an upstream gradient of 1."""
+    job = _job(call, tensors, uses_numba(tensors))
+    gradients: list[Any] = []
+    if any(early):
+        values, gradients = evaluation.gradients(job, early, with_values=True)
+    else:
+        values = evaluation.values(job)
+    if call.reduction == "none":
+        return list(map(_as_tensor, values)), _as_tensors(gradients)
+    dtype, device = working_type(call), first_of(tensors).device
+    return [_rounded(value, dtype, device) for value in values], _as_tensors(gradients)
+
+
+def backward(
+    call: Call, tensors: Tensors, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> Gradients:
+    """`upstream` has an entry for each differentiable result, None if that was not used."""
+    used = next(part for part in upstream if part is not None)
+    filled: list[Any] = [used.new_zeros(()) if part is None else part for part in upstream]
+    in_numba = uses_numba(tensors)
+    if in_numba:
+        filled = [
+            part.item() if can_start_early(call) else _arrays.as_numpy(part) for part in filled
+        ]
+    _, gradients = evaluation.gradients(_job(call, tensors, in_numba), wanted, filled)
+    found = _as_tensors(gradients)
+    return in_own_types(found, tensors) if has_head(tensors) else found
+
+
+def in_own_types(gradients: Gradients, tensors: Tensors) -> Gradients:
+    return [
+        None if gradient is None or tensor is None else gradient.to(tensor.dtype)
+        for gradient, tensor in zip(gradients, tensors, strict=False)
+    ]
+
+
+def _job(call: Call, tensors: Tensors, in_numba: bool) -> Job:
+    if not in_numba:
+        return job_of(call, [None if tensor is None else tensor.detach() for tensor in tensors])
+    job = job_of(call, [None if tensor is None else _arrays.as_numpy(tensor) for tensor in tensors])
+    job.threads = threads.chosen_count() or torch.get_num_threads()
+    return job
+
+
+def _as_tensor(array: Any) -> Tensor:
+    return array if isinstance(array, Tensor) else from_numpy(array)
+
+
+def _as_tensors(arrays: Sequence[Any]) -> Gradients:
+    return [None if array is None else _as_tensor(array) for array in arrays]
+
+
+def _rounded(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(dtype, copy=True)
+    if device.type == "cpu":
+        return torch.scalar_tensor(value, dtype=torch.float64, device=device).to(dtype)
+    return torch.full((), value, dtype=dtype, device=device)

@@ -1,0 +1,213 @@
+"""The operators `natloss::measure` and `natloss::gradients`, for compilers, tracers and transforms.
+
+Each takes a call's tensors first and its options last. A result that does not apply is empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from natloss._engine.jobs import ARRAYS, DIFFERENTIABLE
+from natloss._engine.tensors import batching, execution
+from natloss._engine.tensors.call import (
+    CALL_TYPES,
+    TENSOR_NAMES,
+    Call,
+    Tensors,
+    first_of,
+    has_head,
+)
+from natloss._engine.tensors.execution import MOST_RESULTS, MOST_UPSTREAM, Gradients
+from natloss._kernels.protocol import NORMALISERS
+
+_ALIGNMENT = 16  # in bytes, which Inductor expects of every result
+
+
+def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
+    is_transformed = torch._C._are_functorch_transforms_active()
+    is_early = torch.is_grad_enabled() and has_head(tensors) and execution.can_start_early(call)
+    early = [
+        is_early and not is_transformed and tensor is not None and tensor.requires_grad
+        for tensor in tensors[:DIFFERENTIABLE]
+    ]
+    if not torch.compiler.is_compiling():
+        run = through_function
+    elif is_transformed:
+        from natloss._engine.tensors.compiled import through_function as run  # noqa: PLC0415
+    else:
+        run = torch.ops.natloss.measure.default
+    return tuple(run(*tensors, early, *call)[: call.results])
+
+
+def through_function(*arguments: Any) -> Any:
+    """`torch.func` does not see an operator's own autograd rule."""
+    tensors, (early, *options) = arguments[:ARRAYS], arguments[ARRAYS:]
+    return _Measure.apply(*tensors, _Sealed((early, *options)))
+
+
+def differentiate(
+    call: Call, tensors: Tensors, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+) -> Gradients:
+    """Gradients that raise if they are differentiated in turn."""
+    padded = [*upstream, *[None] * (MOST_UPSTREAM - len(upstream))]
+    found = _Gradients.apply(*tensors, *padded, _Sealed((list(wanted), *call)))
+    return [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
+
+
+class _Sealed:
+    """Options that `torch.func` is not to look into."""
+
+    def __init__(self, options: tuple[Any, ...]) -> None:
+        self.options = options
+
+
+def _measure(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, early, call = arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
+    results, gradients = execution.forward(call, tensors, early)
+    found = [*results, *[None] * (MOST_RESULTS - len(results)), *gradients]
+    return _as_promised(found, _measure_shapes(*_on_meta(tensors), early, *call), tensors)
+
+
+def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, early, call = arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
+    like, dtype = first_of(tensors), execution.working_type(call)
+    if call.measure in NORMALISERS:
+        results = [torch.empty_like(like, dtype=dtype)]
+    else:
+        shape = call.batch if call.reduction == "none" else ()
+        types = [dtype] * MOST_UPSTREAM + [torch.int64]
+        results = [like.new_empty(shape, dtype=dtype) for dtype in types[: call.results]]
+    results += [like.new_empty(0, dtype=dtype) for _ in range(MOST_RESULTS - len(results))]
+    shapes = (tensor.shape if wants else 0 for tensor, wants in zip(tensors, early, strict=False))
+    return *results, *(like.new_empty(shape, dtype=dtype) for shape in shapes)
+
+
+def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, upstream, wanted, call = batching.gradient_arguments(arguments)
+    found = execution.backward(call, tensors, upstream[: call.results], wanted)
+    promised = _gradient_shapes(*_on_meta(tensors), *upstream, wanted, *call)
+    return _as_promised(found, promised, tensors)
+
+
+def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, _, wanted, _ = batching.gradient_arguments(arguments)
+    order = torch.contiguous_format if has_head(tensors) else torch.preserve_format
+    return tuple(
+        torch.empty_like(tensor, memory_format=order)
+        if wants and tensor is not None
+        else first_of(tensors).new_empty(0)
+        for tensor, wants in zip(tensors, wanted, strict=False)
+    )
+
+
+def _on_meta(tensors: Tensors) -> list[Tensor | None]:
+    return [
+        None
+        if t is None
+        else torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+        for t in tensors
+    ]
+
+
+def _as_promised(found: Tensors, promised: Sequence[Tensor], inputs: Tensors) -> tuple[Tensor, ...]:
+    """Compiled code relies on the strides that the shape functions give."""
+
+    def conformed(tensor: Tensor | None, promise: Tensor) -> Tensor:
+        if tensor is not None and tensor.data_ptr() % _ALIGNMENT == 0:
+            steps = zip(promise.shape, tensor.stride(), promise.stride(), strict=True)
+            if all(size < 2 or own == wanted for size, own, wanted in steps):
+                return tensor.as_strided(promise.shape, promise.stride()).detach()
+        fresh = torch.empty_like(promise, device=first_of(inputs).device)
+        return fresh if tensor is None else fresh.copy_(tensor)
+
+    padded = [*found, *[None] * (len(promised) - len(found))]
+    return tuple(map(conformed, padded, promised))
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.early, ctx.call = inputs[ARRAYS], Call(*inputs[ARRAYS + 1 :])
+    ctx.save_for_backward(*inputs[:ARRAYS], *output[MOST_RESULTS:])
+    ctx.mark_non_differentiable(*output[min(ctx.call.results, MOST_UPSTREAM) :])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:DIFFERENTIABLE]
+    tensors, early = saved[:ARRAYS], saved[ARRAYS:]
+    upstream = upstream[: min(ctx.call.results, MOST_UPSTREAM)]
+    gradients: Gradients = []
+    if any(ctx.early) and upstream[0] is not None and not torch.is_grad_enabled():
+        gradients = [
+            torch.where(gradient == 0, 0, gradient * upstream[0]) if made else None
+            for gradient, made in zip(early, ctx.early, strict=True)
+        ]
+        gradients = execution.in_own_types(gradients, tensors)
+    elif any(part is not None for part in upstream):
+        gradients = differentiate(ctx.call, tensors, upstream, wanted)
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _refuse(ctx: Any, *upstream: Any) -> NoReturn:
+    raise NotImplementedError(execution.SECOND_DERIVATIVE)
+
+
+class _Measure(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.natloss.measure.default(*arguments[:-1], *arguments[-1].options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        _remember(ctx, (*inputs[:-1], *inputs[-1].options), output)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(execution.FORWARD_MODE)
+
+
+class _Gradients(torch.autograd.Function):
+    generate_vmap_rule = True
+    backward = jvp = staticmethod(_refuse)
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.natloss.gradients.default(*arguments[:-1], *arguments[-1].options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is needed to refuse."""
+
+
+_library = torch.library.Library("natloss", "DEF")
+
+
+def _define(name: str, tensors: Sequence[str], results: int, real: Any, fake: Any) -> None:
+    arguments = [
+        *(f"Tensor? {tensor}" for tensor in tensors),
+        "bool[] wanted",
+        *(f"{kind} {field}" for kind, field in zip(CALL_TYPES, Call._fields, strict=True)),
+    ]
+    schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"natloss::{name}", fake, lib=_library)
+
+
+_UPSTREAM_NAMES = [f"upstream_{k}" for k in range(MOST_UPSTREAM)]
+_define("measure", TENSOR_NAMES, MOST_RESULTS + DIFFERENTIABLE, _measure, _measure_shapes)
+_define(
+    "gradients", [*TENSOR_NAMES, *_UPSTREAM_NAMES], DIFFERENTIABLE, _gradients, _gradient_shapes
+)
+torch.library.register_autograd(
+    "natloss::measure", _backward, setup_context=_remember, lib=_library
+)
+torch.library.register_autograd("natloss::gradients", _refuse, lib=_library)
+torch.library.register_vmap("natloss::measure", batching.measure, lib=_library)
+torch.library.register_vmap("natloss::gradients", batching.gradients, lib=_library)

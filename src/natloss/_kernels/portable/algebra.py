@@ -1,0 +1,70 @@
+"""Matrix products and their company, for tensors. Products are made in the working type."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from natloss._kernels.portable import devices
+from natloss._kernels.protocol import Job, Shape
+
+# An accelerator's product runs at full speed only on blocks of a thousand rows or so.
+_HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**29, 128
+
+
+def block_rows(row_bytes: int, like: Tensor) -> int:
+    size = _HOST_BLOCK_BYTES if devices.is_host(like.device) else _DEVICE_BLOCK_BYTES
+    return max(size // row_bytes, _FEWEST_ROWS)
+
+
+def working(job: Job) -> AbstractContextManager[Any]:
+    """Autocast would round the logits."""
+    device_type = job.side("q").array.device.type
+    if torch.amp.autocast_mode.is_autocast_available(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
+
+
+def zeros(shape: Shape, dtype: np.dtype[Any], like: Tensor) -> Tensor:
+    return like.new_zeros(shape, dtype=getattr(torch, dtype.name))
+
+
+def can_multiply(matrix: Tensor, dtype: np.dtype[Any]) -> bool:
+    return matrix.dtype == devices.as_torch_type(dtype) and 1 in matrix.stride()
+
+
+def converted(array: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    return array.to(devices.as_torch_type(dtype)).contiguous()
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+    out.addmm_(a, b, beta=int(add))
+
+
+def round_as_product(logits: Tensor, features: Tensor, weight: Tensor) -> None:
+    if features.dtype == weight.dtype and weight.dtype in (torch.float16, torch.bfloat16):
+        logits.copy_(logits.to(weight.dtype))
+
+
+def positions(count: int, like: Tensor) -> Tensor:
+    return torch.arange(count, device=like.device)
+
+
+def true_positions(mask: Tensor) -> Tensor | None:
+    return mask.nonzero()[:, 0] if devices.can_wait(mask.device) else None
+
+
+def zero_rows(block: Tensor, keep: Tensor) -> Tensor:
+    return torch.where(keep[:, None], block, 0)
+
+
+def add_rows(out: Tensor, index: tuple[Tensor, ...], rows: Tensor) -> None:
+    out.index_put_(index, rows, accumulate=True)
+
+
+def column_sums(block: Tensor) -> Tensor:
+    return block.sum(0)

@@ -1,0 +1,33 @@
+"""What a device can do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def has_float64(device: torch.device) -> bool:
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
+
+
+def is_host(device: torch.device) -> bool:
+    """Whether a value can be read without waiting."""
+    return device.type == "cpu"
+
+
+def can_wait(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return not torch.cuda.is_current_stream_capturing()
+    return device.type not in ("meta", "xla", "lazy")
+
+
+def as_torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    return torch.float64 if dtype.itemsize == 8 else torch.float32

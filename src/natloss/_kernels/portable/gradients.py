@@ -1,0 +1,171 @@
+"""Gradients of the measures of rows.
+
+With u a measure's derivative by each probability, and its mean taken under those probabilities,
+the gradient is probability · (u - mean) by logits, and (u - mean) / sum by masses.
+"""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor, where
+
+from natloss._kernels.portable.batch import Batch
+from natloss._kernels.portable.elementary import log_ratio, row_sum, weighted
+from natloss._kernels.portable.ratios import pair_up
+from natloss._kernels.portable.rows import LogitRows, Rows, given_targets, rows_of
+
+
+def entropy(batch: Batch) -> Tensor:
+    return _of_entropy(rows_of(batch, "q"), batch.scale())
+
+
+def log_likelihood(batch: Batch) -> Tensor:
+    return _of_label(rows_of(batch, "q"), batch.label, -batch.scale(), batch.constant(0))
+
+
+def summarize(batch: Batch) -> Tensor:
+    q = rows_of(batch, "q")
+    of_label = _of_label(q, batch.label, -batch.scale(0), batch.scale(2))
+    return of_label + _of_entropy(q, batch.scale(1))
+
+
+def pmf(batch: Batch) -> Tensor:
+    q, label = rows_of(batch, "q"), batch.label
+    elsewhere = -q.masses.gather(1, label).expand_as(q.masses)
+    slopes = elsewhere.scatter(1, label, q.missed(label)) / q.total
+    return _by_scores(q, slopes, batch.scale())
+
+
+def expectation(batch: Batch) -> Tensor:
+    return _centred(rows_of(batch, "q"), batch.scores("p") * 0.5, batch.scale())
+
+
+def expectation_by_values(batch: Batch) -> Tensor:
+    q = rows_of(batch, "q")
+    return q.masses * (batch.scale() / q.total)
+
+
+def logsumexp(batch: Batch) -> Tensor:
+    """Logits of +inf share the gradient equally, and a wholly masked row has none."""
+    q = LogitRows(batch.scores("q"))
+    batch.flag(undefined=q.top.isnan())
+    infinite = (q.scores == math.inf).to(batch.dtype)
+    shares = where(q.top.isfinite(), q.masses / q.total, infinite / row_sum(infinite).clamp(min=1))
+    return shares * batch.scale()
+
+
+def cross_entropy_by_q(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
+    scale, weight, z_loss = batch.scale(), batch.class_weight, batch.job.z_loss
+    share = batch.constant(1) if batch.class_share is None else batch.class_share
+    z_slope = 2 * z_loss * q.logsumexp if z_loss else batch.constant(0)
+    if p is not None:
+        return _of_soft_target(p, q, scale, share + z_slope, weight)
+    if batch.job.side("p").is_labels:
+        return _of_label(q, batch.label, share * scale, z_slope * scale)
+    pulls = weighted(given_targets(batch).value, weight)
+    return (q.masses * (row_sum(pulls) / q.total) - pulls) * scale
+
+
+def cross_entropy_by_p(batch: Batch) -> Tensor:
+    q, operand = rows_of(batch, "q"), batch.job.side("p")
+    half_surprisals = ((q.top_surprisal - batch.job.baseline) * 0.5).to(batch.dtype) - q.half_log
+    if operand.kind != "values":
+        return _centred(rows_of(batch, "p"), half_surprisals, batch.scale(), batch.class_weight)
+    slopes = weighted(half_surprisals, batch.class_weight)
+    slopes = where(given_targets(batch).possible | slopes.isfinite(), slopes, 0)
+    return slopes * (batch.scale() * 2 * (1 - operand.smoothing))
+
+
+def kl_by_p(batch: Batch) -> Tensor:
+    return _of_kl(rows_of(batch, "p"), rows_of(batch, "q"), batch.scale())
+
+
+def kl_by_q(batch: Batch) -> Tensor:
+    return _of_truth(batch, batch.scale())
+
+
+def decompose_by_p(batch: Batch) -> Tensor:
+    p, q = rows_of(batch, "p"), rows_of(batch, "q")
+    cross, own, kl = (batch.scale(output) for output in range(3))
+    # An output that was not used must not bring its infinities.
+    gradient = _of_entropy(p, own) + where(cross == 0, 0, _centred(p, -q.half_log, cross))
+    return gradient + where(kl == 0, 0, _of_kl(p, q, kl))
+
+
+def decompose_by_q(batch: Batch) -> Tensor:
+    return _of_truth(batch, batch.scale(0) + batch.scale(2))
+
+
+def js_divergence(batch: Batch) -> Tensor:
+    """u is the side's weight times log(side / mixture)."""
+    own, other = rows_of(batch, "p"), rows_of(batch, "q")
+    own_weight, other_weight = batch.constant(batch.job.beta), batch.constant(1 - batch.job.beta)
+    if batch.job.by == "q":
+        own, other, own_weight, other_weight = other, own, other_weight, own_weight
+    half_log = pair_up(own, other).half_log
+    is_other_larger, gap = half_log > 0, -2 * half_log.abs()
+    larger = where(is_other_larger, other_weight, own_weight)
+    smaller = where(is_other_larger, own_weight, other_weight)
+    log_mixture = log_ratio(larger + smaller * gap.exp(), 1.0, smaller * gap.expm1())
+    return _centred(own, -0.5 * log_mixture - half_log.clamp(min=0), batch.scale() * own_weight)
+
+
+def _of_truth(batch: Batch, scale: Tensor) -> Tensor:
+    """Plain cross-entropy's gradient by q."""
+    q = rows_of(batch, "q")
+    if batch.job.side("p").is_hard_labels:
+        return _of_label(q, batch.label, scale, batch.constant(0))
+    return _of_soft_target(rows_of(batch, "p"), q, scale, batch.constant(1))
+
+
+def _of_label(q: Rows, label: Tensor, scale: Tensor, z_scale: Tensor) -> Tensor:
+    """The gradient of z_scale · logsumexp - scale · log q[label]."""
+    scale, z_push = scale / q.total, z_scale / q.total
+    pull = q.missed(label) * scale
+    if isinstance(q, LogitRows):
+        at_label = q.masses.gather(1, label) * z_push - pull
+        return (q.masses * (scale + z_push)).scatter_(1, label, at_label)
+    score = q.scores.gather(1, label)
+    at_label = z_push / q.top - where(score > 0, pull / score, 0)
+    return ((scale + z_push) / q.top).expand_as(q.scores).scatter(1, label, at_label)
+
+
+def _of_soft_target(
+    p: Rows, q: Rows, scale: Tensor, push: Tensor, weight: Tensor | None = None
+) -> Tensor:
+    """The gradient of scale · (push · logsumexp - Σ w·p·log(q's mass)). Equal rows give exact 0."""
+    push, pull = push * scale / q.total, scale / p.total
+    pull = pull if weight is None else pull * weight
+    if isinstance(q, LogitRows):
+        return q.masses * push - p.masses * pull
+    assert p.mass.root is not None
+    pulls, root = p.mass.possible & (pull != 0), p.mass.root / q.scores.sqrt()
+    gradient = push / q.top - where(pulls, root * pull * root, 0)
+    is_balanced = (p.mass.root == q.mass.root) & (push == pull)
+    return where(pulls & (is_balanced | ~q.mass.possible), 0, gradient)
+
+
+def _of_entropy(rows: Rows, scale: Tensor) -> Tensor:
+    return _centred(rows, -rows.half_log, scale)
+
+
+def _of_kl(p: Rows, q: Rows, scale: Tensor) -> Tensor:
+    return _centred(p, -pair_up(p, q).half_log, scale)
+
+
+def _centred(rows: Rows, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+    """For u = 2 · weight · half_slope."""
+    mean = rows.mean(half_slope, weight)
+    if not isinstance(rows, LogitRows):
+        return _by_scores(rows, weighted(half_slope, weight) - mean, 2 * scale)
+    # The mass comes first, as a weight could take the logarithm of a finite mask out of range.
+    terms = weighted(rows.mass.times(half_slope), weight) - rows.mass.times(mean)
+    return terms * (2 * scale / rows.total)
+
+
+def _by_scores(rows: Rows, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+    if isinstance(rows, LogitRows):
+        return rows.mass.times(centred_slopes) * (scale / rows.total)
+    slopes = where(rows.mass.possible | centred_slopes.isfinite(), centred_slopes, 0)
+    return slopes * (scale / rows.total) / rows.top

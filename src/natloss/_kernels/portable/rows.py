@@ -1,0 +1,118 @@
+"""Every way to write a distribution, brought to one form: masses measured against the largest.
+
+With s the mass of the other classes, log q = log(mass) - log1p(s). Both parts are at most 0, so
+nothing cancels, and leaving the top class out of s keeps a tiny loss from rounding to 0.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor, where
+
+from natloss._kernels.portable.batch import Batch
+from natloss._kernels.portable.elementary import Mass, row_sum, weighted
+from natloss._kernels.protocol import SUM_TOLERANCE, Side
+
+
+class Rows(ABC):
+    def __init__(self, scores: Tensor) -> None:
+        self.scores = scores
+        self.top, self.top_class = scores.max(1, keepdim=True)
+        self.masses = self._masses()
+        self.rest = row_sum(self.masses.scatter(1, self.top_class, 0))
+        self.total = 1 + self.rest
+        self.top_surprisal = self.rest.log1p()
+
+    @abstractmethod
+    def _masses(self) -> Tensor: ...
+
+    @abstractmethod
+    def half_log_of(self, scores: Tensor) -> Tensor:
+        """Half of log(mass), which stays finite for any two finite logits."""
+
+    @property
+    @abstractmethod
+    def mass(self) -> Mass: ...
+
+    @property
+    @abstractmethod
+    def logsumexp(self) -> Tensor: ...
+
+    @cached_property
+    def half_log(self) -> Tensor:
+        return self.half_log_of(self.scores)
+
+    def log_prob(self, label: Tensor) -> Tensor:
+        return 2 * self.half_log_of(self.scores.gather(1, label)) - self.top_surprisal
+
+    def missed(self, label: Tensor) -> Tensor:
+        """The mass of every other class, which at the top class no subtraction could give."""
+        return where(label == self.top_class, self.rest, self.total - self.masses.gather(1, label))
+
+    def mean(self, values: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Dividing each term first keeps the sum in range."""
+        return row_sum(weighted(self.mass.times(values) / self.total, weight))
+
+
+class LogitRows(Rows):
+    def _masses(self) -> Tensor:
+        return (self.scores - self.top).exp_()
+
+    def half_log_of(self, scores: Tensor) -> Tensor:
+        return scores * 0.5 - self.top * 0.5
+
+    @cached_property
+    def mass(self) -> Mass:
+        return Mass(self.masses, self.scores > -math.inf, self.half_log.exp())
+
+    @property
+    def logsumexp(self) -> Tensor:
+        return self.top + self.top_surprisal
+
+
+class MassRows(Rows):
+    """Probabilities or counts."""
+
+    def _masses(self) -> Tensor:
+        return self.scores / self.top
+
+    def half_log_of(self, scores: Tensor) -> Tensor:
+        mass = scores / self.top
+        is_normal = mass >= torch.finfo(mass.dtype).smallest_normal
+        return where(is_normal, mass.log(), scores.log() - self.top.log()) * 0.5
+
+    @cached_property
+    def mass(self) -> Mass:
+        return Mass(self.masses, self.scores > 0, self.scores.sqrt() / self.top.sqrt())
+
+    @property
+    def logsumexp(self) -> Tensor:
+        return self.top.log() + self.top_surprisal
+
+
+def rows_of(batch: Batch, side: Side) -> Rows:
+    """It flags the rows that are undefined or bad."""
+    operand = batch.job.side(side)
+    if operand.is_labels:
+        classes = batch.job.classes or 2
+        other = operand.smoothing / (classes * (1 - operand.smoothing) + operand.smoothing)
+        return MassRows(batch.constant(other).expand(-1, classes).scatter(1, batch.label, 1))
+    scores = batch.scores(side)
+    rows = LogitRows(scores) if operand.kind == "logits" else MassRows(scores)
+    batch.flag(undefined=~rows.top.isfinite())  # the maximum passes NaN on
+    if operand.kind != "logits":
+        batch.flag(undefined=rows.top <= 0, bad=(scores < 0).any(1, keepdim=True))
+    if operand.kind == "probs":
+        batch.flag(bad=(row_sum(scores) - 1).abs() > SUM_TOLERANCE)
+    return rows
+
+
+def given_targets(batch: Batch) -> Mass:
+    """A p that is neither checked nor normalised."""
+    smoothing = batch.job.side("p").smoothing
+    targets = batch.scores("p") * (1 - smoothing) + smoothing / (batch.job.classes or 2)
+    return Mass(targets, targets != 0)

@@ -1,0 +1,11 @@
+"""What the measures accept, for their annotations. A tensor is array-like too."""
+
+from numpy.typing import ArrayLike
+
+from natloss._distributions import Counts, Labels, Logits, Probs
+from natloss._linear import Linear
+
+Distribution = Probs | Counts | Logits | Linear | ArrayLike
+Truth = Labels | Distribution
+Observed = Labels | Probs | ArrayLike
+Forecast = Probs | Logits | Linear | ArrayLike
