@@ -1,15 +1,21 @@
+"""With "arrays" or "tensors" as an argument, it runs that half alone."""
+
 import os
+import sys
 from collections.abc import Iterable
 
 # JAX has no setting for its thread count, so on a larger machine every library is held to two
 # processors. This has to come before any of them starts its threads.
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+# These would hold BLAS to a kernel that may be slower than the one it would choose.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import torch
 
 import natloss as nl
-from benchmarks import accuracy, contests, overheads, report, timing
+from benchmarks import accuracy, contests, head_memory, overheads, report, timing, training
 
 
 def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
@@ -20,9 +26,7 @@ def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
     return outcomes
 
 
-def main() -> None:
-    nl.set_num_threads(contests.THREADS)
-    torch.set_num_threads(contests.THREADS)
+def arrays() -> None:
     targeted, others = measure(contests.with_targets()), measure(contests.without_targets())
     report.write("performance.md", "machine", report.machine())
     report.write("performance.md", "targets", report.timings(targeted))
@@ -33,4 +37,14 @@ def main() -> None:
     report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
 
 
-main()
+def tensors() -> None:
+    outcomes = measure(training.from_logits()) + measure(training.from_heads())
+    report.write("pytorch.md", "machine", f"{report.machine()}\n{report.blas()}")
+    report.write("pytorch.md", "times", report.training_timings(outcomes))
+    report.write("pytorch.md", "memory", report.markdown(head_memory.table()))
+
+
+nl.set_num_threads(contests.THREADS)
+torch.set_num_threads(contests.THREADS)
+for half in sys.argv[1:] or ["arrays", "tensors"]:
+    {"arrays": arrays, "tensors": tensors}[half]()

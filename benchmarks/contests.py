@@ -1,4 +1,4 @@
-"""The work that is timed."""
+"""The work on NumPy arrays that is timed."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,8 +25,8 @@ def _normal(*shape: int) -> np.ndarray:
     return _rng.standard_normal(shape, np.float32)
 
 
-def _name(array: np.ndarray) -> str:
-    return " × ".join(f"{size:,}" if size > 99_999 else str(size) for size in array.shape)
+def name_of(shape: tuple[int, ...]) -> str:
+    return " × ".join(f"{size:,}" if size > 99_999 else str(size) for size in shape)
 
 
 def _reads(*arrays: np.ndarray) -> list[Call]:
@@ -51,7 +51,7 @@ def _against_peers(
 ) -> Contest:
     scores = [prediction, truth] if truth.shape == prediction.shape else [prediction]
     rivals = peers.contenders(measure, prediction, truth, result=result)
-    return Contest(work, _name(prediction), natloss, rivals, _reads(*scores), target)
+    return Contest(work, name_of(prediction.shape), natloss, rivals, _reads(*scores), target)
 
 
 def _cross_entropy(work: str, z: np.ndarray, target: float | None, result: str = "mean") -> Contest:
@@ -79,7 +79,7 @@ def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
 def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1) -> Contest:
     return Contest(
         work,
-        _name(arrays[0]),
+        name_of(arrays[0].shape),
         partial(nl.entropy if len(arrays) == 1 else nl.kl_divergence, *arrays),
         {"SciPy": partial(scipy.stats.entropy, *arrays, axis=-1)},
         _reads(*arrays) if calls == 1 else [],
@@ -120,7 +120,7 @@ def with_targets() -> Iterator[Contest]:
 def without_targets() -> Iterator[Contest]:
     """Work off the main path, chosen because a peer might win it."""
     small = _cross_entropy("Cross-entropy, a small call", _normal(32, 10), None)
-    small.reads, small.calls_per_round = [], 500
+    small.floors, small.calls_per_round = [], 500
     yield small
     yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24), None)
     yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100), None)

@@ -8,12 +8,13 @@ from pathlib import Path
 from llvmlite import binding
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from threadpoolctl import threadpool_info
 
 from benchmarks.contests import THREADS
 from benchmarks.timing import Outcome
 
 DOCS = Path(__file__).parents[1] / "docs"
-_PEERS = ["torch.compile", "optax", "torch", "SciPy"]
+_PEERS = ["torch.compile", "optax", "torch chunked", "torch", "SciPy"]
 
 
 def write(page: str, marker: str, text: str) -> None:
@@ -51,6 +52,34 @@ def timings(outcomes: list[Outcome]) -> str:
         if outcome.target:
             row.append(f"{outcome.target:g}×" + ", missed" * (outcome.speedup < outcome.target))
         table.append(row)
+    return markdown(table)
+
+
+def blas() -> str:
+    kernels = {
+        f"{pool['internal_api']} {pool['version']} chose its `{pool.get('architecture')}` kernel"
+        for pool in threadpool_info()
+        if pool["user_api"] == "blas"
+    }
+    return f"In the BLAS of NumPy and SciPy, {' and '.join(sorted(kernels))}."
+
+
+def training_timings(outcomes: list[Outcome]) -> str:
+    peers = [peer for peer in _PEERS if any(peer in outcome.peers for outcome in outcomes)]
+    table = [["Work", "Shape", "natloss", *peers, "Speed-up", "Floor", "Floors", "Target"]]
+    for outcome in outcomes:
+        times = [outcome.natloss, *map(outcome.peers.get, peers)]
+        floors, targets = "", []
+        if outcome.limit and outcome.floor:
+            (most, floor_name), taken = outcome.limit, outcome.natloss / outcome.floor
+            floors = f"**{taken:.2f}**"
+            targets.append(f"{most:g}× {floor_name}" + ", missed" * (taken > most))
+        if outcome.target:
+            wanted = f"speed-up {outcome.target:g}×"
+            targets.append(wanted + ", missed" * (outcome.speedup < outcome.target))
+        row = [outcome.work, outcome.shape, *map(_milliseconds, times)]
+        row += [f"**{outcome.speedup:.2f}×**", _milliseconds(outcome.floor), floors]
+        table.append([*row, "; ".join(targets)])
     return markdown(table)
 
 

@@ -23,13 +23,15 @@ class Contest:
     shape: str
     natloss: Call
     peers: dict[str, Call]
-    #: Ways to read the input once. The fastest is the floor.
-    reads: list[Call] = field(default_factory=list)
+    #: Ways to do the least that the work needs, such as reading the input once. The fastest counts.
+    floors: list[Call] = field(default_factory=list)
     #: How many times as fast as the fastest peer natloss aims to be.
     target: float | None = None
     #: How far a peer's result may be from natloss's, where the peer is known to be inexact.
     absolute_tolerance: float = 0.0
     calls_per_round: int = 1
+    #: The most that natloss aims to take, as a multiple of the floor, and the floor's name.
+    limit: tuple[float, str] | None = None
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Outcome:
     natloss: float
     peers: dict[str, float]
     floor: float | None
+    limit: tuple[float, str] | None
 
     @property
     def speedup(self) -> float:
@@ -52,7 +55,7 @@ def run(contest: Contest) -> Outcome:
         _require_agreement(peer(), expected, contest, name)
     del expected
 
-    calls = [contest.natloss, *contest.peers.values(), *contest.reads]
+    calls = [contest.natloss, *contest.peers.values(), *contest.floors]
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, taken in zip(calls, times, strict=True):
@@ -61,7 +64,7 @@ def run(contest: Contest) -> Outcome:
     own, *rest = (statistics.median(taken) / contest.calls_per_round for taken in times)
     peers = dict(zip(contest.peers, rest, strict=False))
     floor = min(rest[len(peers) :], default=None)
-    return Outcome(contest.work, contest.shape, contest.target, own, peers, floor)
+    return Outcome(contest.work, contest.shape, contest.target, own, peers, floor, contest.limit)
 
 
 def _time(call: Call, repeats: int) -> float:
@@ -79,6 +82,7 @@ def _require_agreement(found: Any, expected: Any, contest: Contest, peer: str) -
         for part, expected_part in zip(found, expected, strict=True):
             _require_agreement(part, expected_part, contest, peer)
         return
+    expected = np.asarray(expected)
     gap = float(np.abs(np.asarray(found) - expected).max())
     allowed = 1e-3 * float(np.abs(expected).max()) + contest.absolute_tolerance
     if not gap <= allowed:

@@ -117,6 +117,23 @@ def gradient_terms(p, q, class_weight=None, z_loss=0.0):
     ]
 
 
+def gradient_through(row, slopes, sizes=None):
+    """A gradient by the row's scores, from the derivative by each probability, and its scale.
+
+    The scale is the largest term before cancellation. `sizes` are the slopes' own terms, where
+    they have several. An infinite slope at a probability of 0 gives 0, by convention.
+    """
+    sizes = sizes or [abs(slope) for slope in slopes]
+    counted = [k for k, mass in enumerate(row.probs) if mass]
+    mean, mean_size = (mp.fsum(row.probs[k] * of[k] for k in counted) for of in (slopes, sizes))
+    factors = row.probs if row.kind == "logits" else [1 / row.total] * len(slopes)
+    pairs = [
+        (factor * (slope - mean), factor * max(size, mean_size)) if mp.isfinite(slope) else (0, 0)
+        for factor, slope, size in zip(factors, slopes, sizes, strict=True)
+    ]
+    return [true for true, _ in pairs], max(size for _, size in pairs)
+
+
 def error(found, true, scale=None):
     """As a share of the promised bound: relative to the true value, or to `scale`."""
     size = np.asarray(found).dtype.itemsize

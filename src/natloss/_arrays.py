@@ -6,7 +6,7 @@ torch is never imported here: a tensor can only exist once someone else has.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,6 +21,11 @@ Returned = TypeVar("Returned")
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def any_tensor(values: Iterable[Any]) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and any(isinstance(v, torch.Tensor) for v in values if v is not None)
 
 
 def is_compiling() -> bool:
@@ -103,8 +108,8 @@ def is_plain_eager(*tensors: AnyArray | None) -> bool:
     # torch has no public way to ask either question.
     if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
         return False
-    plain = (torch.Tensor, torch.nn.Parameter, type(None))
-    return all(type(tensor) in plain for tensor in tensors) and not torch.jit.is_tracing()
+    plain = {torch.Tensor, torch.nn.Parameter, type(None)}
+    return plain.issuperset(map(type, tensors)) and not torch.jit.is_tracing()
 
 
 def as_numpy(array: AnyArray) -> Array:

@@ -119,6 +119,7 @@ class Scores(_Wrapper):
                 "axis": (self._axis, -1),
                 "temperature": (self._temperature, 1.0),
                 "softcap": (self._softcap, None),
+                "round_logits": (self._head is not None and self._head.round_logits, False),
             }
         )
 

@@ -260,4 +260,4 @@ def _as_result(loss: Tensor, dtype: torch.dtype) -> Tensor:
         return loss
     device = loss.device.type
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return loss if is_cast else loss.to(dtype)
+    return loss.to(torch.promote_types(dtype, torch.float32) if is_cast else dtype)

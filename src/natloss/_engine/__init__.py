@@ -15,7 +15,7 @@ from natloss._kernels.protocol import AnyArray, Array, Job
 
 
 def holds_tensor(job: Job) -> bool:
-    return any(_arrays.is_tensor(array) for array in jobs.arrays_of(job) if array is not None)
+    return _arrays.any_tensor(jobs.arrays_of(job))
 
 
 def evaluate(job: Job) -> tuple[Any, ...]:
@@ -24,17 +24,25 @@ def evaluate(job: Job) -> tuple[Any, ...]:
         from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
 
         return tensors.evaluate(job)
+    return _evaluate_arrays(job)
+
+
+@_arrays.untraced
+def _evaluate_arrays(job: Job) -> tuple[Any, ...]:
     return _as_results(evaluation.values(job), job)
 
 
 def exponential_of(job: Job) -> Any:
     """Of a reduced value. For NumPy, it is taken before that is rounded to the working type."""
-    if holds_tensor(job):
-        return evaluate(job)[0].exp()
+    return evaluate(job)[0].exp() if holds_tensor(job) else _exponential_of_arrays(job)
+
+
+@_arrays.untraced
+def _exponential_of_arrays(job: Job) -> Any:
     try:
-        return _to_working_type(math.exp(evaluation.values(job)[0]), job)
+        return evaluation.to_working_type(math.exp(evaluation.values(job)[0]), job)
     except OverflowError:
-        return _to_working_type(math.inf, job)
+        return evaluation.to_working_type(math.inf, job)
 
 
 def evaluate_with_gradient(job: Job) -> tuple[Any, list[Array]]:
@@ -68,12 +76,4 @@ def _one_hot_array(job: Job) -> Array:
 def _as_results(values: tuple[Any, ...], job: Job) -> tuple[Any, ...]:
     if job.reduction == "none":
         return values
-    return tuple(_to_working_type(total, job) for total in values)
-
-
-@_arrays.untraced
-def _to_working_type(number: float, job: Job) -> Any:
-    if 1e-30 < abs(number) < 1e30:  # spares the usual case the cost of `errstate`
-        return job.dtype.type(number)
-    with np.errstate(all="ignore"):
-        return job.dtype.type(number)
+    return tuple(evaluation.to_working_type(total, job) for total in values)

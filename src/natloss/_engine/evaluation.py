@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from natloss import _arrays
 from natloss._engine import faults, jobs, linear
 from natloss._engine.backends import backend_for
@@ -26,7 +28,6 @@ from natloss._kernels.protocol import (
 )
 
 
-@_arrays.untraced
 def values(job: Job) -> tuple[Any, ...]:
     backend = backend_for(job)
     faults.check_class_weight(job)
@@ -39,7 +40,6 @@ def values(job: Job) -> tuple[Any, ...]:
     return _finished(backend, job, result)
 
 
-@_arrays.untraced
 def gradients(
     job: Job, wanted: Sequence[bool], upstream: Sequence[Any] = (), *, with_values: bool = False
 ) -> tuple[tuple[Any, ...], list[AnyArray | None]]:
@@ -77,6 +77,13 @@ def gradients(
     return _finished(backend, job, result) if with_values else (), found
 
 
+def to_working_type(number: float, job: Job) -> Any:
+    if 1e-30 < abs(number) < 1e30:  # spares the usual case the cost of `errstate`
+        return job.dtype.type(number)
+    with np.errstate(all="ignore"):
+        return job.dtype.type(number)
+
+
 def _as_row_measure(job: Job, upstream: AnyArray) -> Job:
     """A softmax's backward pass is an expectation's, and a log-softmax's is a cross-entropy's."""
     job.p = Operand("upstream", "values", upstream)
@@ -109,11 +116,22 @@ def _denominator(job: Job, wanted: Sequence[bool]) -> Scalar:
             job.baseline = backend.ratio(result.sums[0] * job.unit, result.denominator, 0.0)
         return result.denominator
     if class_weight is None and p is not None:
-        p = replace(p, smoothing=0.0) if p.is_labels and p.ignore is not None else None
+        p = p if p.is_labels and p.ignore is not None else None
+        p = replace(p, smoothing=0.0) if p is not None and p.smoothing else p
     if p is None and job.sample_weight is None:
         return math.prod(job.batch)
-    counting = replace(
-        job, measure="denominator", p=p, q=None, class_weight=class_weight, upstream=()
+    counting = Job(
+        "denominator",
+        p,
+        None,
+        job.batch,
+        job.classes,
+        job.dtype,
+        job.sample_weight,
+        class_weight,
+        reduction="mean",
+        is_drop_in=job.is_drop_in,
+        threads=job.threads,
     )
     # A bad row is left for the main pass, which may find an earlier one in q.
     return backend.run(counting).denominator

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from natloss._kernels.protocol import Algebra, AnyArray, Operand, Shape
-
-#: Picks a block's rows from an array that has been given a first axis of size 1.
-Index = tuple[AnyArray, ...]
+from natloss._engine.rows import Index
+from natloss._kernels.protocol import Algebra, AnyArray, Operand
 
 # A weight that has to be converted goes through the product this many elements at a time.
 _CONVERTED_AT_ONCE = 2**21
@@ -75,8 +73,7 @@ class Layer:
         """Pass on the gradient by the last block's logits."""
         algebra = self._algebra
         if self._features_gradient is not None:
-            shape: Shape = self._features.shape
-            rows = algebra.zeros(shape, self._dtype, gradient)
+            rows = algebra.zeros(self._features.shape, self._dtype, gradient)
             for classes, weight in self._weight_parts():
                 algebra.multiply(gradient[:, classes], weight, rows, add=True)
             self._features_gradient.add(index, rows)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from natloss._kernels.protocol import AnyArray, Backend, Job, Result, Side, outputs_of
 
@@ -12,16 +11,14 @@ def run_passes(
     backend: Backend, job: Job, outs: Mapping[Side, AnyArray], *, with_values: bool
 ) -> Result:
     """Write each side's gradient to its out, in order. Only the last may overwrite its scores."""
-    passes = [replace(job, by=side, out=out) for side, out in outs.items()]
-    source = next((one for one in passes if outputs_of(one.measure, one.by)), None)
-    if with_values and source is None:
-        source = job
-        passes.insert(0, job)
+    fused = [side for side in outs if outputs_of(job.measure, side)]
+    passes: list[Side | None] = [None, *outs] if with_values and not fused else [*outs]
     result = Result((), [], 0.0)
-    for one in passes:
-        found = backend.run(one)
+    for side in passes:
+        job.by, job.out = side, None if side is None else outs[side]
+        found = backend.run(job)
         if found.bad_row is not None:
             return found
-        if one is source:
+        if job.outputs:
             result = found
     return result

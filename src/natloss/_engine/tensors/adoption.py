@@ -83,6 +83,6 @@ def from_numpy(array: AnyArray) -> Tensor:
     if not (array.dtype.isnative and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.itemsize == 2 and array.dtype.name == "bfloat16":
-        return from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return from_numpy(array.view(np.int16)).view(torch.bfloat16).data
     # Only DLPack takes a read-only array without a warning. natloss never writes to an input.
     return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)

@@ -25,7 +25,7 @@ class _Measure(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, records: bool, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         wanted = ctx.needs_input_grad[2 : 2 + jobs.DIFFERENTIABLE]
-        ctx.call, ctx.wanted = call, wanted
+        ctx.call, ctx.wanted, ctx.has_handed_over = call, wanted, False
         ctx.has_early = records and any(wanted) and _starts_early(call, tensors, wanted)
         results, early = execution.forward(call, tensors, wanted if ctx.has_early else ())
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
@@ -39,21 +39,30 @@ class _Measure(torch.autograd.Function):
         saved = ctx.saved_tensors
         tensors, early = saved[: jobs.ARRAYS], saved[jobs.ARRAYS :]
         upstream = upstream[: execution.MOST_UPSTREAM]
-        has_early, ctx.has_early = ctx.has_early, False  # they can be handed over only once
-        gradients: Gradients | None = None
         if all(part is None for part in upstream):
-            gradients = [None] * jobs.DIFFERENTIABLE
-        elif torch.is_grad_enabled() or not _arrays.is_plain_eager(*upstream):
+            gradients: Gradients = [None] * jobs.DIFFERENTIABLE
+        elif torch.is_grad_enabled() or not _is_plain(upstream):
             gradients = operators.differentiate(ctx.call, tensors, upstream, ctx.wanted)
-        elif has_early:
-            gradients = _handed_over(early, upstream[0], tensors)
-        if gradients is None:
+        elif ctx.has_early and (factor := _early_factor(upstream[0])) is not None:
+            if ctx.has_handed_over:  # made the same way again, so that the bits are the same
+                early = execution.forward(ctx.call, tensors, ctx.wanted)[1]
+            ctx.has_handed_over = True
+            gradients = execution.in_own_types(_scaled(early, factor), tensors)
+        else:
             gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted)
         return None, None, *gradients, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(execution.FORWARD_MODE)
+
+
+def _is_plain(upstream: Tensors) -> bool:
+    """`is_grads_batched` has a `vmap` of its own, which only shows in its tensors."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return _arrays.is_plain_eager(*upstream) and not any(
+        is_batched(part) for part in upstream if part is not None
+    )
 
 
 def _starts_early(call: Call, tensors: Tensors, wanted: tuple[bool, ...]) -> bool:
@@ -63,20 +72,26 @@ def _starts_early(call: Call, tensors: Tensors, wanted: tuple[bool, ...]) -> boo
     if has_head(tensors):
         return True
     q = tensors[3]
-    # A half-precision gradient could underflow before a loss scale reached it.
-    is_in_range = q is not None and q.dtype == execution.working_type(call)
+    # A half-precision gradient could underflow before a loss scale reached it. And only the CPU can
+    # see that the upstream gradient is 1, and skip the sweep that would scale it.
+    is_in_range = q is not None and q.is_cpu and q.dtype == execution.working_type(call)
     is_fused = call.measure == "cross_entropy" and not wanted[0]
-    return is_fused and is_in_range and execution.uses_numba(tensors)
+    return is_fused and is_in_range
 
 
-def _handed_over(early: Tensors, upstream: Any, tensors: Tensors) -> Gradients | None:
-    """None if they must be made afresh: an uncounted row's 0 would not survive the scaling."""
-    factor = upstream.item() if upstream.is_cpu else None
-    if factor is not None and not math.isfinite(factor):
-        return None
-    # `data` has a version of its own, so a retained graph does not object to the change.
+def _early_factor(upstream: Tensor | None) -> Tensor | float | None:
+    """None if early gradients will not do: an uncounted row's 0 would not survive the scaling."""
+    if upstream is None or not upstream.is_cpu:
+        return upstream
+    factor: float = upstream.item()
+    return factor if math.isfinite(factor) else None
+
+
+def _scaled(early: Tensors, factor: Tensor | float) -> Gradients:
+    """In place. `data` has a version of its own, so a retained graph does not object."""
     gradients = [None if gradient is None else gradient.data for gradient in early]
-    for gradient in gradients:
-        if gradient is not None and factor != 1:
-            gradient.mul_(upstream)
-    return execution.in_own_types(gradients, tensors)
+    if isinstance(factor, Tensor) or factor != 1:
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(factor)
+    return gradients

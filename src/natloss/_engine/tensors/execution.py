@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from natloss._engine import evaluation
 from natloss._engine.tensors.adoption import from_numpy
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
 from natloss._kernels import threads
+from natloss._kernels.portable import devices
 from natloss._kernels.protocol import OUTPUTS, Job
 
 Gradients = list[Tensor | None]
@@ -56,8 +58,7 @@ def forward(
         values = evaluation.values(job)
     if call.reduction == "none":
         return list(map(_as_tensor, values)), _as_tensors(gradients)
-    dtype, device = working_type(call), first_of(tensors).device
-    return [_rounded(value, dtype, device) for value in values], _as_tensors(gradients)
+    return [_rounded(value, job, first_of(tensors)) for value in values], _as_tensors(gradients)
 
 
 def backward(
@@ -78,7 +79,9 @@ def backward(
 
 def in_own_types(gradients: Gradients, tensors: Tensors) -> Gradients:
     return [
-        None if gradient is None or tensor is None else gradient.to(tensor.dtype)
+        gradient
+        if gradient is None or tensor is None or gradient.dtype == tensor.dtype
+        else gradient.to(tensor.dtype)
         for gradient, tensor in zip(gradients, tensors, strict=False)
     ]
 
@@ -92,16 +95,18 @@ def _job(call: Call, tensors: Tensors, in_numba: bool) -> Job:
 
 
 def _as_tensor(array: Any) -> Tensor:
-    return array if isinstance(array, Tensor) else from_numpy(array)
+    """Never a view to autograd, which would forbid changing it in place."""
+    return array.data if isinstance(array, Tensor) else from_numpy(array)
 
 
 def _as_tensors(arrays: Sequence[Any]) -> Gradients:
     return [None if array is None else _as_tensor(array) for array in arrays]
 
 
-def _rounded(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _rounded(value: Any, job: Job, like: Tensor) -> Tensor:
     if isinstance(value, Tensor):
-        return value.to(dtype, copy=True)
-    if device.type == "cpu":
-        return torch.scalar_tensor(value, dtype=torch.float64, device=device).to(dtype)
-    return torch.full((), value, dtype=dtype, device=device)
+        return value.to(devices.as_torch_type(job.dtype), copy=True)
+    rounded = evaluation.to_working_type(value, job)
+    if like.is_cpu:
+        return torch.from_numpy(np.array(rounded))
+    return like.new_full((), float(rounded), dtype=devices.as_torch_type(job.dtype))

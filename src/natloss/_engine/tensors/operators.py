@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from natloss._arrays import untraced
 from natloss._engine.jobs import ARRAYS, DIFFERENTIABLE
 from natloss._engine.tensors import batching, execution
 from natloss._engine.tensors.call import (
@@ -65,6 +66,7 @@ class _Sealed:
         self.options = options
 
 
+@untraced
 def _measure(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, early, call = arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
     results, gradients = execution.forward(call, tensors, early)
@@ -86,6 +88,7 @@ def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     return *results, *(like.new_empty(shape, dtype=dtype) for shape in shapes)
 
 
+@untraced
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, upstream, wanted, call = batching.gradient_arguments(arguments)
     found = execution.backward(call, tensors, upstream[: call.results], wanted)
@@ -120,7 +123,7 @@ def _as_promised(found: Tensors, promised: Sequence[Tensor], inputs: Tensors) ->
         if tensor is not None and tensor.data_ptr() % _ALIGNMENT == 0:
             steps = zip(promise.shape, tensor.stride(), promise.stride(), strict=True)
             if all(size < 2 or own == wanted for size, own, wanted in steps):
-                return tensor.as_strided(promise.shape, promise.stride()).detach()
+                return tensor.as_strided(promise.shape, promise.stride()).data
         fresh = torch.empty_like(promise, device=first_of(inputs).device)
         return fresh if tensor is None else fresh.copy_(tensor)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from natloss._kernels import threads
+from natloss._kernels import labels, threads
 from natloss._kernels.blocks import Block, Blocks
 from natloss._kernels.cpu import planning
 from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, TOTALS
@@ -18,10 +18,14 @@ from natloss._kernels.protocol import Array, Job, Measure, Operand, Result
 
 # From these sizes on, one q for all labels is worth a table of its own size.
 _LOOKUP_ELEMENTS, _LOOKUP_ROWS = 2**18, 16
+# Up to here NumPy counts labels in less time than it takes to launch a kernel.
+_QUICK_COUNT_ROWS = 2**16
 
 
 def run(job: Job) -> Result:
     rows = math.prod(job.batch)
+    if job.measure == "denominator" and (count := _quick_count(job, rows)) is not None:
+        return Result((), [], count)
     if rows * (job.classes or 0) >= _LOOKUP_ELEMENTS:
         job = _as_lookup(job) or job
     launcher = Launcher(job, rows)
@@ -61,6 +65,13 @@ def ratio(numerator: float, denominator: float, if_zero: float) -> float:
 
 def empty_like(array: Array, dtype: np.dtype[Any] | None) -> Array:
     return np.empty_like(array, dtype)
+
+
+def _quick_count(job: Job, rows: int) -> int | None:
+    is_weighted = job.sample_weight is not None or job.class_weight is not None
+    if job.p is None or is_weighted or rows > _QUICK_COUNT_ROWS or not labels.is_plain(job.p):
+        return None
+    return int(np.count_nonzero(job.p.array != job.p.ignore))
 
 
 def _add_rows(totals: Array) -> Array:

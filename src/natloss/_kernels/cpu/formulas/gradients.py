@@ -254,7 +254,8 @@ def _by_scores(rows: Rows, scale: Value, centred_slope: Formula) -> Formula:
     factor = scale / rows.total_mass
     if not isinstance(rows, MassRows):
         return lambda at: rows.at(at).mass.times(centred_slope(at)) * at.row(factor)
-    octaves = -rows.scale_exponent
+    # A total mass may be as low as a half, which must not take a large slope out of range.
+    factor, octaves = factor * 0.25, 2 - rows.scale_exponent
 
     def by_mass(at: Cursor) -> Value:
         slope = centred_slope(at)

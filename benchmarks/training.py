@@ -1,0 +1,125 @@
+"""The work on tensors that is timed: a loss and its backward pass."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import natloss as nl
+import natloss.torch
+from benchmarks.contests import SHAPES, name_of
+from benchmarks.timing import Call, Contest
+
+ROWS, WIDTH, CLASSES = 2048, 768, 50257
+IGNORED = -100
+
+Loss = Callable[..., Tensor]
+
+
+def head(rows: int = ROWS) -> tuple[Tensor, Tensor]:
+    """Features and a weight whose logits are about standard normal."""
+    return torch.randn(rows, WIDTH), torch.randn(CLASSES, WIDTH) / WIDTH**0.5
+
+
+def with_backward(loss: Loss, trained: list[Tensor], *others: Tensor) -> Call:
+    leaves = [tensor.detach().requires_grad_() for tensor in trained]
+
+    def call() -> Any:
+        value = loss(*leaves, *others)
+        return value.detach(), *torch.autograd.grad(value, leaves)
+
+    return call
+
+
+def compiled(loss: Loss) -> Loss:
+    torch.compiler.reset()  # past a few recompilations of one function, torch falls back to eager
+    return torch.compile(loss, dynamic=False, fullgraph=True)
+
+
+def fused_loss(features: Tensor, weight: Tensor, y: Tensor) -> Tensor:
+    truth = nl.Labels(y, ignore=IGNORED)
+    return nl.cross_entropy(truth, nl.Linear(features, weight), reduction="mean")
+
+
+def head_peers() -> dict[str, Loss]:
+    def unfused(features: Tensor, weight: Tensor, y: Tensor) -> Tensor:
+        return functional.cross_entropy(features @ weight.T, y)
+
+    options = torch.nn.LinearCrossEntropyOptions()
+    chunked = partial(functional.linear_cross_entropy, options=options)
+    return {"torch.compile": compiled(unfused), "torch chunked": chunked, "torch": unfused}
+
+
+def _bare_products(*heads: tuple[Tensor, Tensor]) -> list[Call]:
+    """Each head's logits and the last one's gradients, into memory that is already in use."""
+    features, weight = heads[-1]
+    logits = torch.ones(ROWS, CLASSES)
+    products = [(own_features, own_weight.T, logits) for own_features, own_weight in heads]
+    products += [(logits, weight, features.clone()), (logits.T, features, weight.clone())]
+    return [
+        lambda: [np.matmul(a.numpy(), b.numpy(), out=out.numpy()) for a, b, out in products],
+        lambda: [torch.mm(a, b, out=out) for a, b, out in products],
+    ]
+
+
+def _from_logits(work: str, shape: tuple[int, int], loss: Loss) -> Contest:
+    z, y = torch.randn(shape), torch.randint(shape[1], shape[:1])
+    rivals = {"torch.compile": compiled(_plain_loss), "torch": _plain_loss}
+    peers = {name: with_backward(rival, [z], y) for name, rival in rivals.items()}
+    return Contest(work, name_of(shape), with_backward(loss, [z], y), peers)
+
+
+def _plain_loss(z: Tensor, y: Tensor) -> Tensor:
+    return functional.cross_entropy(z, y)
+
+
+def _own_loss(z: Tensor, y: Tensor) -> Tensor:
+    return nl.cross_entropy(y, nl.Logits(z), reduction="mean")
+
+
+def from_logits() -> Iterator[Contest]:
+    for shape in SHAPES:
+        contest = _from_logits("Loss and backward", shape, _own_loss)
+        contest.target = 2.5
+        yield contest
+    for work, loss in (("A small call", _own_loss), ("Its drop-in", natloss.torch.cross_entropy)):
+        contest = _from_logits(work, (32, 10), loss)
+        contest.floors, contest.limit = [contest.peers["torch"]], (4, "torch's time")
+        contest.calls_per_round = 500
+        yield contest
+
+
+def from_heads() -> Iterator[Contest]:
+    student, y = head(), torch.randint(CLASSES, (ROWS,))
+    shape, whole = name_of((ROWS, WIDTH, CLASSES)), with_backward(fused_loss, [*student], y)
+
+    def peers(labels: Tensor) -> dict[str, Call]:
+        return {name: with_backward(f, [*student], labels) for name, f in head_peers().items()}
+
+    floors = _bare_products(student)
+    yield Contest("`Linear`", shape, whole, peers(y), floors, 1, limit=(1.2, "three products"))
+
+    few = torch.where(torch.randperm(ROWS) < ROWS // 4, y, IGNORED)
+    own, limit = with_backward(fused_loss, [*student], few), (0.35, "the time of all rows")
+    yield Contest("75% of rows ignored", shape, own, peers(few), [whole], limit=limit)
+
+    def fused(*tensors: Tensor) -> Tensor:
+        return nl.kl_divergence(nl.Linear(*tensors[2:]), nl.Linear(*tensors[:2]), reduction="mean")
+
+    def unfused(*tensors: Tensor) -> Tensor:
+        q, p = ((a @ b.T).log_softmax(1) for a, b in (tensors[:2], tensors[2:]))
+        return functional.kl_div(q, p, reduction="batchmean", log_target=True)
+
+    teacher, rivals = head(), {"torch.compile": compiled(unfused), "torch": unfused}
+    yield Contest(
+        "KL between two heads",
+        shape,
+        with_backward(fused, [*student], *teacher),
+        {name: with_backward(rival, [*student], *teacher) for name, rival in rivals.items()},
+        _bare_products(teacher, student),
+        limit=(1.3, "four products"),
+    )
