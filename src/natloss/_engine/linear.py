@@ -6,7 +6,6 @@ Uncounted rows are dropped first. A block's gradient overwrites its logits where
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -61,7 +60,7 @@ class _Sides:
                 self._others[side] = RowGradient(algebra, operand, job.dtype)
         self._differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
         # Every gradient but the last needs room of its own, as the next still reads the scores.
-        self._spares: dict[Side, Any] = {
+        self._spares = {
             side: algebra.zeros((most_rows, _classes(job)), job.dtype, job.side(side).array)
             for side in self._differentiated
             if side != self._differentiated[-1] or side not in self._layers
@@ -75,10 +74,8 @@ class _Sides:
                 operand.array if mask is None else self._algebra.zero_rows(operand.array, mask)
             )
             operand.array, operand.head = layer.forward(features), None
-        return {
-            side: self._spares.get(side, block.side(side).array)[: block.batch[0]]
-            for side in self._differentiated
-        }
+        outs = {side: block.side(side).array for side in self._differentiated}
+        return outs | {side: spare[: block.batch[0]] for side, spare in self._spares.items()}
 
     def backward(self, index: rows.Index, gradients: dict[Side, AnyArray]) -> None:
         for side, gradient in gradients.items():

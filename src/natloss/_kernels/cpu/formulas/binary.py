@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.elementary import (
     Mass,
-    exp,
+    decay,
     expm1,
     frexp,
     is_small,
@@ -90,7 +90,7 @@ def _log_ratios_of_log_odds(p_odds: Value, q: Coin) -> tuple[Value, Value]:
 
 
 def _majority_surprisal(logit: Value) -> Value:
-    return log1p_of_fraction(exp(-abs(logit)).value)
+    return log1p_of_fraction(decay(-abs(logit)).value)
 
 
 def coin_of_p(batch: Batch) -> Coin:
@@ -120,7 +120,7 @@ def _read(batch: Batch, form: Form | None, array: Scores) -> Coin:
 
 
 def _from_logit(logit: Value) -> Coin:
-    odds = exp(-abs(logit))
+    odds = decay(-abs(logit))
     majority, least = 1 / (1 + odds.value), _majority_surprisal(logit)
 
     def chance(is_minority: Value, possible: Value) -> Mass:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
@@ -52,10 +52,14 @@ class Mass:
     mantissa: Value
     exponent: Value | None
     possible: Value
+    #: The exponent is known to be at most 0, which makes the value cheaper.
+    is_fraction: bool = False
 
     @property
     def value(self) -> Value:
-        return self.mantissa if self.exponent is None else ldexp(self.mantissa, self.exponent)
+        if self.exponent is None:
+            return self.mantissa
+        return (_scaled_down if self.is_fraction else ldexp)(self.mantissa, self.exponent)
 
     def times(self, factor: Value) -> Value:
         """The product, where 0 · inf is 0 and any other mass times inf is inf."""
@@ -127,6 +131,16 @@ def ldexp(x: Value, exponent: Value) -> Value:
     return x * _power_of_two(half) * where(exponent < -limit, 0, _power_of_two(clamped - half))
 
 
+def _scaled_down(x: Value, exponent: Value) -> Value:
+    """`ldexp` for an exponent of at most 0, and an x below 2^61."""
+    if _fills_avx512(x):
+        return ldexp(x, exponent)
+    # Lifted, the power of two stays normal until the result is 0. At the floor its bits are 0.
+    lift = 66
+    lifted = at_least(exponent, 1 - x.finfo.maxexp - lift) + lift
+    return x * _power_of_two(lifted) * 2.0**-lift
+
+
 def frexp(x: Value) -> Mass:
     """Split x >= 0, subnormals too, with a mantissa in [0.5, 1). 0 and NaN are their own."""
     if _fills_avx512(x):
@@ -160,6 +174,11 @@ def exp(x: Value, low: Value | None = None, *, factor: float = 1.0) -> Mass:
         rest = where(x < floor, rest, rest + low)
     series = [factor * coefficient for coefficient in (1, 1, *_REDUCED_EXCESS[x.width])]
     return Mass(polynomial(rest, series), octaves, x > -math.inf)
+
+
+def decay(x: Value, *, factor: float = 1.0) -> Mass:
+    """`exp` of an x that is at most 0."""
+    return replace(exp(x, factor=factor), is_fraction=True)
 
 
 def expm1_and_excess(x: Value) -> tuple[Value, Value]:
@@ -254,6 +273,6 @@ def log1p_of_fraction(x: Value) -> Value:
 def tanh_and_slope(x: Value) -> tuple[Value, Value]:
     """tanh x and its derivative, which as 1 - tanh² x would round to 0 in the tails."""
     twice = -2 * abs(x)
-    fall, decay = expm1(twice), exp(twice).value
+    fall, rest = expm1(twice), decay(twice).value
     size = -fall / (2 + fall)
-    return where(x < 0, -size, size), 4 * decay / ((1 + decay) * (1 + decay))
+    return where(x < 0, -size, size), 4 * rest / ((1 + rest) * (1 + rest))

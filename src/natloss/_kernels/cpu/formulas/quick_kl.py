@@ -14,7 +14,7 @@ import math
 from typing import NamedTuple
 
 from natloss._kernels.cpu.formulas.elementary import (
-    exp,
+    decay,
     exp_excess,
     expm1_and_excess,
     is_small,
@@ -69,7 +69,7 @@ def _attempt(
         gap = (high - at.row(origin)) + (low - at.row(origin_low))
         is_masked = (p_logit == q_logit) & (p_logit == -math.inf)
         gap = where(abs(gap) < _LARGEST_GAP, gap, where(is_masked, gap.like(0), math.nan))
-        mass = exp(p_logit - at.row(p.top), factor=_LIFT).value
+        mass = decay(p_logit - at.row(p.top), factor=_LIFT).value
         growth, excess = expm1_and_excess(gap)
         return _Terms(mass, mass * growth, mass * excess)
 

@@ -10,12 +10,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.elementary import (
     Mass,
-    exp,
+    decay,
     frexp,
     ldexp,
     log,
@@ -149,8 +149,7 @@ class LogitRows(ScoredRows):
     def _entry(self, score: Value, of_row: Callable[[Value], Value]) -> Entry:
         top = of_row(self.top)
         shifted = score - top
-        mass = exp(shifted)
-        mass = Mass(mass.mantissa, mass.exponent, score > -math.inf)
+        mass = replace(decay(shifted), possible=score > -math.inf)
         return Entry(score, mass, shifted, multiply_add(score, 0.5, top * -0.5), shifted == 0)
 
     def _mass_as_top(self, score: Value) -> Value:
