@@ -54,11 +54,10 @@ def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
 
 
 def float_type(array: AnyArray) -> Any:
-    """Its type, or None if it holds integers or booleans."""
+    """The type of an array of numbers, or None if they are integers or booleans."""
     if not is_tensor(array):
         if not is_compiling():
-            dtype = array.dtype
-            return dtype if dtype.kind == "f" or dtype.name == "bfloat16" else None
+            return array.dtype if array.dtype.kind not in "iub" else None
         array = sys.modules["torch"].as_tensor(array)  # a traced NumPy array hides its type
     return array.dtype if array.is_floating_point() else None
 

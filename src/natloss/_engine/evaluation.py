@@ -71,7 +71,8 @@ def gradients(
                 array = given[parts.start]
                 out = backend.empty_like(array, None if _arrays.is_float(array) else job.dtype)
                 missing_axes = job.side(side).array.ndim - out.ndim
-                found[parts.start], outs[side] = out, out[(None,) * missing_axes + (...,)]
+                found[parts.start] = out
+                outs[side] = out[(None,) * missing_axes] if missing_axes else out
         result = run_passes(backend, job, outs, with_values=with_values)
     faults.raise_if_bad(job, result)
     return _finished(backend, job, result) if with_values else (), found

@@ -36,14 +36,18 @@ def adopt(job: Job) -> tuple[Call, Tensors]:
 
 
 def _common_device(job: Job, arrays: list[AnyArray | None]) -> torch.device:
-    found = [(k, array.device) for k, array in enumerate(arrays) if isinstance(array, Tensor)]
-    first, device = found[0]
-    for position, other in found[1:]:
-        if other != device:
+    first, device = 0, None
+    for position, array in enumerate(arrays):
+        if array is None or not isinstance(array, Tensor):
+            continue
+        if device is None:
+            first, device = position, array.device
+        elif array.device != device:
             raise ValueError(
-                f"{_name(job, first)} is on {device}, but {_name(job, position)} is on {other}. "
-                "Move one of them with .to(device)."
+                f"{_name(job, first)} is on {device}, but {_name(job, position)} is on "
+                f"{array.device}. Move one of them with .to(device)."
             )
+    assert device is not None
     return device
 
 
@@ -51,9 +55,8 @@ def _name(job: Job, position: int) -> str:
     if position >= jobs.DIFFERENTIABLE:
         by_class = "pos_weight" if job.classes is None else "class_weight"
         return ("sample_weight", by_class)[position - jobs.DIFFERENTIABLE]
-    return ("", "the weight of ", "the bias of ")[position % 3] + job.side(
-        "p" if position < 3 else "q"
-    ).name
+    side, part = divmod(position, 3)
+    return ("", "the weight of ", "the bias of ")[part] + job.side(jobs.SIDES[side][0]).name
 
 
 @_arrays.untraced

@@ -47,7 +47,9 @@ class _Measure(torch.autograd.Function):
             if ctx.has_handed_over:  # made the same way again, so that the bits are the same
                 early = execution.forward(ctx.call, tensors, ctx.wanted)[1]
             ctx.has_handed_over = True
-            gradients = execution.in_own_types(_scaled(early, factor), tensors)
+            gradients = _scaled(early, factor)
+            if has_head(tensors):
+                gradients = execution.in_own_types(gradients, tensors)
         else:
             gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted)
         return None, None, *gradients, None, None

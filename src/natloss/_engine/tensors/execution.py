@@ -79,9 +79,7 @@ def backward(
 
 def in_own_types(gradients: Gradients, tensors: Tensors) -> Gradients:
     return [
-        gradient
-        if gradient is None or tensor is None or gradient.dtype == tensor.dtype
-        else gradient.to(tensor.dtype)
+        None if gradient is None or tensor is None else gradient.to(tensor.dtype)
         for gradient, tensor in zip(gradients, tensors, strict=False)
     ]
 
