@@ -17,7 +17,7 @@ test-large: .venv/.installed-dev
 
 # A long, unseeded hunt for a row that breaks the accuracy promise.
 search: .venv/.installed-dev
-	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 tests/test_extremes.py
+	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 tests -k any_floats
 
 # Rewrites the tables and the chart in docs/. Run it on an idle machine.
 bench: .venv/.installed-bench

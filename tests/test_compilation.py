@@ -125,7 +125,7 @@ def test_kernels_for_a_generic_processor_use_no_avx_intrinsic(kernel, tmp_path):
 @pytest.mark.parametrize("processor", PROCESSORS)
 def test_older_processors_meet_the_same_bounds(processor):
     chosen = (
-        "test_edge_cases or every_half or half_precision_gradient or nothing_outside "
+        "test_edge_cases or every_half or half_precision_gradient or outside_an_array "
         "or (test_two_distributions and (17 or 97) and (logits-logits or probs-probs)) "
         "or (binary_measures and float32) or (gradient_are_exact and float32 and 101-True)"
     )

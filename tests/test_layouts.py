@@ -199,3 +199,25 @@ def test_nothing_outside_an_array_is_read(dtype, side):
         found = everything(*(against_a_wall(array, side) for array in plain))
         for a, b in zip(found, everything(*plain), strict=True):
             assert_same_bits(a, b)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_nothing_outside_a_gradient_is_written(dtype, side, monkeypatch):
+    import torch  # noqa: PLC0415 - slow to import
+
+    def gradients(scores):
+        z = torch.tensor(scores, requires_grad=True)
+        results = nl.surprisal(nl.Logits(z)), nl.entropy(nl.Logits(z))
+        return [torch.autograd.grad(result.sum(), z)[0].numpy() for result in results]
+
+    def walled(array, dtype):
+        return against_a_wall(np.empty_like(array, dtype), side)
+
+    rng = np.random.default_rng(0)
+    batches = [rng.random(shape).astype(dtype) for shape in [(1, 1), (33, 17), (17, 101)]]
+    expected = list(map(gradients, batches))
+    monkeypatch.setattr("natloss._kernels.cpu.backend.empty_like", walled)
+    for scores, plain in zip(batches, expected, strict=True):
+        assert_same_bits(gradients(scores), plain)

@@ -7,8 +7,11 @@ import oracle
 import pytest
 import torch
 from cases import WRAPPERS, as_kind, logit_pairs
+from hypothesis import given
+from hypothesis import strategies as st
 from oracle import Row, assert_exact, binary_row, gradient_through, mp
 from test_binary import SCORES
+from test_extremes import pairs_of_rows
 
 import natloss as nl
 
@@ -126,7 +129,17 @@ def test_one_distribution(dtype, kind, classes):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_two_distributions(dtype, p_kind, q_kind, classes):
     names, p_logits, q_logits = logit_pairs(classes, dtype)
-    p_scores, q_scores = as_kind(p_kind, p_logits), as_kind(q_kind, q_logits)
+    check_two(p_kind, as_kind(p_kind, p_logits), q_kind, as_kind(q_kind, q_logits), names)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(data=st.data())
+def test_logits_of_any_floats(dtype, data):
+    p, q = data.draw(pairs_of_rows("logits", dtype))
+    check_two("logits", p, "logits", q, [f"{p[0, :5]!r} {q[0, :5]!r}"])
+
+
+def check_two(p_kind, p_scores, q_kind, q_scores, names):
     leaves = leaf(p_scores), leaf(q_scores)
     p, q = WRAPPERS[p_kind](leaves[0]), WRAPPERS[q_kind](leaves[1])
     parts = nl.decompose(p, q)
