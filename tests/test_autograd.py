@@ -220,6 +220,11 @@ def test_forward_mode_raises():
     forward_ad = torch.autograd.forward_ad
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         nl.logsumexp(forward_ad.make_dual(z, z))
+    for function in (nl.logsumexp, lambda z: nl.entropy(nl.Linear(z, torch.eye(3)))):
+        with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jacfwd(function)(z)
+    with pytest.raises(ValueError, match="temperature requires a gradient"):
+        torch.func.jvp(lambda t: nl.entropy(nl.Logits(z, temperature=t)), (z[0].abs(),), (z[0],))
 
 
 def test_changing_an_input_before_the_backward_pass_raises():

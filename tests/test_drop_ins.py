@@ -5,6 +5,7 @@ import itertools
 import math
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -176,6 +177,23 @@ def test_an_ignored_row_that_holds_nan_has_a_gradient_of_zero():
         assert (found[1] == 0).all() == is_clean
 
 
+def test_a_confident_one_hot_target_has_the_gradient_of_its_label():
+    logits = torch.tensor([[25.0, 0.0]], requires_grad=True)
+    for target in (torch.tensor([0]), torch.tensor([[1.0, 0.0]])):
+        (found,) = torch.autograd.grad(drop_in.cross_entropy(logits, target), logits)
+        assert found[0].tolist() == pytest.approx([-math.exp(-25), math.exp(-25)], rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("ignore_index", [torch.tensor(1), np.int64(1)])
+def test_ignore_index_may_be_any_integer(ignore_index):
+    assert_as_torch(CE, random(3, CLASSES), torch.tensor([0, 1, 2]), ignore_index=ignore_index)
+
+
+def test_one_weight_may_stay_on_the_cpu():
+    logits, weight = torch.ones(3, device="meta"), torch.tensor(2.0)
+    assert drop_in.BCEWithLogitsLoss(weight, pos_weight=weight)(logits, logits).is_meta
+
+
 def test_a_half_precision_mean_does_not_overflow():
     logits, target = torch.zeros(100_000, 4, dtype=torch.float16), torch.zeros(100_000).long()
     assert drop_in.cross_entropy(logits, target) == torch.tensor(math.log(4)).half()
@@ -195,6 +213,7 @@ BAD_CALLS = {
     r"weight requires a gradient": lambda: ce(Z, Y, torch.ones(4, requires_grad=True)),
     r"label_smoothing must be from 0 to 1": lambda: ce(Z, Y, label_smoothing=2),
     r"reduction must be": lambda: ce(Z, Y, reduction="batchmean"),
+    r"ignore_index must be an integer": lambda: ce(Z, Y, ignore_index=None),
     r"no classes": lambda: ce(Z[:, :0], Y),
     r"target is on meta, but input is on cpu": lambda: ce(Z, Y.to("meta")),
     r"target has shape \(3,\), but input has shape \(3, 1\)": lambda: bce(Z[:, :1], Z[:, 0]),

@@ -68,6 +68,7 @@ BAD_SHAPES_AND_OPTIONS = {
     r"has 1 classes, but q.* has 3": lambda: ce([[1], [1]], Z),
     r"has 4 classes.*binary_cross_entropy": lambda: ce([0, 1, 1, 0], [0.3, 0.7]),
     r"p has 2 classes, but q has 3": lambda: ce(nl.Labels(["a", "b"], classes=["a", "b"]), Z),
+    r"The truth comes first": lambda: ce(Z, Y),
     r"do not broadcast": lambda: ce(np.eye(3), Z),
     r"different axes": lambda: ce(nl.Probs(np.eye(3), axis=0), nl.Logits(np.eye(3))),
     r"no classes": lambda: nl.entropy(np.ones((2, 0))),

@@ -182,6 +182,11 @@ def test_identical_rows_have_a_gradient_of_exactly_zero(kind, classes):
             assert not gradient[(scores != 0) | (kind == "logits")].any()
 
 
+def test_so_do_identical_subnormal_counts():
+    leaves = [leaf(np.float32([1e-40, 1e-41])) for _ in "pq"]
+    assert not np.any(gradients(nl.kl_divergence(*map(nl.Counts, leaves)), *leaves))
+
+
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_functions_on_plain_arrays(dtype, classes):

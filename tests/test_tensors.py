@@ -200,6 +200,17 @@ def test_cpu_logits_are_not_copied(dtype, monkeypatch):
     assert {t.data_ptr() for t in watch.tensors if t.shape == z.shape} == {z.data_ptr()}
 
 
+def test_an_input_can_still_be_resized():
+    features, weight, y = torch.ones(4, 3), torch.ones(5, 3).bfloat16(), torch.tensor(Y)
+    nl.cross_entropy(y, nl.Linear(features, weight))
+    assert all(tensor.untyped_storage().resizable() for tensor in (features, weight, y))
+
+
+def test_a_lazily_negated_tensor_is_read_with_its_sign():
+    negated = torch.complex(torch.tensor(P), torch.tensor(Z)).conj().imag
+    assert_close(nl.logsumexp(negated), nl.logsumexp(-Z), 0)
+
+
 def test_threads_follow_torch_until_they_are_set(monkeypatch):
     counts, blas_counts, multiply = [], [], algebra.multiply
 
@@ -237,6 +248,8 @@ def every_gradient(name, device, reduction):
         options = {"sample_weight": np.ones(4), "reduction": reduction}
     if name.startswith("cross_entropy"):
         options["class_weight"] = [1.0] * 5
+    yield nl.softmax(y._array)
+    yield nl.cross_entropy(np.ones(5) / 5, nl.Linear(b, weight), reduction=reduction)
     for q in (a.softmax(1), nl.Linear(b, weight, a[0], temperature=2.0, softcap=3.0)):
         results = as_tuple(EVERY[name](nl.Logits(a), q, y, **options))
         yield from results

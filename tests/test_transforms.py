@@ -340,3 +340,41 @@ def test_data_loader_workers(start, two_threads):
         Losses(), batch_size=None, num_workers=2, multiprocessing_context=start, timeout=100
     )
     assert_close(list(loader), expected)
+
+
+def test_an_exported_head_gives_gradients_that_its_example_did_not_need():
+    class Model(torch.nn.Module):
+        def forward(self, h, w, y):
+            return fused(h, w, y)
+
+    _, h, w, y = data()
+    program = torch.export.export(Model(), (h.detach(), w, y)).module()
+    assert_close(*(with_gradients(f(h, w, y), (h, w)) for f in (program, plain)))
+
+
+def test_a_mapped_weight_that_requires_a_gradient_raises():
+    z = data()[0]
+    weighted = vmap(lambda z, weight: nl.entropy(nl.Logits(z), sample_weight=weight))
+    with pytest.raises(ValueError, match="weight or label requires a gradient"):
+        grad(lambda weight: weighted(z.detach(), weight).sum())(torch.ones(6))
+    with pytest.raises(ValueError, match="weight or label requires a gradient"):
+        weighted(z, torch.ones(6, requires_grad=True)).sum().backward()
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_teacher_may_run_in_inference_mode(reduction, tensor_backend):
+    _, h, w, _ = data()
+    found = []
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode():
+            teacher = nl.Linear(h * 2, w)
+        found.append(
+            with_gradients(nl.kl_divergence(teacher, nl.Linear(h, w), reduction=reduction), (h, w))
+        )
+    assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_jit_trace_is_refused():
+    with pytest.raises(NotImplementedError, match=r"Use torch\.export"):
+        torch.jit.trace(nl.logsumexp, torch.ones(3))

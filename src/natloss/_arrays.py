@@ -115,10 +115,21 @@ def as_numpy(array: AnyArray) -> Array:
     """A view, if the array is on the CPU."""
     if not is_tensor(array):
         return np.asarray(array)
+    if array.is_neg() or not array.is_cpu:
+        array = array.resolve_neg().cpu()
     torch = sys.modules["torch"]
     if array.dtype is not torch.bfloat16:
-        return np.asarray(array.numpy(force=True))
+        return np.from_dlpack(_Exported(array))
     import ml_dtypes  # noqa: PLC0415 - only this type needs it
 
-    bits = array.detach().resolve_neg().view(torch.int16).numpy(force=True)
-    return np.asarray(bits.view(ml_dtypes.bfloat16))
+    return np.from_dlpack(_Exported(array.detach().view(torch.int16))).view(ml_dtypes.bfloat16)
+
+
+class _Exported:
+    """`Tensor.numpy` would forbid resizing the tensor for good, and `Tensor.__dlpack__` is slow."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return sys.modules["torch"].utils.dlpack.to_dlpack(self._tensor)

@@ -68,7 +68,7 @@ class Scores(_Wrapper):
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
         vars(self).update(
-            _array=array,
+            _array=_inputs.held(array),
             _axis=axis,
             _untyped=_inputs.is_untyped(scores),
             _names=None if scores is array else _class_names.names_on(scores, axis),

@@ -80,7 +80,8 @@ def as_constants(value: Any, name: str) -> AnyArray:
 
 
 def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
-    if _arrays.is_tensor(array) and array.requires_grad:
+    array = held(array)
+    if _arrays.is_tensor(array) and (array.requires_grad or _has_tangent(array)):
         raise ValueError(
             f"{name} requires a gradient, but only distributions are differentiable. "
             f"Pass {name}.detach(), or apply it with torch's own operators."
@@ -88,8 +89,22 @@ def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
     return array
 
 
+def held(array: AnyArray) -> AnyArray:
+    """What is wrapped under `no_grad` stays out of the graph, wherever it is used.
+
+    `no_grad` does not stop forward mode, so a tangent is kept, to be refused.
+    """
+    if not _arrays.is_tensor(array) or sys.modules["torch"].is_grad_enabled():
+        return array
+    return array if _has_tangent(array) else array.detach()
+
+
+def _has_tangent(tensor: Any) -> bool:
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def _checked_tensor(tensor: Any, name: str) -> AnyArray:
-    """What is read under `no_grad` stays out of the graph, wherever it is used."""
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor. Pass a dense one.")
@@ -99,7 +114,7 @@ def _checked_tensor(tensor: Any, name: str) -> AnyArray:
             f"{name} must hold real numbers of at least half precision, not "
             f"{_arrays.type_of(tensor)}. Convert it to float32 or float64."
         )
-    return tensor if torch.is_grad_enabled() else tensor.detach()
+    return tensor
 
 
 def _names_hint(name: str, is_text: bool) -> str:

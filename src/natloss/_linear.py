@@ -48,7 +48,9 @@ class Linear(Scores):
             raise TypeError(f"round_logits must be True or False, not {round_logits!r:.60}.")
         given = [features, weight] if bias is None else [features, weight, bias]
         names = zip(given, ("features", "weight", "bias"), strict=False)
-        arrays = [_as_autocast_would(_inputs.as_numbers(part, name)) for part, name in names]
+        arrays = [
+            _as_autocast_would(_inputs.held(_inputs.as_numbers(part, name))) for part, name in names
+        ]
         _check_shapes(*map(_arrays.shape_of, arrays))
         classes = _class_names.names_on(weight, 0)
         _class_names.require_same(classes, "weight", _class_names.names_on(bias, 0), "bias")

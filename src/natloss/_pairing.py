@@ -186,6 +186,12 @@ def _binary_hint(q: Scores) -> str:
     return ""
 
 
+def _order_hint(p: Scores, q: Scores) -> str:
+    if q.shape == p._rows_shape[:-1] and not _arrays.is_float(q._array):
+        return " The truth comes first: pass the labels as p, and the prediction as q."
+    return ""
+
+
 def _job_of_labels(measure: Measure, labels: Labels, name: str, q: Scores) -> Job:
     shape, dtype = _rows_shape(q, "q"), working_type(q)
     classes, batch = shape[-1], labels.shape
@@ -235,7 +241,7 @@ def _job_of_scores(
                 if could_be_labels
                 else ""
             )
-            + (_binary_hint(q) if p_kind is None else "")
+            + (_order_hint(p, q) or _binary_hint(q) if p_kind is None else "")
         )
     batch = _arrays.broadcast_shapes(p_shape[:-1], q_shape[:-1])
     if batch is None:

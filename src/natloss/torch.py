@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import warnings
 from typing import Any
 
@@ -52,7 +53,11 @@ def cross_entropy(
     """
     how = _reduction(size_average, reduce, reduction)
     logits, target = _scores(input, "input"), _tensor(target, "target")
-    smoothing = _inputs.real_option(label_smoothing, "label_smoothing")
+    smoothing = _inputs.real_option(label_smoothing or 0.0, "label_smoothing")
+    if not isinstance(ignore_index, int):
+        if not hasattr(ignore_index, "__index__"):
+            raise TypeError(f"ignore_index must be an integer, not {ignore_index!r:.60}.")
+        ignore_index = operator.index(ignore_index)
     if smoothing > 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing}.")
     smoothing = max(smoothing, 0.0)  # torch reads a negative one as none
@@ -122,8 +127,8 @@ def binary_cross_entropy_with_logits(
         _promoted(logits, target),
         "sum" if is_divided_here else how,
     )
-    job.sample_weight = _element_weights(weight, "weight", batch)
-    job.class_weight = _element_weights(pos_weight, "pos_weight", batch)
+    job.sample_weight = _element_weights(weight, "weight", logits)
+    job.class_weight = _element_weights(pos_weight, "pos_weight", logits)
     loss = _engine.evaluate(job)[0]
     return _as_result(loss / logits.numel() if is_divided_here else loss, result_type)
 
@@ -211,16 +216,16 @@ def _class_indices(
     return Operand("target", "labels", target, smoothing=smoothing, ignore=ignore_index)
 
 
-def _element_weights(weights: Tensor | None, name: str, batch: tuple[int, ...]) -> Tensor | None:
+def _element_weights(weights: Tensor | None, name: str, logits: Tensor) -> Tensor | None:
     if weights is None:
         return None
-    weights = _tensor(weights, name)
-    _inputs.refuse_gradient(weights, name)
-    if broadcast_shapes(shape_of(weights), batch) != batch:
-        raise ValueError(
-            f"{name}, of shape {shape_of(weights)}, does not broadcast to input's shape {batch}."
-        )
-    return weights
+    checked: Tensor = _inputs.refuse_gradient(_tensor(weights, name), name)
+    shape, batch = shape_of(checked), shape_of(logits)
+    if broadcast_shapes(shape, batch) != batch:
+        raise ValueError(f"{name}, of shape {shape}, does not broadcast to input's shape {batch}.")
+    if not shape and checked.is_cpu and not logits.is_cpu:  # torch takes it as a plain number
+        return logits.new_ones((), dtype=torch.float32) * checked
+    return checked
 
 
 def _promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:

@@ -32,7 +32,10 @@ def adopt(job: Job) -> tuple[Call, Tensors]:
         array if array is None or isinstance(array, Tensor) else _moved(array, device)
         for array in arrays
     ]
-    return call_of(job, p, job.q), tensors
+    call = call_of(job, p, job.q)
+    if call.in_float64 and not devices.has_float64(device):
+        call = call._replace(in_float64=False)
+    return call, tensors
 
 
 def _common_device(job: Job, arrays: list[AnyArray | None]) -> torch.device:

@@ -29,7 +29,7 @@ class _Measure(torch.autograd.Function):
         ctx.has_early = records and any(wanted) and _starts_early(call, tensors, wanted)
         results, early = execution.forward(call, tensors, wanted if ctx.has_early else ())
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
-        ctx.save_for_backward(*tensors, *early)
+        ctx.save_for_backward(*_savable(ctx, tensors), *early)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -38,6 +38,8 @@ class _Measure(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         tensors, early = saved[: jobs.ARRAYS], saved[jobs.ARRAYS :]
+        if ctx.unsaved:
+            tensors = [ctx.unsaved.get(position, tensor) for position, tensor in enumerate(tensors)]
         upstream = upstream[: execution.MOST_UPSTREAM]
         if all(part is None for part in upstream):
             gradients: Gradients = [None] * jobs.DIFFERENTIABLE
@@ -57,6 +59,14 @@ class _Measure(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(execution.FORWARD_MODE)
+
+
+def _savable(ctx: Any, tensors: Tensors) -> Tensors:
+    """Autograd refuses to save a teacher's output from `inference_mode`, so that is just kept."""
+    ctx.unsaved = {k: t for k, t in enumerate(tensors) if t is not None and t.is_inference()}
+    if not ctx.unsaved:
+        return tensors
+    return [None if position in ctx.unsaved else tensor for position, tensor in enumerate(tensors)]
 
 
 def _is_plain(upstream: Tensors) -> bool:

@@ -25,8 +25,6 @@ from natloss._engine.tensors.call import (
 from natloss._engine.tensors.execution import MOST_RESULTS, MOST_UPSTREAM, Gradients
 from natloss._kernels.protocol import NORMALISERS
 
-_ALIGNMENT = 16  # in bytes, which Inductor expects of every result
-
 
 def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
     is_transformed = torch._C._are_functorch_transforms_active()
@@ -35,6 +33,8 @@ def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
         is_early and not is_transformed and tensor is not None and tensor.requires_grad
         for tensor in tensors[:DIFFERENTIABLE]
     ]
+    if torch.jit.is_tracing():
+        raise NotImplementedError("natloss does not support torch.jit.trace. Use torch.export.")
     if not torch.compiler.is_compiling():
         run = through_function
     elif is_transformed:
@@ -120,7 +120,7 @@ def _as_promised(found: Tensors, promised: Sequence[Tensor], inputs: Tensors) ->
     """Compiled code relies on the strides that the shape functions give."""
 
     def conformed(tensor: Tensor | None, promise: Tensor) -> Tensor:
-        if tensor is not None and tensor.data_ptr() % _ALIGNMENT == 0:
+        if tensor is not None:
             steps = zip(promise.shape, tensor.stride(), promise.stride(), strict=True)
             if all(size < 2 or own == wanted for size, own, wanted in steps):
                 return tensor.as_strided(promise.shape, promise.stride()).data
@@ -142,16 +142,29 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:DIFFERENTIABLE]
     tensors, early = saved[:ARRAYS], saved[ARRAYS:]
     upstream = upstream[: min(ctx.call.results, MOST_UPSTREAM)]
+    _refuse_hidden_gradients(ctx)
     gradients: Gradients = []
-    if any(ctx.early) and upstream[0] is not None and not torch.is_grad_enabled():
+    # An exported program may be given inputs that need more gradients than its examples did.
+    is_made = all(made or not wants for made, wants in zip(ctx.early, wanted, strict=True))
+    if is_made and upstream[0] is not None and not torch.is_grad_enabled():
         gradients = [
-            torch.where(gradient == 0, 0, gradient * upstream[0]) if made else None
-            for gradient, made in zip(early, ctx.early, strict=True)
+            torch.where(gradient == 0, 0, gradient * upstream[0]) if wants else None
+            for gradient, wants in zip(early, wanted, strict=True)
         ]
         gradients = execution.in_own_types(gradients, tensors)
     elif any(part is not None for part in upstream):
         gradients = differentiate(ctx.call, tensors, upstream, wanted)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def _refuse_hidden_gradients(ctx: Any) -> None:
+    """Under `vmap`, a tensor does not show that it requires a gradient until now."""
+    needs = ctx.needs_input_grad
+    if any(needs[DIFFERENTIABLE:ARRAYS]) or (needs[0] and ctx.call.p_kind in ("labels", "one_hot")):
+        raise ValueError(
+            "a weight or label requires a gradient, but only distributions are differentiable. "
+            "Detach it, or apply it with torch's own operators."
+        )
 
 
 def _refuse(ctx: Any, *upstream: Any) -> NoReturn:

@@ -64,7 +64,12 @@ def cross_entropy_by_q(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
     if batch.job.side("p").is_labels:
         return _of_label(q, batch.label, share * scale, z_slope * scale)
     pulls = weighted(given_targets(batch).value, weight)
-    return (q.masses * (row_sum(pulls) / q.total) - pulls) * scale
+    share = row_sum(pulls)
+    gradient = q.masses * (share / q.total) - pulls
+    # As exact for a one-hot row as for its label: the top class's share is 1 less the rest's.
+    confident = (share - pulls.gather(1, q.top_class)) - share / q.total * q.rest
+    at_top = where(q.rest < 1, confident, gradient.gather(1, q.top_class))
+    return gradient.scatter_(1, q.top_class, at_top) * scale
 
 
 def cross_entropy_by_p(batch: Batch) -> Tensor:

@@ -87,7 +87,9 @@ def _of_distributions(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     sweep(batch, tile, p, q)
     if _is_shared_out(batch):
         batch.class_share = share()
-    if batch.variant.by:
+    if batch.variant.by and isinstance(p, GivenRows):
+        batch.write_matrix(_given_gradient(batch, p, q, share()))
+    elif batch.variant.by:
         push = share() + _z_loss_slope(batch, q)
         batch.write_matrix(soft_gradient(p, q, batch.scale(), push, class_weight_of(batch)))
     return loss(share())
@@ -129,6 +131,21 @@ def label_gradient(
     return lambda at: where(at.index == at.row(index), at.row(at_label), elsewhere(at))
 
 
+def _given_gradient(batch: Batch, p: GivenRows, q: ScoredRows, share: Value) -> Formula:
+    """As exact for a one-hot row as for its label: a top class's share is 1 less the rest's."""
+    weight, scale = class_weight_of(batch), batch.scale()
+    push = share / q.total_mass
+    is_confident = q.rest_mass < 1
+    whole, rest = where(is_confident, share, push), where(is_confident, push * q.rest_mass, 0)
+
+    def gradient(at: Cursor) -> Value:
+        pull, entry = p.at(at).mass.value * (1 if weight is None else weight(at)), q.at(at)
+        at_top, elsewhere = (at.row(whole) - pull) - at.row(rest), entry.mass.value * at.row(push)
+        return where(entry.is_top, at_top, elsewhere - pull) * at.row(scale)
+
+    return gradient
+
+
 def soft_gradient(
     p: Rows, q: ScoredRows, scale: Value, push: Value, weight: Formula | None = None
 ) -> Formula:
@@ -148,6 +165,8 @@ def soft_gradient(
         truth, forecast = p.at(at).mass, q.at(at).mass
         pulls = truth.possible & (pull(at) != 0)
         pulled = where(pulls, truth.split().over(forecast, pull(at), at.row(octaves)), 0)
-        return where(pulls & ~forecast.possible, 0, at.row(lifted_push) - pulled)
+        # Both parts may overflow, if the scores are subnormal.
+        is_balanced = truth.split().over(forecast, pull(at)) == at.row(push)
+        return where(pulls & (is_balanced | ~forecast.possible), 0, at.row(lifted_push) - pulled)
 
     return gradient
