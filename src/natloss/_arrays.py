@@ -122,7 +122,8 @@ def as_numpy(array: AnyArray) -> Array:
         return np.from_dlpack(_Exported(array))
     import ml_dtypes  # noqa: PLC0415 - only this type needs it
 
-    return np.from_dlpack(_Exported(array.detach().view(torch.int16))).view(ml_dtypes.bfloat16)
+    bits: Array = np.from_dlpack(_Exported(array.detach().view(torch.int16)))
+    return np.asarray(bits.view(ml_dtypes.bfloat16))
 
 
 class _Exported:

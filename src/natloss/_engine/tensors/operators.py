@@ -33,7 +33,7 @@ def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
         is_early and not is_transformed and tensor is not None and tensor.requires_grad
         for tensor in tensors[:DIFFERENTIABLE]
     ]
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise NotImplementedError("natloss does not support torch.jit.trace. Use torch.export.")
     if not torch.compiler.is_compiling():
         run = through_function
