@@ -58,4 +58,4 @@ def _as_tensors(operand, differentiable_as=None):
 
 
 def _as_result(tensor):
-    return np.asarray(_arrays.as_numpy(tensor))[()]
+    return np.array(_arrays.as_numpy(tensor))[()]

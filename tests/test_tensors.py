@@ -197,7 +197,7 @@ def test_cpu_logits_are_not_copied(dtype, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < z.nbytes / 20
-    assert {t.data_ptr() for t in watch.tensors if t.shape == z.shape} == {z.data_ptr()}
+    assert all(t.data_ptr() == z.data_ptr() for t in watch.tensors if t.numel() > len(z))
 
 
 def test_an_input_can_still_be_resized():
@@ -249,7 +249,7 @@ def every_gradient(name, device, reduction):
     if name.startswith("cross_entropy"):
         options["class_weight"] = [1.0] * 5
     yield nl.softmax(y._array)
-    yield nl.cross_entropy(np.ones(5) / 5, nl.Linear(b, weight), reduction=reduction)
+    yield nl.cross_entropy(np.ones((4, 5)) / 5, nl.Linear(b, weight), reduction=reduction)
     for q in (a.softmax(1), nl.Linear(b, weight, a[0], temperature=2.0, softcap=3.0)):
         results = as_tuple(EVERY[name](nl.Logits(a), q, y, **options))
         yield from results
