@@ -190,7 +190,8 @@ class Watch(TorchDispatchMode):
 def test_cpu_logits_are_not_copied(dtype, monkeypatch):
     monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
     z, y = torch.ones(20_000, 1000, dtype=dtype), torch.zeros(20_000, dtype=torch.int64)
-    nl.cross_entropy(y, nl.Logits(z))
+    with Watch():  # the first call imports and compiles
+        nl.cross_entropy(y, nl.Logits(z))
     tracemalloc.start()
     with Watch() as watch:
         nl.cross_entropy(y, nl.Logits(z))
