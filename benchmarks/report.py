@@ -57,11 +57,11 @@ def timings(outcomes: list[Outcome]) -> str:
 
 def blas() -> str:
     kernels = {
-        f"{pool['internal_api']} {pool['version']} chose its `{pool.get('architecture')}` kernel"
+        f"{pool['internal_api']} {pool['version']} with its `{pool.get('architecture')}` kernel"
         for pool in threadpool_info()
         if pool["user_api"] == "blas"
     }
-    return f"In the BLAS of NumPy and SciPy, {' and '.join(sorted(kernels))}."
+    return f"Left to choose, SciPy and NumPy ran {' and '.join(sorted(kernels))}."
 
 
 def training_timings(outcomes: list[Outcome]) -> str:

@@ -23,6 +23,7 @@ Y = np.random.default_rng(0).integers(CLASSES, size=BATCH)
 def small_blocks(monkeypatch):
     for algebra in (cpu_algebra, portable_algebra):
         monkeypatch.setattr(algebra, "block_rows", lambda row_bytes, like: 4)
+    monkeypatch.setattr(cpu_algebra, "_MULTIPLIED_AT_ONCE", 3)
     monkeypatch.setattr("natloss._engine.heads._CONVERTED_AT_ONCE", 20)
     monkeypatch.setattr("natloss._engine.counting._AT_ONCE", 30)
 

@@ -13,10 +13,10 @@ from natloss._kernels.cpu import blas, staging
 from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.protocol import Array, Job, Shape
 
-multiply = blas.multiply
-
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
 _BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
+# OpenBLAS keeps a packed copy of part of the left factor, which grows with that factor's rows.
+_MULTIPLIED_AT_ONCE = 4096
 _ROUNDED_AT_ONCE = 2**18
 
 
@@ -43,6 +43,12 @@ def converted(array: Array, dtype: np.dtype[Any]) -> Array:
         # NumPy would widen half precision one element at a time.
         return staging.widened(array, dtype)
     return np.require(array, dtype, ["C", "A"])
+
+
+def multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
+    for start in range(0, len(a), _MULTIPLIED_AT_ONCE):
+        rows = slice(start, start + _MULTIPLIED_AT_ONCE)
+        blas.multiply(a[rows], b, out[rows], add=add)
 
 
 def round_as_product(logits: Array, features: Array, weight: Array) -> None:
