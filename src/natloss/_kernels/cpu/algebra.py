@@ -16,7 +16,7 @@ from natloss._kernels.protocol import Array, Job, Shape
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
 _BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
 # OpenBLAS keeps a packed copy of part of the left factor, which grows with that factor's rows.
-_MULTIPLIED_AT_ONCE = 4096
+_MULTIPLIED_AT_ONCE = 8192
 _ROUNDED_AT_ONCE = 2**18
 
 
