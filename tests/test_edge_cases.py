@@ -156,6 +156,7 @@ def test_past_two_to_the_31_elements():
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("every_backend", ["numpy"], indirect=True)  # the other copies a whole row
 def test_one_row_past_two_to_the_31_classes():
     z = np.zeros(2**31 + 10, np.float16)
     z[-2] = 20
