@@ -42,9 +42,7 @@ def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
         chosen = function
         if is_compiling():
             chosen = sys.modules["torch"].compiler.disable(function)
-        elif (
-            "torch._dynamo" in sys.modules
-        ):  # it also waits in the callees of a frame that it skips
+        elif "torch._dynamo" in sys.modules:  # it also traces the callees of a frame that it skips
             if not shielded:
                 shielded.append(sys.modules["torch"].compiler.disable(function))
             chosen = shielded[0]

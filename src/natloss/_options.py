@@ -10,10 +10,14 @@ from natloss._arrays import broadcast_shapes, shape_of
 from natloss._kernels.protocol import AnyArray, Job, Reduction
 
 
-def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float | None) -> Job:
+def checked_reduction(reduction: Reduction) -> Reduction:
     if not isinstance(reduction, str) or reduction not in ("none", "sum", "mean"):
         raise ValueError(f'reduction must be "none", "sum" or "mean", not {reduction!r}.')
-    job.reduction = reduction
+    return reduction
+
+
+def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float | None) -> Job:
+    job.reduction = checked_reduction(reduction)
     if base is not None:
         base = _inputs.real_option(base, "base")
         if base <= 1:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _engine, _inputs
+from natloss import _engine, _inputs, _options
 from natloss._arrays import broadcast_shapes, shape_of
 from natloss._kernels.protocol import Job, Operand, Reduction
 
@@ -166,10 +166,7 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: Any) -
     elif reduction == "elementwise_mean":
         warnings.warn("'elementwise_mean' is deprecated: pass reduction='mean'.", stacklevel=3)
         reduction = "mean"
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f'reduction must be "none", "sum" or "mean", not {reduction!r}.')
-    checked: Reduction = reduction
-    return checked
+    return _options.checked_reduction(reduction)
 
 
 def _tensor(value: Any, name: str) -> Tensor:

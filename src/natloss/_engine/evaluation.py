@@ -108,13 +108,14 @@ def _denominator(job: Job, wanted: Sequence[bool]) -> Scalar:
     That seldom needs q. Where p moves the denominator, this also sets the job's baseline.
     """
     backend, p = backend_for(job), job.p
-    class_weight = None if job.classes is None else job.class_weight
+    # Neither `pos_weight` nor the weights of targets taken as given enter the denominator.
+    counts_classes = job.classes is not None and p is not None and p.kind != "values"
+    class_weight = job.class_weight if counts_classes else None
     if class_weight is not None and p is not None and (p.head or any(wanted[jobs.P_PARTS])):
         plain = replace(job, upstream=())
         result = linear.run(plain)[0] if jobs.has_head(job) else backend.run(plain)
         faults.raise_if_bad(job, result)
-        if p.kind != "values":
-            job.baseline = backend.ratio(result.sums[0] * job.unit, result.denominator, 0.0)
+        job.baseline = backend.ratio(result.sums[0] * job.unit, result.denominator, 0.0)
         return result.denominator
     if class_weight is None and p is not None:
         p = p if p.is_labels and p.ignore is not None else None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from natloss._engine.jobs import ARRAYS
+from natloss._engine.jobs import ARRAYS, DIFFERENTIABLE
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head
 from natloss._engine.tensors.execution import MOST_UPSTREAM
 from natloss._kernels.portable import devices
@@ -17,7 +17,7 @@ from natloss._kernels.protocol import NORMALISERS
 _Axes = Sequence[int | None]
 _Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
-_NO_GRADIENTS = [False] * 6
+_NO_GRADIENTS = [False] * DIFFERENTIABLE
 
 
 def gradient_arguments(arguments: Sequence[Any]) -> tuple[Tensors, Tensors, list[bool], Call]:

@@ -46,8 +46,7 @@ def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
 
 def through_function(*arguments: Any) -> Any:
     """`torch.func` does not see an operator's own autograd rule."""
-    tensors, (early, *options) = arguments[:ARRAYS], arguments[ARRAYS:]
-    return _Measure.apply(*tensors, _Sealed((early, *options)))
+    return _Measure.apply(*arguments[:ARRAYS], _Sealed(arguments[ARRAYS:]))
 
 
 def differentiate(
