@@ -14,6 +14,7 @@ from measures import BINARY, EVERY, REDUCIBLE, as_tuple
 import natloss as nl
 from natloss._kernels.cpu import algebra as cpu_algebra
 from natloss._kernels.portable import algebra as portable_algebra
+from natloss._kernels.protocol import Schedule
 
 BATCH, CLASSES = (3, 7), 11
 Y = np.random.default_rng(0).integers(CLASSES, size=BATCH)
@@ -21,8 +22,11 @@ Y = np.random.default_rng(0).integers(CLASSES, size=BATCH)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
+    def schedule(job, rows, *, in_order):
+        return Schedule(4, workers=1 if in_order else 3, threads_each=1)
+
     for algebra in (cpu_algebra, portable_algebra):
-        monkeypatch.setattr(algebra, "block_rows", lambda row_bytes, like: 4)
+        monkeypatch.setattr(algebra, "schedule", schedule)
     monkeypatch.setattr(cpu_algebra, "_MULTIPLIED_AT_ONCE", 3)
     monkeypatch.setattr("natloss._engine.heads._CONVERTED_AT_ONCE", 20)
     monkeypatch.setattr("natloss._engine.counting._AT_ONCE", 30)

@@ -8,7 +8,6 @@ import tracemalloc
 import backends
 import numpy as np
 import pytest
-import threadpoolctl
 import torch
 from cases import as_kind, assert_close, assert_same_bits, bfloat16, logit_pairs
 from measures import EVERY, REDUCIBLE, as_tuple
@@ -20,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 import natloss as nl
 import natloss.torch
 from natloss._kernels import threads
-from natloss._kernels.cpu import algebra
 from natloss._kernels.portable import backend as portable
 
 P, Z = np.random.default_rng(0).standard_normal((2, 4, 5))
@@ -213,30 +211,20 @@ def test_a_lazily_negated_tensor_is_read_with_its_sign():
 
 
 def test_threads_follow_torch_until_they_are_set(monkeypatch):
-    counts, blas_counts, multiply = [], [], algebra.multiply
+    counts = []
 
     def for_each(task, count, thread_count, original=threads.for_each):
         counts.append(thread_count)
         original(task, count, thread_count)
 
-    def blas_threads():
-        pools = threadpoolctl.threadpool_info()
-        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
-
-    def watched(*arrays, add):
-        blas_counts.append(blas_threads())
-        multiply(*arrays, add=add)
-
     monkeypatch.setattr(threads, "for_each", for_each)
-    monkeypatch.setattr(algebra, "multiply", watched)
     monkeypatch.setattr(threads, "_chosen_count", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    q = nl.Linear(torch.tensor(Z), torch.eye(5))
+    q = nl.Logits(torch.tensor(Z))
     nl.entropy(q)
-    before = blas_threads()
     nl.set_num_threads(1)
     nl.entropy(q)
-    assert (counts, blas_counts, blas_threads()) == ([3, 1], [{3}, {1}], before)
+    assert counts == [3, 1]
 
 
 def every_gradient(name, device, reduction):

@@ -5,8 +5,7 @@ from __future__ import annotations
 
 from functools import cache
 
-import numpy as np
-
+from natloss import _arrays
 from natloss._kernels.protocol import Algebra, Backend, Job
 
 
@@ -36,4 +35,4 @@ def _backend(is_numpy: bool) -> Backend:
 
 
 def _is_numpy(job: Job) -> bool:
-    return isinstance(job.side("p" if job.q is None else "q").array, np.ndarray)
+    return not _arrays.is_tensor(job.side("p" if job.q is None else "q").array)

@@ -33,7 +33,7 @@ class RowGradient:
 
 
 class Layer:
-    """A last linear layer. `wanted` asks for gradients by its features, weight and bias."""
+    """A last linear layer. `wanted` asks for gradients by its weight and bias."""
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Layer:
         operand: Operand,
         dtype: np.dtype[Any],
         most_rows: int,
+        features_gradient: RowGradient | None,
         wanted: Sequence[bool],
     ) -> None:
         assert operand.head is not None
@@ -52,13 +53,15 @@ class Layer:
 
         self._bias = None if bias is None else algebra.converted(bias, dtype)
         self._logits = zeros(most_rows, len(weight))
-        self._features_gradient = RowGradient(algebra, operand, dtype) if wanted[0] else None
-        self._weight_gradient = zeros(*weight.shape) if wanted[1] else None
-        self._bias_gradient = zeros(len(weight)) if wanted[2] else None
+        self._features_gradient = features_gradient
+        self._weight_gradient = algebra.zeros_like(weight, dtype) if wanted[0] else None
+        self._bias_gradient = zeros(len(weight)) if wanted[1] else None
 
     def forward(self, features: AnyArray) -> AnyArray:
         """A block's logits, which stay valid until the next call."""
-        self._features = self._algebra.converted(features, self._dtype)
+        self._features = features
+        if not self._algebra.can_multiply(features, self._dtype):
+            self._features = self._algebra.converted(features, self._dtype)
         logits = self._logits[: len(features)]
         if self._bias is not None:
             logits[...] = self._bias
@@ -84,8 +87,8 @@ class Layer:
 
     @property
     def gradients(self) -> list[AnyArray | None]:
-        features = None if self._features_gradient is None else self._features_gradient.total
-        return [features, self._weight_gradient, self._bias_gradient]
+        """By the weight and the bias."""
+        return [self._weight_gradient, self._bias_gradient]
 
     def _weight_parts(self) -> Iterator[tuple[slice, AnyArray]]:
         weight = self._head.weight

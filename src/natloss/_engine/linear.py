@@ -5,16 +5,19 @@ Uncounted rows are dropped first. A block's gradient overwrites its logits where
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from natloss._engine import jobs, rows
 from natloss._engine.backends import algebra_for, backend_for
-from natloss._engine.counting import counted_rows
+from natloss._engine.counting import Counted, counted_rows
 from natloss._engine.heads import Layer, RowGradient
 from natloss._engine.passes import run_passes
-from natloss._kernels.protocol import Algebra, AnyArray, Job, Result, Side
+from natloss._kernels.protocol import Algebra, AnyArray, Job, Result, Schedule, Side
 
 _NOTHING = (False,) * jobs.DIFFERENTIABLE
 
@@ -23,41 +26,104 @@ def run(
     job: Job, wanted: Sequence[bool] = _NOTHING, *, with_values: bool = True
 ) -> tuple[Result, list[AnyArray | None]]:
     """The result, and the wanted gradients in the working type."""
-    backend, algebra = backend_for(job), algebra_for(job)
-    positions, mask, bad_row = counted_rows(job)
-    if bad_row is not None:
-        return Result((), [], 0.0, bad_row), []
-    blocks = _cut(algebra, job, len(positions))
-    total = _empty_result(algebra, job, by_row=with_values and job.reduction == "none")
-    with algebra.working(job):
-        sides = _Sides(algebra, job, wanted, max((b.stop - b.start for b in blocks), default=0))
-        for block in blocks:
-            index, part = rows.take(job, positions[block])
-            outs = sides.forward(part, None if mask is None else mask[block])
-            result = run_passes(backend, part, outs, with_values=with_values)
+    counted = counted_rows(job)
+    if counted.bad_row is not None:
+        return Result((), [], 0.0, counted.bad_row), []
+    return Loop(job, wanted, counted, with_values=with_values).run()
+
+
+class Loop:
+    """Each worker takes a fixed run of blocks, so the order of all additions is fixed too.
+
+    A caller who knows that all features are finite may give every row as `counted`.
+    """
+
+    def __init__(
+        self, job: Job, wanted: Sequence[bool], counted: Counted, *, with_values: bool = True
+    ) -> None:
+        self._job, self._with_values = job, with_values
+        self._positions, self._mask, count = counted.positions, counted.mask, len(counted.positions)
+        self._algebra = algebra = algebra_for(job)
+        self._by_row = by_row = {
+            side: RowGradient(algebra, job.side(side), job.dtype)
+            for side, parts in jobs.SIDES
+            if wanted[parts.start]
+        }
+        is_shared = any(job.side(side).given_batch is not None for side in by_row)
+        self._in_ranges = not is_shared and rows.split_batch(job)[0] == (count,)
+        self._plan = algebra.schedule(job, count, in_order=is_shared)
+        self._blocks = _cut(count, self._plan)
+        most_rows = max((b.stop - b.start for run in self._blocks for b in run), default=0)
+        self._sides = [_Sides(algebra, job, wanted, most_rows, by_row) for _ in self._blocks]
+        self._has_run = self._has_failed = False
+
+    def run(self) -> tuple[Result, list[AnyArray | None]]:
+        """Weights and biases may be changed in place between runs, which reuse their gradients."""
+        job = self._job
+        assert not (self._has_run and self._by_row)
+        empty = _empty_result(self._algebra, job, self._with_values and job.reduction == "none")
+        self._results = [empty, *(replace(empty) for _ in self._blocks[1:])]
+        self._algebra.run_workers(job, self._plan, self._work)
+        self._has_run = True
+        for result in self._results:
             if result.bad_row is not None:
-                bad_row = rows.in_whole_job(job, positions[block], result.bad_row)
-                return Result((), [], 0.0, bad_row), []
-            if with_values:
-                _add_result(total, result, index)
-            sides.backward(index, outs)
-    total.rows = tuple(output[0] for output in total.rows)
-    return total, sides.gradients
+                return Result((), [], 0.0, result.bad_row), []
+        total, gradients = self._results[0], self._sides[0].gradients
+        for result, sides in zip(self._results[1:], self._sides[1:], strict=True):
+            _add_sums(total, result)
+            sides.add_to(gradients)
+        total.rows = tuple(output[0] for output in total.rows)
+        for side, parts in jobs.SIDES:
+            gradients[parts.start] = self._by_row[side].total if side in self._by_row else None
+        return total, gradients
+
+    def _work(self, worker: int) -> None:
+        sides, total = self._sides[worker], self._results[worker]
+        try:
+            if self._has_run:
+                sides.clear_gradients()
+            for block in self._blocks[worker]:
+                if total.bad_row is None and not self._has_failed:
+                    self._run_block(block, sides, total)
+        except BaseException:
+            self._has_failed = True  # or Ctrl-C would wait for the other workers' whole runs
+            raise
+
+    def _run_block(self, block: slice, sides: _Sides, total: Result) -> None:
+        job, positions = self._job, self._positions[block]
+        index, part = rows.take_range(job, block) if self._in_ranges else rows.take(job, positions)
+        part.threads = self._plan.threads_each
+        outs = sides.forward(part, None if self._mask is None else self._mask[block])
+        result = run_passes(backend_for(part), part, outs, with_values=self._with_values)
+        if result.bad_row is not None:
+            total.bad_row = rows.in_whole_job(job, positions, result.bad_row)
+            return
+        if self._with_values:
+            for output, values in zip(total.rows, result.rows, strict=True):
+                output[index] = values
+            _add_sums(total, result)
+        sides.backward(index, outs)
 
 
 class _Sides:
-    """The job's heads, and any other side that wants a gradient."""
+    """One worker's view of the job's heads, and of any other side that wants a gradient."""
 
-    def __init__(self, algebra: Algebra, job: Job, wanted: Sequence[bool], most_rows: int) -> None:
-        self._algebra = algebra
+    def __init__(
+        self,
+        algebra: Algebra,
+        job: Job,
+        wanted: Sequence[bool],
+        most_rows: int,
+        by_row: dict[Side, RowGradient],
+    ) -> None:
+        self._algebra, self._by_row = algebra, by_row
         self._layers: dict[Side, Layer] = {}
-        self._others: dict[Side, RowGradient] = {}
         for side, parts in jobs.SIDES:
             operand = job.p if side == "p" else job.q
             if operand is not None and operand.head is not None:
-                self._layers[side] = Layer(algebra, operand, job.dtype, most_rows, wanted[parts])
-            elif operand is not None and wanted[parts.start]:
-                self._others[side] = RowGradient(algebra, operand, job.dtype)
+                self._layers[side] = Layer(
+                    algebra, operand, job.dtype, most_rows, by_row.get(side), wanted[parts][1:]
+                )
         self._differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
         # Every gradient but the last needs room of its own, as the next still reads the scores.
         self._spares = {
@@ -82,32 +148,42 @@ class _Sides:
             if side in self._layers:
                 self._layers[side].backward(index, gradient)
             else:
-                self._others[side].add(index, gradient)
+                self._by_row[side].add(index, gradient)
 
     @property
     def gradients(self) -> list[AnyArray | None]:
+        """Those by weights and biases, in their places."""
         found: list[AnyArray | None] = [None] * jobs.DIFFERENTIABLE
         for side, parts in jobs.SIDES:
             if side in self._layers:
-                found[parts] = self._layers[side].gradients
-            elif side in self._others:
-                found[parts.start] = self._others[side].total
+                found[parts] = [None, *self._layers[side].gradients]
         return found
+
+    def clear_gradients(self) -> None:
+        for gradient in self.gradients:
+            if gradient is not None:
+                gradient[...] = 0
+
+    def add_to(self, totals: list[AnyArray | None]) -> None:
+        with np.errstate(all="ignore"):
+            for place, gradient in enumerate(self.gradients):
+                if gradient is not None:
+                    totals[place] += gradient
 
 
 def _classes(job: Job) -> int:
     return job.classes or job.batch[-1]
 
 
-def _cut(algebra: Algebra, job: Job, count: int) -> list[slice]:
-    """Blocks of nearly equal size, so that none is too small for an efficient product."""
-    width = max(side.array.shape[-1] for side in (job.p, job.q) if side and side.head)
-    row_bytes = (_classes(job) + 2 * width) * job.dtype.itemsize
-    blocks = -(-count // algebra.block_rows(row_bytes, job.side("q").array))
-    return [slice(count * k // blocks, count * (k + 1) // blocks) for k in range(blocks)]
+def _cut(count: int, plan: Schedule) -> list[list[slice]]:
+    """Each worker's blocks: of nearly equal size, so that none is too small for a fast product."""
+    each = math.ceil(count / (plan.most_rows * plan.workers))
+    edges = [count * k // max(each * plan.workers, 1) for k in range(each * plan.workers + 1)]
+    runs = [edges[worker * each : (worker + 1) * each + 1] for worker in range(plan.workers)]
+    return [[slice(a, b) for a, b in pairwise(run) if a < b] for run in runs]
 
 
-def _empty_result(algebra: Algebra, job: Job, *, by_row: bool) -> Result:
+def _empty_result(algebra: Algebra, job: Job, by_row: bool) -> Result:
     """Its rows have a first axis of size 1, as an `Index` expects."""
     shape, like = (1, *job.batch), job.side("q").array
     outputs = [algebra.zeros(shape, job.dtype, like) for _ in range(job.outputs if by_row else 0)]
@@ -116,8 +192,6 @@ def _empty_result(algebra: Algebra, job: Job, *, by_row: bool) -> Result:
     return Result(tuple(outputs), [0.0] * job.outputs, 0.0)
 
 
-def _add_result(total: Result, block: Result, index: rows.Index) -> None:
-    for output, part in zip(total.rows, block.rows, strict=True):
-        output[index] = part
+def _add_sums(total: Result, block: Result) -> None:
     total.sums = [a + b for a, b in zip(total.sums, block.sums, strict=True)]
     total.denominator = total.denominator + block.denominator

@@ -29,6 +29,13 @@ def take(job: Job, positions: AnyArray) -> tuple[Index, Job]:
     return index, part
 
 
+def take_range(job: Job, some: slice) -> tuple[Index, Job]:
+    """The same without a copy, where the rows lie along one axis."""
+    part = jobs.with_row_arrays(job, lambda array: array[some])
+    part.batch = (some.stop - some.start, *job.batch[1:])
+    return (0, some), part
+
+
 def in_whole_job(job: Job, positions: AnyArray, bad_row: int) -> int:
     """Where a bad row of those that were taken lies."""
     width = math.prod(split_batch(job)[1])

@@ -6,8 +6,7 @@ that can be added over blocks, so a loop over blocks of logits can call it as th
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -171,6 +170,16 @@ class Result:
     bad_row: int | None = None
 
 
+class Schedule(NamedTuple):
+    """How the loop over a head's blocks is to run."""
+
+    most_rows: int
+    #: So many threads each take their own blocks.
+    workers: int = 1
+    #: For a block's products and kernels. None leaves that to each library.
+    threads_each: int | None = None
+
+
 class Backend(Protocol):
     def run(self, job: Job) -> Result: ...
 
@@ -183,13 +192,16 @@ class Backend(Protocol):
 class Algebra(Protocol):
     """What the loop over a head's blocks needs, besides arithmetic operators and indexing."""
 
-    def block_rows(self, row_bytes: int, like: AnyArray) -> int:
-        """The most rows that a block should have."""
+    def schedule(self, job: Job, rows: int, *, in_order: bool) -> Schedule:
+        """`in_order` forbids working on two blocks at once."""
 
-    def working(self, job: Job) -> AbstractContextManager[Any]:
-        """Held while the loop runs."""
+    def run_workers(self, job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
+        """Call `work` with each worker's number."""
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any], like: AnyArray) -> AnyArray: ...
+
+    def zeros_like(self, matrix: AnyArray, dtype: np.dtype[Any]) -> AnyArray:
+        """Row-major or column-major, whichever suits the products that use the matrix."""
 
     def can_multiply(self, matrix: AnyArray, dtype: np.dtype[Any]) -> bool:
         """Whether it has that type, and strides that need no copy."""

@@ -2,40 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from natloss._kernels import threads
-from natloss._kernels.cpu import blas, staging
+from natloss._kernels.cpu import blas, scheduling, sparse, staging
 from natloss._kernels.cpu.scores import type_name
-from natloss._kernels.protocol import Array, Job, Shape
+from natloss._kernels.cpu.sparse import SparseRows
+from natloss._kernels.protocol import Array, Shape
 
-# BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
-_BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
 # OpenBLAS keeps a packed copy of part of the left factor, which grows with that factor's rows.
 _MULTIPLIED_AT_ONCE = 8192
 _ROUNDED_AT_ONCE = 2**18
 
-
-def block_rows(row_bytes: int, like: Array) -> int:
-    return min(max(_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
-
-
-@contextmanager
-def working(job: Job) -> Iterator[None]:
-    with blas.limited_to(job.threads or threads.chosen_count()), np.errstate(all="ignore"):
-        yield
+schedule, run_workers = scheduling.schedule, scheduling.run_workers
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any], like: Array) -> Array:
     return np.zeros(shape, dtype)
 
 
-def can_multiply(matrix: Array, dtype: np.dtype[Any]) -> bool:
-    return matrix.dtype == dtype and blas.can_read(matrix)
+def zeros_like(matrix: Array, dtype: np.dtype[Any]) -> Array:
+    return np.zeros(matrix.shape, dtype, "F" if matrix.flags.f_contiguous else "C")
+
+
+def can_multiply(matrix: Array | SparseRows, dtype: np.dtype[Any]) -> bool:
+    return matrix.dtype == dtype and (isinstance(matrix, SparseRows) or blas.can_read(matrix))
 
 
 def converted(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -45,10 +37,25 @@ def converted(array: Array, dtype: np.dtype[Any]) -> Array:
     return np.require(array, dtype, ["C", "A"])
 
 
-def multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
+def multiply(a: Array | SparseRows, b: Array | SparseRows, out: Array, *, add: bool) -> None:
+    """With a sparse b, `out` must be column-major."""
+    if isinstance(a, SparseRows) or isinstance(b, SparseRows):
+        _multiply_sparse(a, b, out, add=add)
+        return
+    if not staging.has_adjacent_columns(out):
+        a, b, out = b.T, a.T, out.T
     for start in range(0, len(a), _MULTIPLIED_AT_ONCE):
         rows = slice(start, start + _MULTIPLIED_AT_ONCE)
         blas.multiply(a[rows], b, out[rows], add=add)
+
+
+def _multiply_sparse(a: Any, b: Any, out: Array, *, add: bool) -> None:
+    if not add:
+        out[...] = 0
+    if isinstance(a, SparseRows):
+        sparse.add_product(a, b, out)
+    else:
+        sparse.add_transposed_product(b, a.T, out.T)
 
 
 def round_as_product(logits: Array, features: Array, weight: Array) -> None:

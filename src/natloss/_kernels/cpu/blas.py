@@ -33,9 +33,16 @@ def multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
         out[...] = out if add else 0
         return
     real = ctypes.c_float if out.itemsize == 4 else ctypes.c_double
+    # The general routine would first copy the whole matrix, which doubles the time.
+    if 1 in out.shape:
+        if not add:
+            out[...] = 0  # some builds would multiply an old NaN by 0
+        matrices = (a, b, out) if out.shape[1] == 1 else (b.T, a.T, out.T)
+        _add_vector_product(*matrices, ctypes.byref(real(1)))
+        return
     # BLAS counts down the columns, so to it this is out.T = b.T @ a.T.
     (b_order, b_step), (a_order, a_step) = _layout(b), _layout(a)
-    _gemm(out.itemsize)(
+    _routine("gemm", out.itemsize, 13)(
         b_order,
         a_order,
         *map(_integer, (out.shape[1], rows, inner)),
@@ -45,6 +52,23 @@ def multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
         a.ctypes.data,
         _integer(a_step),
         ctypes.byref(real(add)),
+        out.ctypes.data,
+        _integer(_row_step(out)),
+    )
+
+
+def _add_vector_product(matrix: Array, column: Array, out: Array, one: Any) -> None:
+    order, step = _layout(matrix)
+    by_rows = order == b"N"
+    _routine("gemv", out.itemsize, 11)(
+        b"T" if by_rows else b"N",
+        *map(_integer, matrix.shape[::-1] if by_rows else matrix.shape),
+        one,
+        matrix.ctypes.data,
+        _integer(step),
+        column.ctypes.data,
+        _integer(_row_step(column)),
+        one,
         out.ctypes.data,
         _integer(_row_step(out)),
     )
@@ -72,42 +96,53 @@ def _integer(number: int | None) -> Any:
 
 
 @cache
-def _gemm(itemsize: int) -> Any:
-    name = "sgemm" if itemsize == 4 else "dgemm"
-    address = get_cython_function_address("scipy.linalg.cython_blas", name)
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 13)(address)
+def _routine(name: str, itemsize: int, arguments: int) -> Any:
+    prefix = "s" if itemsize == 4 else "d"
+    address = get_cython_function_address("scipy.linalg.cython_blas", prefix + name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
 
 
 @cache
-def _libraries() -> Any:
-    _gemm(4)  # only a library that has been loaded can be found
-    return ThreadpoolController().select(user_api="blas")
+def _libraries() -> list[Any]:
+    _routine("gemm", 4, 13)  # only a library that has been loaded can be found
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 class _Limit:
-    """BLAS has one thread count for the process: the first caller in sets it, the last restores."""
+    """BLAS has one thread count for the process: the latest caller's, while any remain."""
 
     def __init__(self) -> None:
-        self._limiter: Any = None
+        self._original: list[int] = []
+        self._count: int | None = None
         self.forget_callers()
 
     def forget_callers(self) -> None:
-        self._lock, self._callers = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._requests: dict[object, int | None] = {}
 
     @contextmanager
     def __call__(self, count: int | None) -> Iterator[None]:
-        with self._lock:
-            if self._limiter is None and count is not None:
-                self._limiter = _libraries().limit(limits=count)
-            self._callers += 1
+        """None asks for the count that the process had."""
+        caller = object()
         try:
+            with self._lock:
+                self._requests[caller] = count
+                self._apply()
             yield
         finally:
             with self._lock:
-                self._callers -= 1
-                if self._callers == 0 and self._limiter is not None:
-                    self._limiter.restore_original_limits()
-                    self._limiter = None
+                self._requests.pop(caller, None)
+                self._apply()
+
+    def _apply(self) -> None:
+        count = next(reversed(self._requests.values()), None)
+        if count == self._count:
+            return
+        if self._count is None:
+            self._original = [library.get_num_threads() for library in _libraries()]
+        self._count = count
+        for library, original in zip(_libraries(), self._original, strict=True):
+            library.set_num_threads(count or original)
 
 
 limited_to = _Limit()

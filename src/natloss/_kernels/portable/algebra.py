@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,34 @@ import torch
 from torch import Tensor
 
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import Job, Shape
+from natloss._kernels.protocol import Job, Schedule, Shape
 
 # An accelerator's product runs at full speed only on blocks of a thousand rows or so.
 _HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**29, 128
 
 
-def block_rows(row_bytes: int, like: Tensor) -> int:
-    size = _HOST_BLOCK_BYTES if devices.is_host(like.device) else _DEVICE_BLOCK_BYTES
-    return max(size // row_bytes, _FEWEST_ROWS)
+def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
+    width = max(side.array.shape[-1] for side in (job.p, job.q) if side and side.head)
+    row_bytes = ((job.classes or job.batch[-1]) + 2 * width) * job.dtype.itemsize
+    size = _HOST_BLOCK_BYTES if devices.is_host(job.side("q").array.device) else _DEVICE_BLOCK_BYTES
+    return Schedule(max(size // row_bytes, _FEWEST_ROWS))
 
 
-def working(job: Job) -> AbstractContextManager[Any]:
-    """Autocast would round the logits."""
+def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
     device_type = job.side("q").array.device.type
-    if torch.amp.autocast_mode.is_autocast_available(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return nullcontext()
+    has_autocast = torch.amp.autocast_mode.is_autocast_available(device_type)
+    # Autocast would round the logits.
+    with torch.autocast(device_type, enabled=False) if has_autocast else nullcontext():
+        for worker in range(plan.workers):
+            work(worker)
 
 
 def zeros(shape: Shape, dtype: np.dtype[Any], like: Tensor) -> Tensor:
     return like.new_zeros(shape, dtype=getattr(torch, dtype.name))
+
+
+def zeros_like(matrix: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    return zeros(tuple(matrix.shape), dtype, matrix)
 
 
 def can_multiply(matrix: Tensor, dtype: np.dtype[Any]) -> bool:

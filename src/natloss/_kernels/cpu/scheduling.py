@@ -1,0 +1,68 @@
+"""Decides how a head's rows are cut into blocks, and whose threads share the work.
+
+A small weight is best served by our own threads: each takes blocks that stay in its cache from the
+first product to the last. A large one gets large blocks, one at a time, and BLAS's threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from natloss._kernels import threads
+from natloss._kernels.cpu import blas
+from natloss._kernels.cpu.sparse import SparseRows
+from natloss._kernels.protocol import Job, Operand, Schedule
+
+# BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
+_LARGE_BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
+_SMALL_BLOCK_BYTES, _SMALL_BLOCK_ROWS = 2**22, 512
+# Each worker sums a weight's gradient of its own. This bounds them all, for dense features.
+_WORKERS_BYTES = 2**24
+# Less work than this, in multiply-adds, is done before another thread has woken up.
+_SMALLEST_SHARE = 2**24
+# Reading a feature, or the row kernel's work on a logit, takes as long as about so many.
+_FEATURE_COST, _LOGIT_COST = 8, 64
+
+
+def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
+    heads = [side for side in (job.p, job.q) if side and side.head]
+    classes, width = job.classes or job.batch[-1], max(map(_stored_width, heads))
+    row_bytes = (classes + 2 * width) * job.dtype.itemsize
+    weight_size = classes * sum(side.array.shape[-1] for side in heads)
+    work = rows * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)
+    shares = max(min(work // _SMALLEST_SHARE, job.threads or threads.get_num_threads()), 1)
+
+    if any(isinstance(side.array, SparseRows) for side in heads):
+        # A worker must do more than zero its gradient and add that to the others'.
+        shares = max(min(shares, work // (_FEATURE_COST * weight_size + 1)), 1)
+    elif shares > 1 and (
+        in_order
+        or rows < shares * _FEWEST_ROWS
+        or shares * weight_size * job.dtype.itemsize > _WORKERS_BYTES
+    ):
+        return Schedule(_large_block(row_bytes), 1, job.threads or threads.chosen_count())
+    block_rows = max(_SMALL_BLOCK_BYTES // row_bytes, _SMALL_BLOCK_ROWS)
+    return Schedule(min(block_rows, max(_large_block(row_bytes * shares), 1)), shares, 1)
+
+
+def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
+    def quietly(worker: int) -> None:
+        with np.errstate(all="ignore"):
+            work(worker)
+
+    with blas.limited_to(plan.threads_each):
+        threads.for_each(quietly, plan.workers, plan.workers)
+
+
+def _stored_width(side: Operand) -> int:
+    """How many features a row holds, on average."""
+    if isinstance(side.array, SparseRows):
+        return math.ceil(side.array.size / max(len(side.array), 1))
+    return int(side.array.shape[-1])
+
+
+def _large_block(row_bytes: int) -> int:
+    return min(max(_LARGE_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)

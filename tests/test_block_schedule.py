@@ -1,0 +1,136 @@
+"""How a head's blocks are shared among threads, and the products that serve them."""
+
+import threading
+
+import numpy as np
+import pytest
+import threadpoolctl
+import torch
+from scipy import sparse
+
+import natloss as nl
+from natloss._kernels import threads
+from natloss._kernels.cpu import algebra, blas
+from natloss._kernels.cpu.sparse import SparseRows
+from natloss._kernels.protocol import Schedule
+
+
+def blas_threads():
+    pools = threadpoolctl.threadpool_info()
+    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+
+@pytest.fixture
+def three_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen_count", 3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "workers", "blas_count"),
+    [(20, 10, 1, 1), (6000, 100, 3, 1), (100, 10_000, 1, 3), (400, 20_000, 1, 3)],
+    ids=["little work", "small weight", "few rows", "large weight"],
+)
+@pytest.mark.parametrize("chosen_by", ["natloss", "torch"])
+def test_our_threads_or_blas_s_share_the_work(
+    monkeypatch, rows, classes, workers, blas_count, chosen_by
+):
+    seen, original = set(), algebra.run_workers
+
+    def run_workers(job, plan, work):
+        original(job, plan, lambda worker: (seen.add((worker, *blas_threads())), work(worker)))
+
+    monkeypatch.setattr(algebra, "run_workers", run_workers)
+    monkeypatch.setattr(threads, "_chosen_count", 3 if chosen_by == "natloss" else None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3 if chosen_by == "torch" else 5)
+    with blas.limited_to(1):  # loads every library
+        pass
+    before = blas_threads()
+    nl.entropy(nl.Linear(torch.ones(rows, 100), torch.ones(classes, 100)))
+    assert seen == {(worker, blas_count) for worker in range(workers)}
+    assert blas_threads() == before
+
+
+def test_limits_on_blas_nest_and_may_end_in_any_order():
+    with blas.limited_to(2):
+        pass
+    before, first, second = blas_threads(), blas.limited_to(1), blas.limited_to(3)
+    with blas.limited_to(1):
+        with blas.limited_to(None):
+            assert blas_threads() == before
+        assert blas_threads() == {1}
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert blas_threads() == {3}
+    second.__exit__(None, None, None)
+    assert blas_threads() == before
+
+
+def test_workers_give_the_same_bits_every_time(three_threads):
+    rng = np.random.default_rng(0)
+    features, weight = (rng.standard_normal((n, 64), np.float32) for n in (9000, 100))
+    y, q = rng.integers(100, size=9000), nl.Linear(features, weight)
+    runs = [nl.cross_entropy_and_grad(y, q, reduction="mean") for _ in range(5)]
+    assert len({(float(loss), gradient.weight.tobytes()) for loss, gradient in runs}) == 1
+
+
+def test_an_interrupted_worker_stops_the_others(monkeypatch):
+    interrupted, blocks, original = threading.Event(), [], algebra.multiply
+
+    def run_workers(job, plan, work):
+        with pytest.raises(KeyboardInterrupt):
+            work(0)
+        interrupted.set()
+        work(1)
+        raise KeyboardInterrupt
+
+    def multiply(a, b, out, *, add):
+        if not interrupted.is_set():
+            raise KeyboardInterrupt
+        blocks.append(len(a))
+        original(a, b, out, add=add)
+
+    monkeypatch.setattr(algebra, "schedule", lambda job, rows, in_order: Schedule(2, 2, 1))
+    monkeypatch.setattr(algebra, "run_workers", run_workers)
+    monkeypatch.setattr(algebra, "multiply", multiply)
+    with pytest.raises(KeyboardInterrupt):
+        nl.entropy(nl.Linear(np.ones((40, 3)), np.ones((5, 3))))
+    assert interrupted.is_set() and not blocks
+
+
+@pytest.mark.parametrize("shape", [(5, 4, 3), (1, 4, 3), (5, 4, 1), (5, 1, 3), (1, 4, 1)])
+@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "CCF", "FFF"])
+@pytest.mark.parametrize("gap", [0, 2])
+def test_a_dense_product_of_any_layout(shape, orders, gap):
+    rng, (rows, inner, columns) = np.random.default_rng(0), shape
+
+    def matrix(height, width, order):
+        whole = rng.integers(-5, 5, (height + gap, width + gap))
+        return np.array(whole, float, order=order)[:height, :width]
+
+    a, b, out = map(matrix, (rows, inner, rows), (inner, columns, columns), orders)
+    expected = out + a @ b
+    algebra.multiply(a, b, out, add=True)
+    np.testing.assert_array_equal(out, expected)
+    out[...] = np.nan
+    algebra.multiply(a, b, out, add=False)
+    np.testing.assert_array_equal(out, a @ b)
+
+
+@pytest.mark.parametrize("width", [1, 2, 7, 64, 100, 255, 300])
+@pytest.mark.parametrize(("dtype", "index_type"), [(np.float32, np.int32), (np.float64, np.int64)])
+def test_sparse_products_are_scipy_s(width, dtype, index_type):
+    rng = np.random.default_rng(width)
+    # Rows may be empty, and their columns unsorted or repeated.
+    starts = np.cumsum([0, *rng.integers(6, size=30)]).astype(index_type)
+    columns = rng.integers(9, size=starts[-1]).astype(index_type)
+    matrix = sparse.csr_array((rng.integers(-5, 5, starts[-1]), columns, starts), (30, 9))
+    rows = SparseRows.of(matrix, np.dtype(dtype))[4:25]
+    assert rows.columns.dtype == index_type
+    weight, gradient = (rng.integers(-5, 5, (n, width)).astype(dtype) for n in (9, 21))
+
+    logits, total = np.full((21, width), np.nan, dtype), np.ones((width, 9), dtype, "F")
+    algebra.multiply(rows, weight, logits, add=False)
+    algebra.multiply(gradient.T, rows, total, add=True)
+    np.testing.assert_array_equal(logits, matrix[4:25] @ weight)
+    np.testing.assert_array_equal(total, 1 + gradient.T @ matrix[4:25].toarray())
