@@ -30,7 +30,7 @@ clean:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/python
-	.venv-demo/bin/python -m pip install --quiet --editable '.[demo]'
+	.venv-demo/bin/python -m pip install --quiet --editable '.[sklearn]'
 	touch $@
 
 .venv/.installed-%: pyproject.toml | .venv/bin/python

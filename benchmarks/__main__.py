@@ -1,4 +1,4 @@
-"""With "arrays" or "tensors" as an argument, it runs that half alone."""
+"""With "arrays", "tensors" or "classifier" as an argument, it runs that part alone."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import torch
 
 import natloss as nl
-from benchmarks import accuracy, contests, head_memory, overheads, report, timing, training
+from benchmarks import accuracy, contests, fitting, head_memory, overheads, report, timing, training
 
 
 def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
@@ -44,7 +44,16 @@ def tensors() -> None:
     report.write("pytorch.md", "memory", report.markdown(head_memory.table()))
 
 
+def classifier() -> None:
+    page = "scikit-learn.md"
+    report.write(page, "machine", report.machine(("numpy", "numba", "scipy", "scikit-learn")))
+    report.write(page, "fits", report.markdown(fitting.whole_fits()))
+    report.write(page, "agreement", report.markdown(fitting.agreement()))
+    report.write(page, "log loss", report.timings(measure(fitting.log_losses())))
+
+
+PARTS = {"arrays": arrays, "tensors": tensors, "classifier": classifier}
 nl.set_num_threads(contests.THREADS)
 torch.set_num_threads(contests.THREADS)
-for half in sys.argv[1:] or ["arrays", "tensors"]:
-    {"arrays": arrays, "tensors": tensors}[half]()
+for part in sys.argv[1:] or PARTS:
+    PARTS[part]()

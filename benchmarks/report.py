@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from benchmarks.contests import THREADS
 from benchmarks.timing import Outcome
 
 DOCS = Path(__file__).parents[1] / "docs"
-_PEERS = ["torch.compile", "optax", "torch chunked", "torch", "SciPy"]
+_PEERS = ["torch.compile", "optax", "torch chunked", "torch", "SciPy", "scikit-learn"]
 
 
 def write(page: str, marker: str, text: str) -> None:
@@ -29,10 +30,8 @@ def markdown(table: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [table[0], rule, *table[1:]])
 
 
-def machine() -> str:
-    libraries = ", ".join(
-        f"{name} {version(name)}" for name in ("numpy", "numba", "torch", "jax", "optax", "scipy")
-    )
+def machine(names: Iterable[str] = ("numpy", "numba", "torch", "jax", "optax", "scipy")) -> str:
+    libraries = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"Measured on {THREADS} threads of an {platform.machine()} processor that LLVM calls "
         f"`{binding.get_host_cpu_name()}`, with Python {platform.python_version()},\n{libraries}."
@@ -46,7 +45,7 @@ def timings(outcomes: list[Outcome]) -> str:
     table = [heading + ["Target"] * has_targets]
     for outcome in outcomes:
         times = [outcome.floor, outcome.natloss, *map(outcome.peers.get, peers)]
-        row = [outcome.work, outcome.shape, *map(_milliseconds, times)]
+        row = [outcome.work, outcome.shape, *map(milliseconds, times)]
         row.append(f"{outcome.natloss / outcome.floor:.2f}" if outcome.floor else "")
         row.append(f"**{outcome.speedup:.{1 if outcome.speedup >= 3 else 2}f}×**")
         if outcome.target:
@@ -77,13 +76,13 @@ def training_timings(outcomes: list[Outcome]) -> str:
         if outcome.target:
             wanted = f"speed-up {outcome.target:g}×"
             targets.append(wanted + ", missed" * (outcome.speedup < outcome.target))
-        row = [outcome.work, outcome.shape, *map(_milliseconds, times)]
-        row += [f"**{outcome.speedup:.2f}×**", _milliseconds(outcome.floor), floors]
+        row = [outcome.work, outcome.shape, *map(milliseconds, times)]
+        row += [f"**{outcome.speedup:.2f}×**", milliseconds(outcome.floor), floors]
         table.append([*row, "; ".join(targets)])
     return markdown(table)
 
 
-def _milliseconds(seconds: float | None) -> str:
+def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return ""
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"

@@ -56,15 +56,20 @@ def run(contest: Contest) -> Outcome:
     del expected
 
     calls = [contest.natloss, *contest.peers.values(), *contest.floors]
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, taken in zip(calls, times, strict=True):
-            if len(taken) < FEWEST_ROUNDS or sum(taken) < SECONDS_EACH:
-                taken.append(_time(call, contest.calls_per_round))
-    own, *rest = (statistics.median(taken) / contest.calls_per_round for taken in times)
+    own, *rest = in_turns(calls, contest.calls_per_round)
     peers = dict(zip(contest.peers, rest, strict=False))
     floor = min(rest[len(peers) :], default=None)
     return Outcome(contest.work, contest.shape, contest.target, own, peers, floor, contest.limit)
+
+
+def in_turns(calls: list[Call], repeats: int = 1, fewest: int = FEWEST_ROUNDS) -> list[float]:
+    """The median time of each."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, taken in zip(calls, times, strict=True):
+            if len(taken) < fewest or sum(taken) < SECONDS_EACH:
+                taken.append(_time(call, repeats))
+    return [statistics.median(taken) / repeats for taken in times]
 
 
 def _time(call: Call, repeats: int) -> float:

@@ -1,4 +1,4 @@
-"""Three worked examples, then softmax regression on handwritten digits by minibatch SGD."""
+"""Three worked examples, then softmax regression on handwritten digits: by hand, and ready-made."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,6 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import natloss as nl
+from natloss.sklearn import SoftmaxClassifier
 
 Floats = NDArray[np.float32]
 
@@ -48,6 +49,12 @@ def train(
     return weight, bias
 
 
+def show_test_result(labels: NDArray[np.int64], logits: Floats) -> None:
+    summary = nl.summarize(labels, nl.Logits(logits))
+    loss, accuracy = -summary.log_prob.mean(), (summary.top_class == labels).mean()
+    print(f"  on {len(labels)} held-out digits: loss {loss:.4f} nats, accuracy {accuracy:.1%}")
+
+
 def main() -> None:
     show_worked_examples()
 
@@ -55,12 +62,14 @@ def main() -> None:
     train_x, test_x, train_y, test_y = train_test_split(
         (pixels / 16).astype(np.float32), digits, stratify=digits, random_state=0
     )
-    print(f"\nSoftmax regression on {len(train_y)} handwritten digits:")
+    print(f"\nSoftmax regression on {len(train_y)} handwritten digits, by a plain SGD loop:")
     weight, bias = train(train_x, train_y, classes=10)
+    show_test_result(test_y, test_x @ weight.T + bias)
 
-    summary = nl.summarize(test_y, nl.Logits(test_x @ weight.T + bias))
-    loss, accuracy = -summary.log_prob.mean(), (summary.top_class == test_y).mean()
-    print(f"On {len(test_y)} held-out digits: loss {loss:.4f} nats, accuracy {accuracy:.1%}")
+    print("\nThe same by SoftmaxClassifier, with a light penalty:")
+    model = SoftmaxClassifier(C=10).fit(train_x, train_y)
+    print(f"  {model.n_iter_[0]} iterations of L-BFGS: objective {model.loss_curve_[-1]:.4f}")
+    show_test_result(test_y, model.decision_function(test_x))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ def test_the_demo_learns_the_digits(capsys):
     printed = capsys.readouterr().out
     assert "1.000 bit" in printed
     assert "2.302585" in printed
-    assert float(re.search(r"accuracy ([\d.]+)%", printed)[1]) > 95
+    by_loop, by_classifier = map(float, re.findall(r"accuracy ([\d.]+)%", printed))
+    assert by_loop > 95 and by_classifier > 95
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -54,7 +55,9 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
 
 def test_the_reference_gives_every_public_signature():
     reference = (ROOT / "docs/api.md").read_text()
-    assert {name for name in dir(nl) if not name.startswith("_")} - {"torch"} == set(nl.__all__)
+    assert {name for name in dir(nl) if not name.startswith("_")} - {"sklearn", "torch"} == set(
+        nl.__all__
+    )
     for name in nl.__all__:
         signature = inspect.signature(getattr(nl, name))
         bare = [part.replace(annotation=part.empty) for part in signature.parameters.values()]

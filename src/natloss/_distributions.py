@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from natloss import _arrays, _class_names, _inputs
-from natloss._kernels.protocol import AnyArray, Head, Kind, Shape
+from natloss._kernels.protocol import AnyArray, Array, Head, Kind, Shape
 
 
-class _Wrapper:
+class _Wrapper(_inputs.Wrapped):
     """Pickles hold the instance dictionary, so its keys are a stored format."""
 
     _array: AnyArray
@@ -34,10 +34,8 @@ class _Wrapper:
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        raise TypeError(
-            f"a plain array is needed here, not {type(self).__name__}: pass it unwrapped."
-        )
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        self._refuse_unwrapping()
 
     def _describe(self, options: Mapping[str, tuple[Any, Any]]) -> str:
         given = "".join(
@@ -124,7 +122,13 @@ class Scores(_Wrapper):
         )
 
 
-class Probs(Scores):
+class _Masses(Scores):
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """scikit-learn looks at a target as an array, to choose how to split it."""
+        return np.asarray(_arrays.as_numpy(self._array), dtype, copy=copy)
+
+
+class Probs(_Masses):
     """Probabilities, with the classes on `axis`.
 
     Each row must sum to 1 within 0.02, and is read as divided by its sum, in gradients too.
@@ -139,7 +143,7 @@ class Probs(Scores):
         self._wrap(p, _inputs.as_numbers(p, "p"), "p", axis)
 
 
-class Counts(Scores):
+class Counts(_Masses):
     """Non-negative weights, with the classes on `axis`. Each row is read as divided by its sum.
 
     >>> print(nl.entropy(Counts([5, 5, 5, 5]), base=2))

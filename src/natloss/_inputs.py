@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,6 +13,15 @@ from natloss import _arrays
 from natloss._kernels.protocol import AnyArray
 
 _PYTHON_VALUES = (list, tuple, range, int, float)
+
+
+class Wrapped:
+    """A distribution, which must not be read as the bare array that it holds."""
+
+    def _refuse_unwrapping(self) -> NoReturn:
+        raise TypeError(
+            f"a plain array is needed here, not {type(self).__name__}: pass it unwrapped."
+        )
 
 
 def is_untyped(value: Any) -> bool:
@@ -33,6 +42,8 @@ def as_array(value: Any, name: str, dtype: Any = None) -> AnyArray:
         return value
     if _arrays.is_tensor(value):
         return _checked_tensor(value, name)
+    if isinstance(value, Wrapped):
+        value._refuse_unwrapping()
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     masked = sys.modules.get("numpy.ma")

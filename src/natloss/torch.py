@@ -12,19 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _engine, _inputs, _options
+from natloss import _engine, _extras, _inputs, _options
 from natloss._arrays import broadcast_shapes, shape_of
 from natloss._kernels.protocol import Job, Operand, Reduction
 
-try:
-    import torch
-except ModuleNotFoundError as error:
-    if error.name != "torch":
-        raise
-    raise ModuleNotFoundError(
-        "natloss.torch needs PyTorch: install natloss with its torch extra.", name="torch"
-    ) from None
-from torch import Tensor
+_extras.require("torch", needed_by=__name__)
+
+import torch  # noqa: E402
+from torch import Tensor  # noqa: E402
 
 __all__ = [
     "BCEWithLogitsLoss",

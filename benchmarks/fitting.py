@@ -1,0 +1,96 @@
+"""`natloss.sklearn` beside scikit-learn: whole fits, their results, and the log loss."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import special
+from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import ThreadpoolController
+
+from benchmarks import tasks, timing
+from benchmarks.contests import name_of
+from benchmarks.report import milliseconds
+from natloss.sklearn import SoftmaxClassifier, log_loss
+
+_TIGHT = {"tol": 1e-10, "max_iter": 10_000}
+_FITS: list[tuple[str, Callable[[], tasks.Task], float]] = [
+    ("Dense, correlated", partial(tasks.dense, 100_000, 128, 200, correlated=True), 2.5),
+    ("Dense, independent", partial(tasks.dense, 100_000, 128, 200, correlated=False), 2.5),
+    ("Sparse", partial(tasks.text, 100_000, 10_000, 100), 1.5),
+    ("Two classes", partial(tasks.dense, 500_000, 100, 2, correlated=False), 1),
+    ("Wide", partial(tasks.dense, 1000, 20_000, 10, correlated=False), 1),
+    ("Digits", partial(tasks.bundled, "digits", standardised=False), 1),
+    ("Digits, standardised", partial(tasks.bundled, "digits"), 1),
+    ("Iris, standardised", partial(tasks.bundled, "iris"), 1),
+]
+
+
+def objective(model: Any, X: Any, y: np.ndarray) -> float:
+    """In float64, by neither library."""
+    coef = model.coef_.astype(np.float64)
+    logits = X @ coef.T + model.intercept_
+    if len(coef) == 1:
+        logits = np.hstack([np.zeros_like(logits), logits])
+    losses = special.logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
+    return float((losses.sum() + (coef**2).sum() / (2 * model.C)) / len(y))
+
+
+def whole_fits() -> list[list[str]]:
+    heading = ["Task", "Rows × features × classes", "`tol`", "Iterations", "natloss"]
+    table = [[*heading, "Peer", "Peer, one BLAS thread", "Speed-up", "Target"]]
+    for name, make, target in _FITS:
+        table.append([name, *_race(*make(), target)])
+        print(*table[-1], sep=" | ", flush=True)
+    return table
+
+
+def _race(X: Any, y: np.ndarray, target: float) -> list[str]:
+    peer, libraries = LogisticRegression(max_iter=1000).fit(X, y), ThreadpoolController()
+    own, goal = SoftmaxClassifier(), objective(peer, X, y)
+    while objective(own.fit(X, y), X, y) > goal:
+        if own.tol < 1e-9:
+            raise SystemExit(f"no tol reaches scikit-learn's objective on {X.shape}")
+        own.set_params(tol=own.tol / 2)
+    iterations = f"{own.n_iter_[0]} / {peer.n_iter_[0]}"
+
+    def on_one_thread() -> None:
+        with libraries.limit(limits=1, user_api="blas"):
+            peer.fit(X, y)
+
+    times = timing.in_turns(
+        [lambda: own.fit(X, y), lambda: peer.fit(X, y), on_one_thread], fewest=3
+    )
+    speedup = min(times[1:]) / times[0]
+    wanted = f"{target:g}×" + ", missed" * (speedup < target)
+    shape, bold = name_of((*X.shape, len(own.classes_))), f"**{speedup:.2f}×**"
+    return [shape, f"{own.tol:.2g}", iterations, *map(milliseconds, times), bold, wanted]
+
+
+def agreement() -> list[list[str]]:
+    table = [["Standardised", "Largest gap in a coefficient", "SGD's excess", "Its epochs"]]
+    for name in ("digits", "iris", "wine", "breast_cancer"):
+        X, y = tasks.bundled(name)
+        own, peer = (model(**_TIGHT).fit(X, y) for model in (SoftmaxClassifier, LogisticRegression))
+        gap = max(abs(own.coef_ - peer.coef_).max(), abs(own.intercept_ - peer.intercept_).max())
+        runs = [SoftmaxClassifier(solver="sgd", random_state=seed).fit(X, y) for seed in range(10)]
+        excess = max(objective(run, X, y) for run in runs) / objective(peer, X, y) - 1
+        epochs = max(run.n_iter_[0] for run in runs)
+        table.append(
+            [name.replace("_", " ").capitalize(), f"{gap:.1e}", f"{excess:.2%}", f"{epochs}"]
+        )
+    return table
+
+
+def log_losses() -> Iterator[timing.Contest]:
+    rng = np.random.default_rng(0)
+    for shape, target in (((65536, 1000), 15), ((4_000_000, 10), None), ((100, 10), None)):
+        proba = special.softmax(rng.standard_normal(shape, np.float32), axis=1)
+        y = rng.permutation(shape[0]) % shape[1]
+        own, peer = (partial(function, y, proba) for function in (log_loss, metrics.log_loss))
+        peers, repeats = {"scikit-learn": peer}, 20 if len(y) < 1000 else 1
+        yield timing.Contest(
+            "`log_loss`", name_of(shape), own, peers, [proba.max], target, calls_per_round=repeats
+        )

@@ -1,0 +1,254 @@
+"""The estimator: scikit-learn's conventions around the solvers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from natloss._distributions import Counts, Probs
+from natloss._kernels.cpu import blas
+from natloss._kernels.protocol import Array
+from natloss._progress import progress_bar
+from natloss.sklearn import _data, _lbfgs, _prediction, _settings, _sgd
+from natloss.sklearn._moments import Moments, moments_of
+from natloss.sklearn._objective import Objective
+from natloss.sklearn._solution import Solution, first_guess
+
+
+class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Multinomial logistic regression, with `LogisticRegression`'s objective and attributes.
+
+    It minimises (Σ weight · cross-entropy + ‖coef‖² / 2C) / Σ weight.
+
+    Args:
+        C: The inverse strength of the L2 penalty. `inf` gives plain maximum likelihood.
+        fit_intercept: Whether each class has an intercept, which is not penalised.
+        class_weight: None, "balanced", or a dict. It multiplies the weight of each class's rows.
+        label_smoothing: The share of each target, from 0 to 1, that is spread over all classes.
+        solver: "lbfgs", or "sgd" for shuffled minibatches.
+        tol: L-BFGS stops once no entry of the gradient exceeds this, and the objective has stopped
+            falling by more than this share. SGD uses the second test alone.
+        max_iter: The most iterations of L-BFGS, or epochs of SGD.
+        batch_size: The most rows in a step of SGD, or "auto".
+        learning_rate: SGD's step. "auto" takes it from the scale of the features.
+        warm_start: Whether `fit` starts from the last fit's coefficients.
+        random_state: Seeds SGD's shuffling.
+        verbose: Whether `fit` shows a progress bar, on standard error.
+
+    Attributes:
+        classes_: The labels, sorted; for soft targets, 0 to K - 1.
+        coef_: Of shape (classes, features), or (1, features) for two classes.
+        intercept_: Of shape (classes,), or (1,) for two classes.
+        n_iter_: Of shape (1,): the number of iterations or epochs.
+        loss_curve_: A list of the objective after each of them.
+        n_features_in_: The number of features.
+        feature_names_in_: Their names, if they came in a data frame that names them with strings.
+
+    >>> model = SoftmaxClassifier().fit([[0.0], [1.0], [4.0], [5.0]], ["no", "no", "yes", "yes"])
+    >>> print(model.predict([[0.5], [4.5]]), model.predict_proba([[2.5]]).round(3))
+    ['no' 'yes'] [[0.5 0.5]]
+    """
+
+    classes_: Array
+    coef_: Array
+    intercept_: Array
+    n_iter_: Array
+    loss_curve_: list[float]
+    #: What `partial_fit` goes on from. Pickles hold it, so its keys are a stored format.
+    _stream: dict[str, Any]
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        fit_intercept: bool = True,
+        class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
+        label_smoothing: float = 0.0,
+        solver: Literal["lbfgs", "sgd"] = "lbfgs",
+        tol: float = 1e-4,
+        max_iter: int = 1000,
+        batch_size: int | Literal["auto"] = "auto",
+        learning_rate: float | Literal["auto"] = "auto",
+        warm_start: bool = False,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+    ) -> None:
+        self.C = C
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.label_smoothing = label_smoothing
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+
+    def fit(
+        self, X: Any, y: ArrayLike | Probs | Counts, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Fit to labels or soft targets. A row of `Counts` weighs as much as its total.
+
+        A fit that fails or is interrupted leaves the model as it was.
+        """
+        with self._fitting():
+            is_warm = self.warm_start and hasattr(self, "coef_")
+            data = _data.for_fit(self, X, y, sample_weight, reset=not is_warm)
+            if is_warm and len(data.classes) != len(self.classes_):
+                raise ValueError(
+                    f"y has {len(data.classes)} classes, but the last fit had "
+                    f"{len(self.classes_)}. Set warm_start=False to start afresh."
+                )
+            moments = moments_of(data.features, data.targets.weight)
+            objective = self._objective(data, moments)
+            start = self._parameters() if is_warm else first_guess(objective)
+            solution = self._solve(objective, start)
+            self._keep(data.classes, objective, solution, None)
+            self.loss_curve_ = solution.curve
+            self.n_iter_ = np.array([len(solution.curve)], np.int32)
+        if solution.complaint:
+            message = f"{self.solver} failed to converge after {len(solution.curve)} iteration(s)."
+            warnings.warn(f"{message} {solution.complaint}.", ConvergenceWarning, stacklevel=2)
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: ArrayLike | Probs | Counts,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Run one epoch of SGD on these rows, whatever `solver` is.
+
+        The first call needs every class in `classes`, unless the targets are soft. The penalty is
+        that of a fit to all rows seen so far. A call that fails leaves the model as it was.
+        """
+        with self._fitting():
+            is_first = not hasattr(self, "coef_")
+            known = None if is_first else self.classes_
+            data = _data.for_partial_fit(self, X, y, sample_weight, classes, known)
+            stream = getattr(self, "_stream", {})
+            moments = moments_of(data.features, data.targets.weight)
+            if stream:
+                moments = Moments(*(stream[key] for key in Moments._fields)).joined(moments)
+            objective = self._objective(data, moments)
+            descent = self._descent(objective, stream.get("velocity"))
+            start = np.zeros(objective.shape) if is_first else self._parameters()
+            solution = descent.continue_stream(start)
+            self._keep(data.classes, objective, solution, descent.velocity)
+            self.loss_curve_ = getattr(self, "loss_curve_", []) + solution.curve
+            self.n_iter_ = np.array([len(self.loss_curve_)], np.int32)
+        return self
+
+    def decision_function(self, X: Any) -> Array:
+        """The logits, of shape (rows, classes); for two classes, the second's log-odds."""
+        logits = _prediction.logits(self._features(X), self.coef_, self.intercept_)
+        return logits[:, 0] if len(self.coef_) == 1 else logits
+
+    def predict(self, X: Any) -> Array:
+        """The likeliest class of each row, the first on a tie."""
+        columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
+        labels: Array = self.classes_[columns]
+        return labels
+
+    def predict_proba(self, X: Any) -> Array:
+        """Of shape (rows, classes), in the order of `classes_`."""
+        return _prediction.probabilities(self._features(X), self.coef_, self.intercept_, log=False)
+
+    def predict_log_proba(self, X: Any) -> Array:
+        """Made from the logits, so that it stays exact where a probability rounds to 0 or 1."""
+        return _prediction.probabilities(self._features(X), self.coef_, self.intercept_, log=True)
+
+    def score(
+        self, X: Any, y: ArrayLike | Probs | Counts, sample_weight: ArrayLike | None = None
+    ) -> float:
+        """The accuracy. For soft targets, the share of their weight on the predicted classes."""
+        columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
+        return _prediction.accuracy(columns, self.classes_, y, sample_weight)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Attributes are replaced and never changed in place, so a shallow copy can undo a fit."""
+        _settings.check(self)
+        before = dict(vars(self))
+        try:
+            # After the solvers' small products, BLAS's threads would spin on the workers' cores.
+            with blas.limited_to(1):
+                yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _features(self, X: Any) -> Any:
+        check_is_fitted(self)
+        return _data.features_of(self, X, reset=False)
+
+    def _objective(self, data: _data.Data, moments: Moments) -> Objective:
+        return Objective(
+            data.features,
+            data.targets,
+            moments,
+            C=float(self.C),
+            smoothing=float(self.label_smoothing),
+            has_intercept=bool(self.fit_intercept),
+        )
+
+    def _descent(self, objective: Objective, velocity: Array | None = None) -> _sgd.Descent:
+        seed = check_random_state(self.random_state).randint(2**31)
+        return _sgd.Descent(
+            objective,
+            batch_size=self.batch_size,
+            learning_rate=self.learning_rate,
+            rng=np.random.default_rng([seed, objective.moments.rows]),
+            velocity=velocity,
+        )
+
+    def _solve(self, objective: Objective, start: Array) -> Solution:
+        tol, max_iter = float(self.tol), int(self.max_iter)
+        with progress_bar(self.solver, max_iter, shown=bool(self.verbose)) as report:
+
+            def watch(curve: list[float]) -> None:
+                report(len(curve), f"{len(curve)} of at most {max_iter}, loss {curve[-1]:.6g}")
+
+            if self.solver == "sgd":
+                descent = self._descent(objective)
+                return descent.solve(start, tol=tol, max_iter=max_iter, watch=watch)
+            return _lbfgs.solve(objective, start, tol=tol, max_iter=max_iter, watch=watch)
+
+    def _parameters(self) -> Array:
+        parameters = np.empty((self.coef_.shape[1] + 1, len(self.coef_)))
+        parameters[:-1], parameters[-1] = self.coef_.T, self.intercept_ * self.fit_intercept
+        if len(self.coef_) > 1:  # the solvers leave any part that all classes share as it is
+            parameters -= parameters.mean(axis=1, keepdims=True)
+        return parameters
+
+    def _keep(
+        self,
+        classes: Array,
+        objective: Objective,
+        solution: Solution,
+        velocity: Array | None,
+    ) -> None:
+        with np.errstate(all="ignore"):
+            parameters = solution.parameters.astype(objective.dtype)
+        if not np.isfinite(parameters).all():
+            raise ValueError(f"the coefficients overflowed {objective.dtype}: scale the features.")
+        self.classes_ = classes
+        self.coef_, self.intercept_ = parameters[:-1].T, parameters[-1].copy()
+        self._stream = objective.moments._asdict() | {"velocity": velocity}

@@ -1,0 +1,114 @@
+"""Labels of any type, as column numbers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import DataConversionWarning
+
+from natloss import _arrays
+from natloss._kernels.labels import is_missing
+from natloss._kernels.protocol import Array
+
+_SHOWN = 6
+
+
+def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
+    """Of one axis. `warn` is for a column vector."""
+    if hasattr(y, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix, but must list one label for each row.")
+    if _arrays.is_tensor(y):
+        y = _arrays.as_numpy(y)
+    labels = np.asarray(y, None if is_uniform(y) else object)
+    if labels.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold class labels.")
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        if warn:
+            message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
+            warnings.warn(message, DataConversionWarning, stacklevel=5)
+        return labels[:, 0]
+    if labels.ndim != 1:
+        raise ValueError(
+            f"{name} should be a 1d array, got an array of shape {labels.shape} instead."
+            + " Wrap soft targets in natloss.Probs or natloss.Counts." * (name == "y")
+        )
+    return labels
+
+
+def is_uniform(y: Any) -> bool:
+    """False for a list of text and other values, all of which NumPy would turn into text."""
+    return (
+        not isinstance(y, list | tuple) or len({issubclass(t, str) for t in set(map(type, y))}) < 2
+    )
+
+
+def distinct(labels: Array, name: str) -> tuple[Array, Array]:
+    """The classes, sorted if they can be, and the position of each label among them."""
+    if labels.dtype.kind == "O":
+        classes, positions = _distinct_objects(labels, name)
+    elif labels.dtype.kind in "iu" and _is_compact(labels):
+        offsets = np.subtract(labels, labels.min(), dtype=np.int64)
+        is_present = np.bincount(offsets) > 0
+        classes = (np.flatnonzero(is_present) + int(labels.min())).astype(labels.dtype)
+        return classes, (np.cumsum(is_present) - 1)[offsets]
+    else:
+        classes = np.unique(labels)
+        positions = np.searchsorted(classes, labels)
+    for position, label in enumerate(classes.tolist()):
+        if is_missing(label):
+            row = int(np.argmax(positions == position))
+            raise ValueError(
+                f"{name} contains NaN or another missing label, in row {row}: drop such rows."
+            )
+        if isinstance(label, float | np.floating) and not float(label).is_integer():
+            raise ValueError(
+                f"Unknown label type: {name} is continuous, as it holds {label}. Give classes: "
+                "whole numbers, or names. Soft targets go in natloss.Probs, one column a class."
+            )
+    return classes, positions
+
+
+def columns_of(labels: Array, classes: Array, name: str, classes_name: str) -> Array:
+    found, positions = distinct(labels, name)
+    columns = {key: column for column, key in enumerate(keys_of(classes))}
+    keys = keys_of(found)
+    if unknown := [key for key in keys if key not in columns]:
+        raise ValueError(
+            f"{name} contains values {listed(unknown)} not belonging to {classes_name} "
+            f"{listed(list(columns))}. Every class must be listed there."
+        )
+    return np.array([columns[key] for key in keys], np.int64)[positions]
+
+
+def keys_of(classes: Array) -> list[Any]:
+    """As Python's values, but for times, which `tolist` may turn into integers."""
+    return list(classes) if classes.dtype.kind in "mM" else list(classes.tolist())
+
+
+def listed(labels: list[Any]) -> str:
+    more = ", ..." if len(labels) > _SHOWN else ""
+    return f"[{', '.join(map(repr, labels[:_SHOWN]))}{more}]"
+
+
+def _is_compact(labels: Array) -> bool:
+    """Whether counting is quicker than sorting."""
+    low, high = (int(labels.min()), int(labels.max())) if labels.size else (0, 2**63)
+    return high < 2**63 and high - low <= labels.size
+
+
+def _distinct_objects(labels: Array, name: str) -> tuple[Array, Array]:
+    numbers: dict[Any, int] = {}
+    try:
+        arrivals = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int64)
+    except TypeError as error:
+        raise TypeError(
+            f"Unknown label type: {name} must hold one label a row ({error})."
+        ) from None
+    try:
+        ordered = sorted(numbers)
+    except TypeError:  # enumerations and mixed types
+        ordered = sorted(numbers, key=repr)
+    ranks = np.argsort([numbers[label] for label in ordered])
+    return np.fromiter(ordered, object, len(ordered)), ranks[arrivals]

@@ -1,0 +1,88 @@
+"""The weighted mean and variance of each feature, found without copying the features."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from natloss._kernels import threads
+from natloss._kernels.protocol import Array
+
+_DENSE_BLOCK, _SPARSE_BLOCK, _SMALLEST_SHARE = 2**16, 2**20, 2**21
+
+
+class Moments(NamedTuple):
+    """Pickles hold these by name."""
+
+    rows: int
+    weight: float
+    #: The mean square of the rows' weights, over the square of their mean.
+    unevenness: float
+    mean: Array
+    variance: Array
+
+    def joined(self, other: Moments) -> Moments:
+        rows, weight = self.rows + other.rows, self.weight + other.weight
+        squares = (
+            part.unevenness / part.rows * (part.weight / weight) ** 2 for part in (self, other)
+        )
+        share, shift = other.weight / weight, other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * other.variance
+        return Moments(rows, weight, rows * sum(squares), self.mean + share * shift, variance)
+
+
+def moments_of(features: Any, weight: Array | None) -> Moments:
+    rows, width = features.shape
+    total = float(rows if weight is None else weight.sum())
+    shares = np.full(rows, 1 / rows) if weight is None else weight / total
+    if sparse.issparse(features):
+        origin, (first, second) = np.zeros(width), _sparse_sums(features, shares)
+    else:
+        # Measured from one of the rows, a small spread survives a large mean.
+        origin = features[int(shares.argmax())].astype(np.float64)
+        first, second = _dense_sums(features, shares, origin)
+    with np.errstate(all="ignore"):
+        is_finite = np.isfinite(second + origin**2)
+    if not is_finite.all():
+        raise ValueError(
+            f"feature {is_finite.argmin()} of X is too large to square: scale it down."
+        )
+    variance = np.maximum(second - first**2, 0)
+    return Moments(rows, total, float(rows * (shares @ shares)), origin + first, variance)
+
+
+def _dense_sums(features: Array, shares: Array, origin: Array) -> Array:
+    rows, width = features.shape
+    step = max(_DENSE_BLOCK // width, 4)
+    workers = max(min(threads.get_num_threads(), features.size // _SMALLEST_SHARE), 1)
+    sums = np.zeros((workers, 2, width))
+
+    def work(worker: int) -> None:
+        with np.errstate(all="ignore"):
+            for start in range(worker * step, rows, workers * step):
+                block = features[start : start + step].astype(np.float64)
+                block -= origin
+                sums[worker, 0] += shares[start : start + step] @ block
+                block *= block
+                sums[worker, 1] += shares[start : start + step] @ block
+
+    threads.for_each(work, workers)
+    total: Array = sums.sum(axis=0)
+    return total
+
+
+def _sparse_sums(features: Any, shares: Array) -> Array:
+    (rows, width), starts = features.shape, features.indptr
+    step = max(rows * max(_SPARSE_BLOCK, width) // max(int(starts[-1]), 1), 1)
+    sums = np.zeros((2, width))
+    for start in range(0, rows, step):
+        edges = starts[start : start + step + 1]
+        values, columns = (part[edges[0] : edges[-1]] for part in (features.data, features.indices))
+        terms = np.repeat(shares[start : start + step], np.diff(edges))
+        for power in range(2):
+            with np.errstate(all="ignore"):
+                terms *= values
+            sums[power] += np.bincount(columns, terms, width)
+    return sums

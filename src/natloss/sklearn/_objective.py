@@ -1,0 +1,128 @@
+"""The function that a fit minimises, and its gradient.
+
+Parameters are one float64 matrix: a row for each feature, then one of intercepts, and a column for
+each logit.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from natloss._engine.counting import Counted
+from natloss._engine.linear import Loop
+from natloss._kernels import threads
+from natloss._kernels.cpu.sparse import SparseRows
+from natloss._kernels.protocol import Array, Head, Job, Operand
+from natloss.sklearn._moments import Moments
+from natloss.sklearn._targets import Targets
+
+
+def working_type(features: Any) -> np.dtype[Any]:
+    return np.dtype(np.float32 if features.dtype == np.float32 else np.float64)
+
+
+class Objective:
+    """The weighted mean cross-entropy, plus `penalty` / 2 times the squared coefficients."""
+
+    def __init__(
+        self,
+        features: Any,
+        targets: Targets,
+        moments: Moments,
+        *,
+        C: float,
+        smoothing: float,
+        has_intercept: bool,
+    ) -> None:
+        """In a stream, the moments are those of all rows so far, and these rows are a sample."""
+        if not (C * moments.weight > 1e-300 and moments.weight < math.inf):
+            raise ValueError(
+                f"C is {C} and the weights sum to {moments.weight:.3g}, which is beyond the range "
+                "of floats. Scale them towards 1."
+            )
+        self.moments, self.penalty = moments, 1 / (C * moments.weight)
+        self.features, self.targets, self.dtype = features, targets, working_type(features)
+        self.smoothing, self.has_intercept = smoothing, has_intercept
+        self.rows, self.width = features.shape
+        self.shape = (self.width + 1, targets.logits)
+        self._mean_weight = moments.weight / moments.rows
+        self._threads = threads.get_num_threads()
+        #: The parameters in the working type, where the loops read them.
+        self._layer = np.zeros(self.shape, self.dtype)
+
+    @property
+    def counted_rows(self) -> int:
+        weight = self.targets.weight
+        return self.rows if weight is None else int(np.count_nonzero(weight))
+
+    def value(self, parameters: Array) -> float:
+        loop = self._loop(self.features, self.targets, with_gradient=False)
+        return self._mean_loss(parameters, loop, self.rows)[0] + self._extra(parameters)
+
+    def with_gradient(self, parameters: Array) -> tuple[float, Array]:
+        loss, gradient = self._mean_loss(parameters, self._whole_loop, self.rows)
+        return loss + self._extra(parameters), self._add_extra_gradient(parameters, gradient)
+
+    def gradient_from(self, parameters: Array, rows: Array) -> Array:
+        """An unbiased estimate, if the rows are drawn at random."""
+        loop = self._loop(self.features[rows], self.targets.take(rows))
+        return self._add_extra_gradient(parameters, self._mean_loss(parameters, loop, len(rows))[1])
+
+    def _extra(self, parameters: Array) -> float:
+        coefficients = parameters[:-1]
+        extra = self.penalty / 2 * np.vdot(coefficients, coefficients) if self.penalty else 0
+        return float(extra + np.vdot(self._tilt, parameters) if self.smoothing else extra)
+
+    def _add_extra_gradient(self, parameters: Array, gradient: Array) -> Array:
+        if self.penalty:
+            gradient[:-1] += self.penalty * parameters[:-1]
+        if self.smoothing:
+            gradient += self._tilt
+        return gradient
+
+    @cached_property
+    def _tilt(self) -> Array:
+        """Smoothing adds ε (target - uniform) · logits to a row's loss, which is linear in the
+        parameters. At zero the model is uniform, so the plain gradient there gives the slope.
+        """
+        _, gradient = self._mean_loss(np.zeros(self.shape), self._whole_loop, self.rows)
+        return -self.smoothing * gradient
+
+    @cached_property
+    def _whole_loop(self) -> Loop:
+        return self._loop(self.features, self.targets)
+
+    def _mean_loss(self, parameters: Array, loop: Loop, rows: int) -> tuple[float, Array]:
+        self._layer[...] = parameters
+        result, (*_, by_weight, by_bias) = loop.run()
+        gradient = np.zeros(self.shape)
+        if by_weight is not None:
+            np.multiply(by_weight.T, 1 / rows, out=gradient[:-1], dtype=np.float64)
+        if by_bias is not None:
+            np.multiply(by_bias, 1 / rows, out=gradient[-1], dtype=np.float64)
+        return result.sums[0] / (rows * self._mean_weight), gradient
+
+    def _loop(self, features: Any, targets: Targets, *, with_gradient: bool = True) -> Loop:
+        head = Head(self._layer[:-1].T, self._layer[-1] if self.has_intercept else None, False)
+        rows = SparseRows.of(features, self.dtype) if sparse.issparse(features) else features
+        is_binary, weight = targets.logits == 1, targets.kernel_weight
+        job = Job(
+            "binary_cross_entropy" if is_binary else "cross_entropy",
+            Operand("y", targets.kind, targets.array),
+            Operand("X", "logits", rows, head=head),
+            (len(rows), 1) if is_binary else (len(rows),),
+            None if is_binary else targets.logits,
+            self.dtype,
+            weight[:, np.newaxis] if is_binary and weight is not None else weight,
+            targets.kernel_class_weight,
+            reduction="sum",
+            threads=self._threads,
+            gradient_scale=1 / self._mean_weight,
+        )
+        wanted = (False,) * 4 + (with_gradient, with_gradient and self.has_intercept)
+        return Loop(job, wanted, Counted(np.arange(len(rows))))

@@ -1,0 +1,75 @@
+"""The scorer for model selection."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import MetadataRequest
+
+from natloss._distributions import Counts, Labels, Logits
+from natloss._measures.loss import cross_entropy
+from natloss.sklearn import _labels, _weights
+from natloss.sklearn._classifier import SoftmaxClassifier
+from natloss.sklearn._log_loss import log_loss
+from natloss.sklearn._soft import SoftTargets, is_soft
+
+
+class _NegLogLoss:
+    """Minus the log loss of a fitted classifier, so that greater is better: pass it as `scoring`.
+
+    The columns are named by the classifier's `classes_`, so a fold need not hold every class. The
+    targets may be `Probs` or `Counts`.
+    """
+
+    def __init__(self, request: bool | str | None = None) -> None:
+        self._request = request
+
+    def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
+        is_own, is_labels = (
+            isinstance(_last_step(estimator), SoftmaxClassifier),
+            not is_soft(y_true),
+        )
+        if is_labels and not is_own:
+            proba = estimator.predict_proba(X)
+            is_indicator = np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
+            if isinstance(proba, list):  # one two-class forecast for each label
+                proba = np.column_stack([part[:, -1] for part in proba])
+            labels = None if is_indicator else estimator.classes_
+            return -log_loss(y_true, proba, sample_weight=sample_weight, labels=labels)
+        # A probability can underflow to 0, and cost infinity, where its logarithm is still finite.
+        q = Logits(estimator.predict_log_proba(X)) if is_own else estimator.predict_proba(X)
+        weight = _weights.of_rows(sample_weight, len(q))
+        truth: Labels | Counts
+        if is_labels:
+            given = _labels.as_labels(y_true, "y_true")
+            truth = Labels(_labels.columns_of(given, estimator.classes_, "y_true", "the classes"))
+        else:
+            soft = SoftTargets(y_true, len(q), weight)
+            soft.require_classes(q.shape[1])
+            truth, weight = Counts(soft.array), soft.row_weight
+        return -float(cross_entropy(truth, q, sample_weight=weight, reduction="mean"))
+
+    def __repr__(self) -> str:
+        return "neg_log_loss"
+
+    def set_score_request(self, *, sample_weight: bool | str | None) -> _NegLogLoss:
+        """A copy that asks for weights, or declines them, under metadata routing."""
+        return _NegLogLoss(sample_weight)
+
+    def get_metadata_routing(self) -> Any:
+        request = MetadataRequest(owner=repr(self))
+        request.score.add_request(param="sample_weight", alias=self._request)
+        return request
+
+    def _accept_sample_weight(self) -> bool:
+        """A search with several scorers asks each of them this."""
+        return True
+
+
+def _last_step(estimator: Any) -> Any:
+    return _last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
+
+
+neg_log_loss = _NegLogLoss()
