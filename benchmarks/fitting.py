@@ -15,6 +15,8 @@ from benchmarks.contests import name_of
 from benchmarks.report import milliseconds
 from natloss.sklearn import SoftmaxClassifier, log_loss
 
+# BLAS's threads spin for longer than the usual pause.
+_PAUSE_SECONDS = 0.3
 _TIGHT = {"tol": 1e-10, "max_iter": 10_000}
 _FITS: list[tuple[str, Callable[[], tasks.Task], float]] = [
     ("Dense, correlated", partial(tasks.dense, 100_000, 128, 200, correlated=True), 2.5),
@@ -60,9 +62,8 @@ def _race(X: Any, y: np.ndarray, target: float) -> list[str]:
         with libraries.limit(limits=1, user_api="blas"):
             peer.fit(X, y)
 
-    times = timing.in_turns(
-        [lambda: own.fit(X, y), lambda: peer.fit(X, y), on_one_thread], fewest=3
-    )
+    calls = [lambda: own.fit(X, y), lambda: peer.fit(X, y), on_one_thread]
+    times = timing.in_turns(calls, fewest=3, pause=_PAUSE_SECONDS)
     speedup = min(times[1:]) / times[0]
     wanted = f"{target:g}×" + ", missed" * (speedup < target)
     shape, bold = name_of((*X.shape, len(own.classes_))), f"**{speedup:.2f}×**"

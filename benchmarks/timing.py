@@ -62,18 +62,20 @@ def run(contest: Contest) -> Outcome:
     return Outcome(contest.work, contest.shape, contest.target, own, peers, floor, contest.limit)
 
 
-def in_turns(calls: list[Call], repeats: int = 1, fewest: int = FEWEST_ROUNDS) -> list[float]:
+def in_turns(
+    calls: list[Call], repeats: int = 1, fewest: int = FEWEST_ROUNDS, pause: float = PAUSE_SECONDS
+) -> list[float]:
     """The median time of each."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(ROUNDS):
         for call, taken in zip(calls, times, strict=True):
             if len(taken) < fewest or sum(taken) < SECONDS_EACH:
+                time.sleep(pause)
                 taken.append(_time(call, repeats))
     return [statistics.median(taken) / repeats for taken in times]
 
 
 def _time(call: Call, repeats: int) -> float:
-    time.sleep(PAUSE_SECONDS)
     start = time.perf_counter()
     for _ in range(repeats):
         result = call()

@@ -1,5 +1,6 @@
 """How a head's blocks are shared among threads, and the products that serve them."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -98,15 +99,32 @@ def test_an_interrupted_worker_stops_the_others(monkeypatch):
     assert interrupted.is_set() and not blocks
 
 
-@pytest.mark.parametrize("shape", [(5, 4, 3), (1, 4, 3), (5, 4, 1), (5, 1, 3), (1, 4, 1)])
-@pytest.mark.parametrize("orders", ["CCC", "FCC", "CFC", "CCF", "FFF"])
-@pytest.mark.parametrize("gap", [0, 2])
-def test_a_dense_product_of_any_layout(shape, orders, gap):
+SHAPES = [(5, 4, 3), (1, 4, 3), (5, 4, 1), (5, 1, 3), (1, 4, 1), (5, 0, 3), (37, 1100, 2)]
+SHAPES += [(37, 70, columns) for columns in (4, 7, 10, 12, 13, 24, 25)]
+
+
+@pytest.fixture(params=[1, 2], ids=["one thread", "BLAS alone"])
+def either_product(request):
+    with blas.limited_to(request.param):
+        yield
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_dense_product_of_any_layout(shape, dtype, either_product):
+    for orders in itertools.product("CF", repeat=3):
+        for gap in (0, 2):
+            check_product(shape, dtype, orders, gap)
+
+
+def check_product(shape, dtype, orders, gap):
     rng, (rows, inner, columns) = np.random.default_rng(0), shape
 
     def matrix(height, width, order):
         whole = rng.integers(-5, 5, (height + gap, width + gap))
-        return np.array(whole, float, order=order)[:height, :width]
+        whole = np.array(whole, dtype, order=order)
+        whole[height:] = whole[:, width:] = np.inf  # to show a stray read or write
+        return whole[:height, :width]
 
     a, b, out = map(matrix, (rows, inner, rows), (inner, columns, columns), orders)
     expected = out + a @ b
@@ -115,6 +133,7 @@ def test_a_dense_product_of_any_layout(shape, orders, gap):
     out[...] = np.nan
     algebra.multiply(a, b, out, add=False)
     np.testing.assert_array_equal(out, a @ b)
+    assert np.isinf(out.base).sum() == out.base.size - out.size
 
 
 @pytest.mark.parametrize("width", [1, 2, 7, 64, 100, 255, 300])

@@ -197,7 +197,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def _features(self, X: Any) -> Any:
         check_is_fitted(self)
-        return _data.features_of(self, X, reset=False)
+        return _data.features_of(self, X, reset=False, check_finite=True)
 
     def _objective(self, data: _data.Data, moments: Moments) -> Objective:
         return Objective(

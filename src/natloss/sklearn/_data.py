@@ -19,11 +19,18 @@ class Data(NamedTuple):
     targets: _targets.Targets
 
 
-def features_of(estimator: Any, X: Any, *, reset: bool) -> Any:
+def working_type(features: Any) -> np.dtype[Any]:
+    return np.dtype(np.float32 if features.dtype == np.float32 else np.float64)
+
+
+def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = False) -> Any:
+    """A fit leaves the check for NaN and infinity to `moments_of`."""
     # A file may be too large to convert, so its blocks are converted as they are used.
     is_file = isinstance(X, np.memmap) and X.dtype.kind in "fiub"
     dtype = None if is_file else [np.float64, np.float32]
-    return validate_data(estimator, X, accept_sparse="csr", dtype=dtype, reset=reset)
+    return validate_data(
+        estimator, X, accept_sparse="csr", dtype=dtype, reset=reset, ensure_all_finite=check_finite
+    )
 
 
 def for_fit(estimator: Any, X: Any, y: Any, sample_weight: Any, *, reset: bool) -> Data:

@@ -14,6 +14,10 @@ from natloss.sklearn._objective import Objective
 from natloss.sklearn._preconditioner import Preconditioner
 from natloss.sklearn._solution import Solution, class_frequencies, is_progress
 
+# How many steps L-BFGS remembers. With more features than rows, each costs about as much as a pass
+# over the data, and few serve as well as many.
+_MEMORY, _SHORT_MEMORY = 10, 3
+
 
 def solve(
     objective: Objective,
@@ -32,7 +36,7 @@ def solve(
         jac=True,
         method="L-BFGS-B",
         callback=search.after_iteration,
-        options=limits,
+        options=limits | {"maxcor": _SHORT_MEMORY if objective.width > objective.rows else _MEMORY},
     )
     solution = Solution(search.parameters_at(result.x), search.curve)
     if search.has_converged:

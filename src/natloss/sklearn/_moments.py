@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from scipy import sparse
 
 from natloss._kernels import threads
+from natloss._kernels.cpu import column_powers
 from natloss._kernels.protocol import Array
+from natloss.sklearn._data import working_type
 
-_DENSE_BLOCK, _SPARSE_BLOCK, _SMALLEST_SHARE = 2**16, 2**20, 2**21
+_DENSE_BLOCK, _SPARSE_BLOCK, _SMALLEST_SHARE = 2**19, 2**20, 2**21
+# Column-major features are read a cache line at a time.
+_FEWEST_ROWS = 16
 
 
 class Moments(NamedTuple):
@@ -34,6 +38,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(features: Any, weight: Array | None) -> Moments:
+    """It also refuses features that are not finite, which spares a pass over them."""
     rows, width = features.shape
     total = float(rows if weight is None else weight.sum())
     shares = np.full(rows, 1 / rows) if weight is None else weight / total
@@ -46,30 +51,38 @@ def moments_of(features: Any, weight: Array | None) -> Moments:
     with np.errstate(all="ignore"):
         is_finite = np.isfinite(second + origin**2)
     if not is_finite.all():
-        raise ValueError(
-            f"feature {is_finite.argmin()} of X is too large to square: scale it down."
-        )
+        _explain(features, int(is_finite.argmin()))
     variance = np.maximum(second - first**2, 0)
     return Moments(rows, total, float(rows * (shares @ shares)), origin + first, variance)
 
 
+def _explain(features: Any, column: int) -> NoReturn:
+    values = features[:, [column]]
+    values = (values.toarray() if sparse.issparse(values) else values).ravel()
+    if (is_finite := np.isfinite(values)).all():
+        raise ValueError(f"feature {column} of X is too large to square: scale it down.")
+    row = int(is_finite.argmin())
+    found = "NaN" if np.isnan(values[row]) else "infinity"
+    raise ValueError(
+        f"Input X contains {found}, in row {row} of feature {column}. Drop such rows, or fill "
+        "them in with an imputer from sklearn.impute."
+    )
+
+
 def _dense_sums(features: Array, shares: Array, origin: Array) -> Array:
-    rows, width = features.shape
-    step = max(_DENSE_BLOCK // width, 4)
+    (rows, width), dtype = features.shape, working_type(features)
+    step = max(_DENSE_BLOCK // width, _FEWEST_ROWS)
     workers = max(min(threads.get_num_threads(), features.size // _SMALLEST_SHARE), 1)
     sums = np.zeros((workers, 2, width))
 
     def work(worker: int) -> None:
-        with np.errstate(all="ignore"):
-            for start in range(worker * step, rows, workers * step):
-                block = features[start : start + step].astype(np.float64)
-                block -= origin
-                sums[worker, 0] += shares[start : start + step] @ block
-                block *= block
-                sums[worker, 1] += shares[start : start + step] @ block
+        for start in range(worker * step, rows, workers * step):
+            block = np.ascontiguousarray(features[start : start + step], dtype)
+            column_powers.add_powers(block, shares[start : start + step], origin, sums[worker])
 
     threads.for_each(work, workers)
-    total: Array = sums.sum(axis=0)
+    with np.errstate(all="ignore"):
+        total: Array = sums.sum(axis=0)
     return total
 
 
@@ -84,5 +97,5 @@ def _sparse_sums(features: Any, shares: Array) -> Array:
         for power in range(2):
             with np.errstate(all="ignore"):
                 terms *= values
-            sums[power] += np.bincount(columns, terms, width)
+                sums[power] += np.bincount(columns, terms, width)
     return sums

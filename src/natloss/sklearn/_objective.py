@@ -18,12 +18,9 @@ from natloss._engine.linear import Loop
 from natloss._kernels import threads
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Array, Head, Job, Operand
+from natloss.sklearn._data import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
-
-
-def working_type(features: Any) -> np.dtype[Any]:
-    return np.dtype(np.float32 if features.dtype == np.float32 else np.float64)
 
 
 class Objective:

@@ -52,9 +52,11 @@ class Preconditioner:
         return step
 
     def slope(self, gradient: Array) -> Array:
-        """The gradient by the new variables, in place of that by the parameters."""
+        """The gradient by the new variables, in place of that by the parameters.
+
+        That has no common part to remove, as long as the parameters have none.
+        """
         gradient[:-1] -= self.centre[:, np.newaxis] * gradient[-1]
-        gradient = _without_common_part(gradient)
         gradient *= self.scale
         return gradient if self._mixing is None else self._mixing.T @ gradient
 

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_consistent_length
 from natloss._kernels.protocol import Array
 from natloss._measures.arrays import log_softmax, softmax
 from natloss.sklearn import _labels, _weights
-from natloss.sklearn._objective import working_type
+from natloss.sklearn._data import working_type
 from natloss.sklearn._soft import SoftTargets, is_soft
 
 _BLOCK_ELEMENTS, _FEWEST_ROWS = 2**21, 256

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from natloss._kernels.cpu import blas, scheduling, sparse, staging
+from natloss._kernels.cpu import blas, narrow_product, scheduling, sparse, staging
 from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Array, Shape
@@ -37,25 +37,30 @@ def converted(array: Array, dtype: np.dtype[Any]) -> Array:
     return np.require(array, dtype, ["C", "A"])
 
 
-def multiply(a: Array | SparseRows, b: Array | SparseRows, out: Array, *, add: bool) -> None:
-    """With a sparse b, `out` must be column-major."""
-    if isinstance(a, SparseRows) or isinstance(b, SparseRows):
-        _multiply_sparse(a, b, out, add=add)
+def multiply(a: Any, b: Any, out: Array, *, add: bool) -> None:
+    """One factor may be `SparseRows`. If that is b, `out` must be column-major."""
+    if isinstance(a, SparseRows):
+        sparse.add_product(a, b, out if add else _cleared(out))
+    elif isinstance(b, SparseRows):
+        sparse.add_transposed_product(b, a.T, (out if add else _cleared(out)).T)
+    elif not staging.has_adjacent_columns(out):
+        _multiply_dense(b.T, a.T, out.T, add)
+    else:
+        _multiply_dense(a, b, out, add)
+
+
+def _multiply_dense(a: Array, b: Array, out: Array, add: bool) -> None:
+    if blas.limited_to.count == 1 and narrow_product.suits(out):
+        narrow_product.add_product(a, b, out if add else _cleared(out))
         return
-    if not staging.has_adjacent_columns(out):
-        a, b, out = b.T, a.T, out.T
     for start in range(0, len(a), _MULTIPLIED_AT_ONCE):
         rows = slice(start, start + _MULTIPLIED_AT_ONCE)
         blas.multiply(a[rows], b, out[rows], add=add)
 
 
-def _multiply_sparse(a: Any, b: Any, out: Array, *, add: bool) -> None:
-    if not add:
-        out[...] = 0
-    if isinstance(a, SparseRows):
-        sparse.add_product(a, b, out)
-    else:
-        sparse.add_transposed_product(b, a.T, out.T)
+def _cleared(out: Array) -> Array:
+    out[...] = 0
+    return out
 
 
 def round_as_product(logits: Array, features: Array, weight: Array) -> None:

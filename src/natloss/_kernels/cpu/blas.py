@@ -113,7 +113,7 @@ class _Limit:
 
     def __init__(self) -> None:
         self._original: list[int] = []
-        self._count: int | None = None
+        self.count: int | None = None
         self.forget_callers()
 
     def forget_callers(self) -> None:
@@ -136,11 +136,11 @@ class _Limit:
 
     def _apply(self) -> None:
         count = next(reversed(self._requests.values()), None)
-        if count == self._count:
+        if count == self.count:
             return
-        if self._count is None:
+        if self.count is None:
             self._original = [library.get_num_threads() for library in _libraries()]
-        self._count = count
+        self.count = count
         for library, original in zip(_libraries(), self._original, strict=True):
             library.set_num_threads(count or original)
 

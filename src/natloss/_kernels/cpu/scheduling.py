@@ -18,7 +18,8 @@ from natloss._kernels.protocol import Job, Operand, Schedule
 
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
 _LARGE_BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
-_SMALL_BLOCK_BYTES, _SMALL_BLOCK_ROWS = 2**22, 512
+# Blocks smaller still would spend their time in Python, where the workers take turns.
+_SMALL_BLOCK_BYTES, _SMALL_BLOCK_ROWS = 2**24, 512
 # Each worker sums a weight's gradient of its own. This bounds them all, for dense features.
 _WORKERS_BYTES = 2**24
 # Less work than this, in multiply-adds, is done before another thread has woken up.
@@ -43,9 +44,10 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
         or rows < shares * _FEWEST_ROWS
         or shares * weight_size * job.dtype.itemsize > _WORKERS_BYTES
     ):
-        return Schedule(_large_block(row_bytes), 1, job.threads or threads.chosen_count())
-    block_rows = max(_SMALL_BLOCK_BYTES // row_bytes, _SMALL_BLOCK_ROWS)
-    return Schedule(min(block_rows, max(_large_block(row_bytes * shares), 1)), shares, 1)
+        block_rows = min(max(_LARGE_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
+        return Schedule(block_rows, 1, job.threads or threads.chosen_count())
+    most = max(_LARGE_BLOCK_BYTES // (shares * row_bytes), _FEWEST_ROWS)
+    return Schedule(min(max(_SMALL_BLOCK_BYTES // row_bytes, _SMALL_BLOCK_ROWS), most), shares, 1)
 
 
 def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
@@ -62,7 +64,3 @@ def _stored_width(side: Operand) -> int:
     if isinstance(side.array, SparseRows):
         return math.ceil(side.array.size / max(len(side.array), 1))
     return int(side.array.shape[-1])
-
-
-def _large_block(row_bytes: int) -> int:
-    return min(max(_LARGE_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)

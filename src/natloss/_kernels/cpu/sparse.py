@@ -14,7 +14,7 @@ import numpy as np
 
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.compiler import Kernel, array_type, compile_kernel
-from natloss._kernels.cpu.simd.control import Variable, each, integer
+from natloss._kernels.cpu.simd.control import Variable, each, each_piece, integer
 from natloss._kernels.cpu.simd.memory import Array as Memory
 from natloss._kernels.cpu.simd.value import I64, Value, multiply_add
 from natloss._kernels.protocol import Array
@@ -109,12 +109,8 @@ def _kernel(
 
         width, widest = out.shape[1], _REGISTERS * target.register_lanes(values.start.element)
         with each(0, starts.shape[0] - 1) as row:
-            # Pieces of halving widths cover a dense row without masks, which AVX2 stores slowly.
-            done = integer(0)
-            for lanes in (widest >> halvings for halvings in range(widest.bit_length())):
-                with each(done, width & -lanes, lanes) as offset:
-                    (scatter if transposed else gather)(row, offset, lanes)
-                done = width & -lanes
+            for offset, lanes in each_piece(width, widest):
+                (scatter if transposed else gather)(row, offset, lanes)
         return integer(0)
 
     names = [kind.name for kind in (dtype, column_type, start_type)]

@@ -50,6 +50,18 @@ def each(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterat
         yield Value(index)
 
 
+def each_piece(width: Value, widest: int) -> Iterator[tuple[Value, int]]:
+    """The start and length of pieces that cover a row without masks, which AVX2 stores slowly.
+
+    The lengths halve from `widest`, a power of two, and the caller's loop is emitted for each.
+    """
+    done = integer(0)
+    for lanes in (widest >> halvings for halvings in range(widest.bit_length())):
+        with each(done, width & -lanes, lanes) as start:
+            yield start, lanes
+        done = width & -lanes
+
+
 class Exit:
     """The end of a `leavable` block."""
 
