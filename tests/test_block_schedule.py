@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from scipy import sparse
 
 import natloss as nl
 from natloss._kernels import threads
-from natloss._kernels.cpu import algebra, blas
+from natloss._kernels.cpu import algebra, blas, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
 
@@ -67,6 +68,27 @@ def test_limits_on_blas_nest_and_may_end_in_any_order():
     assert blas_threads() == before
 
 
+def test_a_limit_may_begin_and_end_on_any_thread_and_leaves_the_user_s_alone():
+    with threadpoolctl.threadpool_limits(3):
+        with blas.limited_to(1):
+            assert blas_threads() == {1}
+        assert blas_threads() == {3}
+    before, first, second = blas_threads(), blas.limited_to(5), blas.limited_to(5)
+
+    def limit_as_a_user():
+        with threadpoolctl.threadpool_limits(4):
+            return blas_threads()
+
+    with ThreadPoolExecutor(1) as other:
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert blas_threads() == {5}
+        other.submit(second.__exit__, None, None, None).result()
+        assert blas_threads() == before
+        assert other.submit(limit_as_a_user).result() == {4}
+
+
 def test_workers_give_the_same_bits_every_time(three_threads):
     rng = np.random.default_rng(0)
     features, weight = (rng.standard_normal((n, 64), np.float32) for n in (9000, 100))
@@ -103,10 +125,11 @@ SHAPES = [(5, 4, 3), (1, 4, 3), (5, 4, 1), (5, 1, 3), (1, 4, 1), (5, 0, 3), (37,
 SHAPES += [(37, 70, columns) for columns in (4, 7, 10, 12, 13, 24, 25)]
 
 
-@pytest.fixture(params=[1, 2], ids=["one thread", "BLAS alone"])
+@pytest.fixture(params=[True, False], ids=["one thread", "BLAS alone"])
 def either_product(request):
-    with blas.limited_to(request.param):
-        yield
+    token = scheduling.is_serial.set(request.param)
+    yield
+    scheduling.is_serial.reset(token)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

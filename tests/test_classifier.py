@@ -80,6 +80,17 @@ def test_unscaled_features_converge_by_default(name, dtype):
     assert model.n_iter_[0] < 100
 
 
+def test_an_outlier_does_not_stall_float32():
+    X, y = load("wine", standardised=False)
+    X = X.copy()
+    X[0, 2] = 999_999
+    assert objective(fitted(X.astype(np.float32), y), X, y) < 1.002 * objective(fitted(X, y), X, y)
+
+
+def test_a_fit_that_starts_at_the_minimum_has_a_curve():
+    assert fitted(np.zeros((4, 2)), [0, 1, 0, 1]).loss_curve_ == [pytest.approx(math.log(2))]
+
+
 @pytest.mark.parametrize("factor", [1e-12, 1e12])
 @pytest.mark.parametrize("solver", ["lbfgs", "sgd"])
 def test_maximum_likelihood_does_not_depend_on_units(factor, solver):
@@ -161,6 +172,7 @@ CONTAINERS = {
 def test_any_container_in_any_blocks(classes, container, tmp_path, monkeypatch, two_threads):
     X, y = made_up(classes=classes)
     X = X.round()
+    monkeypatch.setattr("natloss.sklearn._sgd._MOST_DECORRELATED", 0)  # as for sparse features
     expected = fitted(X, y)
     proba = expected.predict_proba(X)
     sgd = {"solver": "sgd", "random_state": 0, "tol": 0.1}

@@ -119,6 +119,8 @@ BAD_TYPES = {
     r"masked array": lambda: nl.entropy(np.ma.array([0.5, 0.5], mask=[0, 1])),
     r"sparse": lambda: nl.entropy(scipy.sparse.csr_array(Q)),
     r"plain array is needed": lambda: nl.softmax(Z),
+    r"needed here, not Probs": lambda: nl.Logits(nl.Probs([0.5, 0.5])),
+    r"needed here, not Counts": lambda: nl.Logits([nl.Counts([1, 2])]),
     r"q is Counts": lambda: bce([1], nl.Counts([2])),
     r"axis must be one integer": lambda: nl.softmax(Q, axis=None),
     r"temperature must be one real number": lambda: nl.Logits(Q, temperature=[1, 2]),

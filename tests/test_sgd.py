@@ -8,6 +8,7 @@ import pytest
 from classification import TIGHT, assert_same_model, load, made_up, objective, state_of
 from scipy import sparse, special
 from sklearn import datasets
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
 import natloss as nl
@@ -59,6 +60,42 @@ def test_soft_smoothed_and_weighted_targets():
     best = SoftmaxClassifier(**options, **TIGHT).fit(X, counts)
     model = SoftmaxClassifier(solver="sgd", random_state=0, **options).fit(X, counts)
     assert_same_model(model, best, 0.03)
+
+
+def one_feature_matters(rows=3000):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((rows, 4))
+    return X, (3 * X[:, 0] + rng.logistic(size=rows) > 0) * 1
+
+
+def with_outlier(X, y):
+    X[y.argmax(), 0] = 9999
+    return X
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        with_outlier,
+        lambda X, y: scale(X + 30 * X[:, 1:2]),
+        lambda X, y: (40.75 + 0.01 * X).astype(np.float32),
+    ],
+    ids=["an outlier", "nearly collinear", "a small spread in float32"],
+)
+def test_features_whose_variance_misleads(spoil):
+    X, y = one_feature_matters()
+    X = spoil(X, y)
+    assert excess(SoftmaxClassifier(solver="sgd", C=100, random_state=0).fit(X, y), X, y) < 0.01
+
+
+def test_a_step_too_small_to_move_warns():
+    with pytest.warns(ConvergenceWarning, match="stalled short of the minimum"):
+        SoftmaxClassifier(solver="sgd", learning_rate=1e-7).fit(*load("iris"))
+
+
+def test_a_stream_can_drop_its_intercept():
+    model = SoftmaxClassifier().partial_fit(*load("iris", standardised=False), classes=range(3))
+    assert not model.set_params(fit_intercept=False).partial_fit(*load("iris")).intercept_.any()
 
 
 def test_the_seed_fixes_the_shuffle():

@@ -4,8 +4,17 @@ from __future__ import annotations
 
 from importlib import import_module
 
-#: Each is installed by the extra of the same name.
-_NAMES = {"sklearn": "scikit-learn", "torch": "PyTorch"}
+#: Each module's own name, and the extra that installs it.
+_EXTRAS = {
+    "jinja2": ("Jinja2", "plot"),
+    "matplotlib": ("Matplotlib", "plot"),
+    "sklearn": ("scikit-learn", "sklearn"),
+    "torch": ("PyTorch", "torch"),
+}
+
+
+class MissingExtraError(ModuleNotFoundError):
+    """Its message is for the user."""
 
 
 def require(module: str, *, needed_by: str) -> None:
@@ -14,7 +23,6 @@ def require(module: str, *, needed_by: str) -> None:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        raise ModuleNotFoundError(
-            f"{needed_by} needs {_NAMES[module]}: install natloss with its {module} extra.",
-            name=module,
-        ) from None
+        name, extra = _EXTRAS[module]
+        message = f"{needed_by} needs {name}: install natloss with its {extra} extra."
+        raise MissingExtraError(message, name=module) from None

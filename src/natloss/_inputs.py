@@ -42,8 +42,9 @@ def as_array(value: Any, name: str, dtype: Any = None) -> AnyArray:
         return value
     if _arrays.is_tensor(value):
         return _checked_tensor(value, name)
-    if isinstance(value, Wrapped):
-        value._refuse_unwrapping()
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    if isinstance(first, Wrapped):
+        first._refuse_unwrapping()
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     masked = sys.modules.get("numpy.ma")

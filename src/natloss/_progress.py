@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-#: Takes the amount done so far, and a remark to show beside it.
-Report = Callable[[float, str], None]
+#: Takes the share done so far, if that is known, and a remark to show beside it.
+Show = Callable[[float | None, str], None]
 
 
 @contextmanager
-def progress_bar(title: str, total: float, *, shown: bool) -> Iterator[Report]:
+def progress_bar(title: str, *, shown: bool, transient: bool = False) -> Iterator[Show]:
     if not shown:
-        yield lambda done, remark: None
+        yield lambda share, remark: None
         return
     from rich import console, progress  # noqa: PLC0415 - slow to import
 
@@ -23,7 +23,14 @@ def progress_bar(title: str, total: float, *, shown: bool) -> Iterator[Report]:
         progress.TimeElapsedColumn(),
         console=console.Console(stderr=True),
         redirect_stdout=False,
+        transient=transient,
     ) as display:
-        task = display.add_task(title, total=total, remark="")
-        yield lambda done, remark: display.update(task, completed=done, remark=remark)
-        display.update(task, completed=total)
+        task = display.add_task(title, total=None, remark="")
+
+        def show(share: float | None, remark: str) -> None:
+            # Rich stops its clock at the total, which a file reaches before its last rows are done.
+            total = None if share is None else 1.001
+            display.update(task, total=total, completed=share, remark=remark)
+
+        yield show
+        display.update(task, total=1, completed=1)

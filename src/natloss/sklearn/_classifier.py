@@ -21,7 +21,7 @@ from natloss._progress import progress_bar
 from natloss.sklearn import _data, _lbfgs, _prediction, _settings, _sgd
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._solution import Solution, first_guess
+from natloss.sklearn._solution import Progress, Solution, first_guess
 
 
 class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -113,12 +113,10 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             moments = moments_of(data.features, data.targets.weight)
             objective = self._objective(data, moments)
             start = self._parameters() if is_warm else first_guess(objective)
-            solution = self._solve(objective, start)
-            self._keep(data.classes, objective, solution, None)
-            self.loss_curve_ = solution.curve
-            self.n_iter_ = np.array([len(solution.curve)], np.int32)
+            solution, curve = self._solve(objective, start)
+            self._keep(data.classes, objective, solution.parameters, curve, None)
         if solution.complaint:
-            message = f"{self.solver} failed to converge after {len(solution.curve)} iteration(s)."
+            message = f"{self.solver} failed to converge after {len(curve)} iteration(s)."
             warnings.warn(f"{message} {solution.complaint}.", ConvergenceWarning, stacklevel=2)
         return self
 
@@ -145,10 +143,9 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             objective = self._objective(data, moments)
             descent = self._descent(objective, stream.get("velocity"))
             start = np.zeros(objective.shape) if is_first else self._parameters()
-            solution = descent.continue_stream(start)
-            self._keep(data.classes, objective, solution, descent.velocity)
-            self.loss_curve_ = getattr(self, "loss_curve_", []) + solution.curve
-            self.n_iter_ = np.array([len(self.loss_curve_)], np.int32)
+            parameters, value = descent.continue_stream(start)
+            curve = [*getattr(self, "loss_curve_", []), value]
+            self._keep(data.classes, objective, parameters, curve, descent.velocity)
         return self
 
     def decision_function(self, X: Any) -> Array:
@@ -219,17 +216,12 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             velocity=velocity,
         )
 
-    def _solve(self, objective: Objective, start: Array) -> Solution:
-        tol, max_iter = float(self.tol), int(self.max_iter)
-        with progress_bar(self.solver, max_iter, shown=bool(self.verbose)) as report:
-
-            def watch(curve: list[float]) -> None:
-                report(len(curve), f"{len(curve)} of at most {max_iter}, loss {curve[-1]:.6g}")
-
+    def _solve(self, objective: Objective, start: Array) -> tuple[Solution, list[float]]:
+        with progress_bar(self.solver, shown=bool(self.verbose)) as show:
+            progress = Progress(float(self.tol), int(self.max_iter), show)
             if self.solver == "sgd":
-                descent = self._descent(objective)
-                return descent.solve(start, tol=tol, max_iter=max_iter, watch=watch)
-            return _lbfgs.solve(objective, start, tol=tol, max_iter=max_iter, watch=watch)
+                return self._descent(objective).solve(start, progress), progress.curve
+            return _lbfgs.solve(objective, start, progress), progress.curve
 
     def _parameters(self) -> Array:
         parameters = np.empty((self.coef_.shape[1] + 1, len(self.coef_)))
@@ -242,13 +234,15 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self,
         classes: Array,
         objective: Objective,
-        solution: Solution,
+        parameters: Array,
+        curve: list[float],
         velocity: Array | None,
     ) -> None:
         with np.errstate(all="ignore"):
-            parameters = solution.parameters.astype(objective.dtype)
+            parameters = parameters.astype(objective.dtype)
         if not np.isfinite(parameters).all():
             raise ValueError(f"the coefficients overflowed {objective.dtype}: scale the features.")
         self.classes_ = classes
         self.coef_, self.intercept_ = parameters[:-1].T, parameters[-1].copy()
+        self.loss_curve_, self.n_iter_ = curve, np.array([len(curve)], np.int32)
         self._stream = objective.moments._asdict() | {"velocity": velocity}

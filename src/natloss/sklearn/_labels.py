@@ -13,6 +13,10 @@ from natloss._kernels.labels import is_missing
 from natloss._kernels.protocol import Array
 
 _SHOWN = 6
+_SOFT_HINT = (
+    " Wrap soft targets in natloss.Probs or natloss.Counts. If you did, the tool that called fit "
+    "has unwrapped them, and takes only labels."
+)
 
 
 def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
@@ -32,7 +36,7 @@ def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
     if labels.ndim != 1:
         raise ValueError(
             f"{name} should be a 1d array, got an array of shape {labels.shape} instead."
-            + " Wrap soft targets in natloss.Probs or natloss.Counts." * (name == "y")
+            + _SOFT_HINT * (name == "y")
         )
     return labels
 

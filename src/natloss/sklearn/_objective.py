@@ -17,7 +17,7 @@ from natloss._engine.counting import Counted
 from natloss._engine.linear import Loop
 from natloss._kernels import threads
 from natloss._kernels.cpu.sparse import SparseRows
-from natloss._kernels.protocol import Array, Head, Job, Operand
+from natloss._kernels.protocol import Array, Head, Job, Operand, Reduction
 from natloss.sklearn._data import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
@@ -60,6 +60,12 @@ class Objective:
     def value(self, parameters: Array) -> float:
         loop = self._loop(self.features, self.targets, with_gradient=False)
         return self._mean_loss(parameters, loop, self.rows)[0] + self._extra(parameters)
+
+    def row_losses(self, parameters: Array) -> Array:
+        """Weighted, and without smoothing or penalty."""
+        self._layer[...] = parameters
+        loop = self._loop(self.features, self.targets, with_gradient=False, reduction="none")
+        return np.asarray(loop.run()[0].rows[0], np.float64).ravel()
 
     def with_gradient(self, parameters: Array) -> tuple[float, Array]:
         loss, gradient = self._mean_loss(parameters, self._whole_loop, self.rows)
@@ -104,7 +110,14 @@ class Objective:
             np.multiply(by_bias, 1 / rows, out=gradient[-1], dtype=np.float64)
         return result.sums[0] / (rows * self._mean_weight), gradient
 
-    def _loop(self, features: Any, targets: Targets, *, with_gradient: bool = True) -> Loop:
+    def _loop(
+        self,
+        features: Any,
+        targets: Targets,
+        *,
+        with_gradient: bool = True,
+        reduction: Reduction = "sum",
+    ) -> Loop:
         head = Head(self._layer[:-1].T, self._layer[-1] if self.has_intercept else None, False)
         rows = SparseRows.of(features, self.dtype) if sparse.issparse(features) else features
         is_binary, weight = targets.logits == 1, targets.kernel_weight
@@ -117,7 +130,7 @@ class Objective:
             self.dtype,
             weight[:, np.newaxis] if is_binary and weight is not None else weight,
             targets.kernel_class_weight,
-            reduction="sum",
+            reduction=reduction,
             threads=self._threads,
             gradient_scale=1 / self._mean_weight,
         )

@@ -6,59 +6,116 @@ class's curvature times the features' covariance, plus the penalty.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import linalg, sparse
 
 from natloss._kernels.protocol import Array
+from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
+from natloss.sklearn._solution import class_frequencies
 
-# A fitted model is more confident than the first guess, and so its loss is less curved.
+# A fitted model is more confident than the first guess, and so its loss is less curved. Iteration
+# counts are about the same for any value from 10 to 30.
 _FLATTENING = 10.0
 # Keeps collinear features, and the errors of a sample, from being stretched without limit.
 _SHRINKAGE = 1e-3
-_SAMPLED_ROWS, _ROWS_PER_FEATURE, _MOST_DECORRELATED = 2048, 16, 2048
+_SAMPLED_ROWS, _ROWS_PER_FEATURE, _MOST_DECORRELATED, _BLOCK_ROWS = 2048, 16, 2048, 512
+
+
+class Focus(NamedTuple):
+    """The rows whose features set the scale."""
+
+    moments: Moments
+    weight: Array | None
+
+    @classmethod
+    def on_all(cls, objective: Objective) -> Focus:
+        return cls(objective.moments, objective.targets.weight)
+
+    @classmethod
+    def on_unsettled(cls, objective: Objective, parameters: Array) -> Focus:
+        """An outlier can swamp a feature's variance, yet no longer matter once it is fitted.
+
+        Its loss then falls at least as its size grows, so the squared loss cancels its square.
+        """
+        weight = objective.targets.weight
+        weight = np.ones(objective.rows) if weight is None else weight
+        losses = objective.row_losses(parameters) / np.where(weight > 0, weight, 1)
+        weight = weight * np.minimum(losses, 1) ** 2
+        if not weight.sum() > 1e-100 * objective.moments.weight:
+            return cls.on_all(objective)
+        return cls(moments_of(objective.features, weight), weight)
 
 
 class Preconditioner:
-    """`curvature` is the loss's by each logit, or one number for them all."""
-
-    def __init__(self, objective: Objective, curvature: Array, *, decorrelate: bool) -> None:
-        moments = objective.moments
-        square = moments.mean**2
-        self.centre = moments.mean * objective.has_intercept
-        variance = moments.variance
-        if objective.has_intercept:
-            # A spread that rounding hides leaves only noise in the gradient.
-            is_constant = variance <= 4 * np.finfo(objective.dtype).eps * square
-            variance = np.where(is_constant, square, variance)
-        else:
-            variance = variance + square
-        typical = float(curvature.mean())
+    def __init__(
+        self,
+        objective: Objective,
+        focus: Focus,
+        curvature: float | None = None,
+        *,
+        decorrelate: bool = True,
+    ) -> None:
+        """`curvature` is the loss's by any logit. The default is each one's at the first guess."""
+        by_logit = _first_curvature(objective) if curvature is None else np.array([curvature])
+        self.centre = focus.moments.mean * objective.has_intercept
+        variance, typical = _spread(objective, focus.moments), float(by_logit.mean())
         floor = _penalty_floor(objective, typical * variance)
-        diagonal = np.outer(np.append(variance, 1), curvature)
+        diagonal = np.outer(np.append(variance, 1), by_logit)
         diagonal[:-1] += floor
         diagonal[diagonal == 0] = np.inf  # a feature that is always 0
         self.scale = 1 / np.sqrt(diagonal)
         self.scale[-1] *= objective.has_intercept
-        self._mixing: Array | None = None
+        self.mixing: Array | None = None
         if decorrelate and _pays_to_decorrelate(objective):
-            self._mixing = _decorrelation(objective, self.centre, variance + floor / typical)
+            self.mixing = _decorrelation(
+                objective, focus.weight, self.centre, variance + floor / typical
+            )
 
     def step(self, variables: Array) -> Array:
         """The change of parameters for a change of the new variables."""
-        step = variables if self._mixing is None else self._mixing @ variables
-        step = _without_common_part(step * self.scale)
+        step: Array = (variables if self.mixing is None else self.mixing @ variables) * self.scale
+        # Adding one vector to every class changes no probability, and only raises the penalty.
+        if (logits := step.shape[1]) > 1:
+            step -= step @ np.full((logits, 1), 1 / logits)
         step[-1] -= self.centre @ step[:-1]
         return step
 
     def slope(self, gradient: Array) -> Array:
         """The gradient by the new variables, in place of that by the parameters.
 
-        That has no common part to remove, as long as the parameters have none.
+        That has no part common to all classes, as long as the parameters have none.
         """
         gradient[:-1] -= self.centre[:, np.newaxis] * gradient[-1]
         gradient *= self.scale
-        return gradient if self._mixing is None else self._mixing.T @ gradient
+        return gradient if self.mixing is None else self.mixing.T @ gradient
+
+
+def gain_left(objective: Objective, focus: Focus, parameters: Array) -> float:
+    """What Newton's step would gain, by the model of the Hessian. It is seldom too high."""
+    slope = Preconditioner(objective, focus).slope(objective.with_gradient(parameters)[1])
+    return float(np.vdot(slope, slope)) / 2
+
+
+def _first_curvature(objective: Objective) -> Array:
+    frequencies = class_frequencies(objective)
+    if not objective.has_intercept:
+        frequencies = np.full(len(frequencies), 1 / len(frequencies))
+    return frequencies.prod(keepdims=True) if len(frequencies) == 2 else frequencies
+
+
+def _spread(objective: Objective, moments: Moments) -> Array:
+    """Each feature's mean square about the centre."""
+    square = moments.mean**2
+    if not objective.has_intercept:
+        total: Array = moments.variance + square
+        return total
+    # A spread that rounding hides leaves only noise in the gradient. The variance of a sparse
+    # feature comes from sums that cancel.
+    hidden = (8 * np.finfo(objective.dtype).eps) ** 2 + 1e-12 * sparse.issparse(objective.features)
+    return np.where(moments.variance <= hidden * square, square, moments.variance)
 
 
 def _penalty_floor(objective: Objective, curvature: Array) -> float:
@@ -66,37 +123,37 @@ def _penalty_floor(objective: Objective, curvature: Array) -> float:
     if not objective.penalty:
         return 0.0
     floor = _FLATTENING * objective.penalty
-    # With more features than rows the classes separate, and little but the penalty is left.
+    # With more features than rows the classes separate, and little but the penalty is left. Of the
+    # powers 0 to 3, the square took the fewest iterations on a range of such data.
     features = float((curvature / (curvature + floor)).sum())
     return floor * max(features / max(objective.moments.weight, objective.counted_rows), 1) ** 2
 
 
-def _without_common_part(matrix: Array) -> Array:
-    """Adding one vector to every class changes no probability, and only raises the penalty."""
-    if (logits := matrix.shape[1]) > 1:
-        matrix -= matrix @ np.full((logits, 1), 1 / logits)
-    return matrix
-
-
 def _pays_to_decorrelate(objective: Objective) -> bool:
     """Whether it costs no more than a few iterations, of the many that it saves."""
-    rows, width = objective.features.shape
-    return (
+    rows, width = objective.rows, objective.width
+    return bool(
         not sparse.issparse(objective.features)
         and 1 < width <= min(rows // 8, _MOST_DECORRELATED)
         and width**2 <= 4 * rows * max(objective.targets.logits, 8)
     )
 
 
-def _decorrelation(objective: Objective, centre: Array, variance: Array) -> Array:
+def _decorrelation(
+    objective: Objective, weight: Array | None, centre: Array, variance: Array
+) -> Array:
     """A matrix M with M Mᵀ near the inverse of the features' correlations, from a sample."""
     stride = max(objective.rows // max(_SAMPLED_ROWS, _ROWS_PER_FEATURE * objective.width), 1)
-    sample = objective.features[::stride] - centre
-    sample /= np.sqrt(np.where(variance > 0, variance, 1))
-    weight = objective.targets.weight
+    sample = objective.features[::stride]
     weight = np.ones(len(sample)) if weight is None else weight[::stride]
-    sample *= np.sqrt(weight / (weight.sum() or 1))[:, np.newaxis]
-    correlation = sample.T @ sample
+    roots = np.sqrt(weight / (weight.sum() or 1))[:, np.newaxis]
+    deviation = np.sqrt(np.where(variance > 0, variance, 1))
+    correlation = np.zeros((objective.width, objective.width))
+    for start in range(0, len(sample), _BLOCK_ROWS):
+        block = sample[start : start + _BLOCK_ROWS] - centre
+        block *= roots[start : start + _BLOCK_ROWS]
+        block /= deviation
+        correlation += block.T @ block
     # The sample may hold too much of a rare feature, or none.
     excess = np.sqrt(np.maximum(correlation.diagonal(), 1))
     correlation *= (1 - _SHRINKAGE) / np.outer(excess, excess)

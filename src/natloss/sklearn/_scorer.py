@@ -69,7 +69,13 @@ class _NegLogLoss:
 
 
 def _last_step(estimator: Any) -> Any:
-    return _last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
+    if isinstance(estimator, Pipeline):
+        return _last_step(estimator[-1])
+    return (
+        _last_step(estimator.best_estimator_)
+        if hasattr(estimator, "best_estimator_")
+        else estimator
+    )
 
 
 neg_log_loss = _NegLogLoss()

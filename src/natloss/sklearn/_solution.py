@@ -7,22 +7,39 @@ from typing import NamedTuple
 import numpy as np
 
 from natloss._kernels.protocol import Array
+from natloss._progress import Show
 from natloss.sklearn._objective import Objective
 
 # Progress is judged as a share of the objective, or of this: separable classes take it to 0.
 _SMALL_OBJECTIVE = 0.1
+#: A solver that stalls short of the minimum starts again in new variables, up to so many times.
+ROUNDS = 3
 
 
 class Solution(NamedTuple):
     parameters: Array
-    #: The objective after each iteration or epoch.
-    curve: list[float]
-    #: Why it did not converge, and what to do about that.
+    #: What to do about it, if it did not converge.
     complaint: str | None = None
 
 
-def is_progress(gain: float, value: float, tol: float) -> bool:
-    return gain > tol * max(value, _SMALL_OBJECTIVE)
+class Progress:
+    """The objective after each iteration or epoch."""
+
+    def __init__(self, tol: float, max_iter: int, show: Show) -> None:
+        self.tol, self._max_iter, self._show = tol, max_iter, show
+        self.curve: list[float] = []
+
+    @property
+    def iterations_left(self) -> int:
+        return self._max_iter - len(self.curve)
+
+    def record(self, value: float) -> None:
+        self.curve.append(value)
+        done, most = len(self.curve), self._max_iter
+        self._show(done / most, f"{done} of at most {most}, loss {value:.6g}")
+
+    def is_worth(self, gain: float, value: float, share: float | None = None) -> bool:
+        return gain > (share or self.tol) * max(value, _SMALL_OBJECTIVE)
 
 
 def class_frequencies(objective: Objective) -> Array:

@@ -11,12 +11,14 @@ from scipy import sparse
 from natloss._kernels.protocol import Array
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._preconditioner import Preconditioner
+from natloss.sklearn._preconditioner import Focus, Preconditioner
 
 _FEWEST_BATCHES, _SMALLEST_BATCH, _USUAL_BATCH = 8, 32, 256
 _SAMPLED_ROWS, _POWER_ITERATIONS = 512, 5
 # Momentum adds up the noise of many batches.
 _NOISE_MARGIN = 3.0
+# It would be 1, but for the errors of the sample that the correlations come from.
+_DECORRELATED_CURVATURE = 2.0
 # A stream's first rows may be far off the features' true scale.
 _WARM_UP_ROWS = 100
 
@@ -57,9 +59,13 @@ class SafeStep(NamedTuple):
 
 
 def safe_step(
-    objective: Objective, variables: Preconditioner, batches: int, rng: np.random.Generator
+    objective: Objective,
+    focus: Focus,
+    variables: Preconditioner,
+    batches: int,
+    rng: np.random.Generator,
 ) -> SafeStep:
-    weight, count = objective.targets.weight, min(objective.rows, _SAMPLED_ROWS)
+    weight, count = focus.weight, min(objective.rows, _SAMPLED_ROWS)
     shares = None if weight is None else weight / weight.sum()
     rows = np.sort(rng.choice(objective.rows, count, replace=weight is not None, p=shares))
     sample, centre, scale = objective.features[rows], variables.centre, variables.scale[:, 0]
@@ -71,7 +77,9 @@ def safe_step(
     # each chunk's own features or weights, it would undo their effect.
     moments, bound = objective.moments, curvature_bound(objective)
     share = _top_eigenvalue(sample, centre, scale, rng) / (trace(moments_of(sample, None)) or 1)
-    dimensions = bound * trace(moments)
+    dimensions = bound * trace(focus.moments)
+    if variables.mixing is not None:
+        share = min(share, _DECORRELATED_CURVATURE / max(dimensions, 1))
     # Each variable alone has a curvature of about 1, even if the sample missed it.
     steepest = max(dimensions * share + objective.penalty * scale[:-1].max() ** 2, 1)
     sampling = moments.unevenness * (batches / objective.rows - 1 / moments.rows)

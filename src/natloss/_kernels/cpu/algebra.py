@@ -50,7 +50,7 @@ def multiply(a: Any, b: Any, out: Array, *, add: bool) -> None:
 
 
 def _multiply_dense(a: Array, b: Array, out: Array, add: bool) -> None:
-    if blas.limited_to.count == 1 and narrow_product.suits(out):
+    if scheduling.is_serial.get() and narrow_product.suits(out):
         narrow_product.add_product(a, b, out if add else _cleared(out))
         return
     for start in range(0, len(a), _MULTIPLIED_AT_ONCE):

@@ -112,8 +112,9 @@ class _Limit:
     """BLAS has one thread count for the process: the latest caller's, while any remain."""
 
     def __init__(self) -> None:
-        self._original: list[int] = []
-        self.count: int | None = None
+        self._count: int | None = None
+        #: For each library: the count that the process gave it, and the one that we left it with.
+        self._counts: dict[str, tuple[int, int]] = {}
         self.forget_callers()
 
     def forget_callers(self) -> None:
@@ -136,13 +137,18 @@ class _Limit:
 
     def _apply(self) -> None:
         count = next(reversed(self._requests.values()), None)
-        if count == self.count:
+        if count == self._count:
             return
-        if self.count is None:
-            self._original = [library.get_num_threads() for library in _libraries()]
-        self.count = count
-        for library, original in zip(_libraries(), self._original, strict=True):
-            library.set_num_threads(count or original)
+        self._count = count
+        for library in _libraries():
+            current = library.get_num_threads()
+            original, left = self._counts.get(library.filepath, (current, current))
+            original = original if current == left else current
+            if (count or original) != current:
+                library.set_num_threads(count or original)
+                # threadpoolctl ignores all threads but the first to set it, until that lets go.
+                getattr(library, "clear_controlling_thread", lambda: None)()
+            self._counts[library.filepath] = original, library.get_num_threads()
 
 
 limited_to = _Limit()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _WORKERS_BYTES = 2**24
 _SMALLEST_SHARE = 2**24
 # Reading a feature, or the row kernel's work on a logit, takes as long as about so many.
 _FEATURE_COST, _LOGIT_COST = 8, 64
+# Reading the weight takes as long as multiplying it by so many rows.
+_WEIGHT_COST = 32
+
+#: Whether the block in hand is to be multiplied on this thread alone.
+is_serial = ContextVar("is_serial", default=False)
 
 
 def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
@@ -33,12 +39,12 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
     classes, width = job.classes or job.batch[-1], max(map(_stored_width, heads))
     row_bytes = (classes + 2 * width) * job.dtype.itemsize
     weight_size = classes * sum(side.array.shape[-1] for side in heads)
-    work = rows * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)
+    work = max(rows, _WEIGHT_COST) * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)
     shares = max(min(work // _SMALLEST_SHARE, job.threads or threads.get_num_threads()), 1)
 
     if any(isinstance(side.array, SparseRows) for side in heads):
         # A worker must do more than zero its gradient and add that to the others'.
-        shares = max(min(shares, work // (_FEATURE_COST * weight_size + 1)), 1)
+        shares = max(min(shares, rows, work // (_FEATURE_COST * weight_size + 1)), 1)
     elif shares > 1 and (
         in_order
         or rows < shares * _FEWEST_ROWS
@@ -52,8 +58,12 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
 
 def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
     def quietly(worker: int) -> None:
-        with np.errstate(all="ignore"):
-            work(worker)
+        token = is_serial.set(plan.threads_each == 1)
+        try:
+            with np.errstate(all="ignore"):
+                work(worker)
+        finally:
+            is_serial.reset(token)
 
     with blas.limited_to(plan.threads_each):
         threads.for_each(quietly, plan.workers, plan.workers)
