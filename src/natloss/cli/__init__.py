@@ -1,0 +1,133 @@
+"""The `natloss` command. Each subcommand imports what it needs, so that `--help` is quick."""
+# ruff: noqa: PLC0415
+
+from __future__ import annotations
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from natloss import __version__
+from natloss._extras import MissingExtraError
+from natloss._refusal import Refusal
+
+__all__ = ["main"]
+
+_app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+_Bits = Annotated[bool, Option("--bits", help="Show bits in place of nats.")]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # a file's text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _app(prog_name="natloss")
+    except (Refusal, MissingExtraError) as error:
+        print(f"natloss: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"natloss {__version__}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _natloss(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Cross-entropy and its relatives, exactly."""
+
+
+@_app.command("score")
+def _score_command(
+    predictions: Annotated[
+        str,
+        Argument(
+            metavar="FILE",
+            help=(
+                "CSV or other delimited text, Parquet, JSON Lines, .npy or .xlsx. - is standard "
+                "input."
+            ),
+        ),
+    ],
+    truth: Annotated[
+        str | None, Option(metavar="FILE", help="The truth, if it is not in FILE.")
+    ] = None,
+    label: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The truth's column, or a pattern such as 'true_*'."),
+    ] = None,
+    pred: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="A column of predictions, or a pattern. Repeatable."),
+    ] = None,
+    id: Annotated[
+        str | None, Option(metavar="COLUMN", help="Names the rows, and joins the files.")
+    ] = None,
+    weight: Annotated[
+        str | None, Option(metavar="COLUMN", help="Each row's importance (not its frequency).")
+    ] = None,
+    cluster: Annotated[
+        str | None, Option(metavar="COLUMN", help="Groups the rows that are not independent.")
+    ] = None,
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="The class that a lone probability is for.")
+    ] = None,
+    logits: Annotated[
+        bool, Option("--logits", help="The predictions are logits or log-probabilities.")
+    ] = False,
+    clip: Annotated[
+        float | None, Option(metavar="EPS", help="Count probabilities as from EPS to 1 - EPS.")
+    ] = None,
+    bits: _Bits = False,
+    against: Annotated[
+        str | None, Option(metavar="FILE", help="Another model's predictions, to compare.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Print one JSON object, in nats.")] = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a page with figures.")
+    ] = None,
+) -> None:
+    """Score a file of predicted probabilities.
+
+    Reports how good the model is, where it loses, and whether it is better than another.
+    """
+    options = dict(locals())
+    from natloss.cli import _score as command
+
+    command.run(as_json=options.pop("json"), **options)
+
+
+# An unknown option is let through, as it may be a list that starts with a negative logit.
+@_app.command("explain", context_settings={"ignore_unknown_options": True})
+def _explain_command(
+    p: Annotated[
+        str, Argument(metavar="P", help="The truth's probabilities, such as 1,0,0 or 1/3,2/3.")
+    ],
+    q: Annotated[str | None, Argument(metavar="[Q]", help="The prediction's.")] = None,
+    logits: Annotated[bool, Option("--logits", help="The last list holds logits.")] = False,
+    bits: _Bits = False,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Work out an entropy or a cross-entropy, outcome by outcome."""
+    from natloss.cli import _explain as command
+
+    command.run(p, q, logits=logits, bits=bits, plot=plot)

@@ -1,0 +1,246 @@
+"""Finds the columns that hold the predictions, given the labels that they should cover."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from natloss._display import listed, quoted
+from natloss._kernels.protocol import SUM_TOLERANCE
+from natloss._refusal import Refusal
+from natloss.scoring import _words
+from natloss.scoring._classes import Classes, OneAgainstOther
+from natloss.scoring._forecasts import Forecasts
+from natloss.scoring._layout import groups
+from natloss.scoring._layout.columns import Column, miss_of, names_of, require
+from natloss.scoring._layout.groups import Group
+from natloss.scoring._options import Options
+from natloss.scoring._reading import cells
+from natloss.scoring._reading.table import Table
+
+
+def find(
+    table: Table, free: Sequence[Column], labels: Sequence[str], options: Options
+) -> Forecasts:
+    """`free` are the columns that have no other role."""
+    return _Search(table, free, labels, options).result()
+
+
+class _Search:
+    def __init__(
+        self, table: Table, free: Sequence[Column], labels: Sequence[str], options: Options
+    ) -> None:
+        self._table, self._free, self._labels, self._options = table, free, labels, options
+        self._keys = set(map(_words.loose_key, labels))
+
+    def result(self) -> Forecasts:
+        if self._options.pred:
+            found = [
+                c
+                for name in self._options.pred
+                for c in require(self._table, self._free, name, "--pred")
+            ]
+            chosen = [
+                c
+                for c in dict.fromkeys(found)
+                if c.is_numeric or c.name in self._options.pred or c.lists is not None
+            ]
+            return self._of_chosen(chosen or found)
+        numeric = [column for column in self._free if column.is_numeric and not column.is_index]
+        lists = [column for column in self._free if column.holds_number_lists]
+        if self._table.names is None and not lists:
+            return self._of_chosen(self._sole(numeric) if len(numeric) < 2 else numeric)
+        if found_groups := self._valid_groups(numeric):
+            return self._of_group(self._one_of(found_groups))
+        if lists:
+            fractional = [
+                c for c in lists if not _holds_whole_numbers(c) and not _words.is_truth(c.name)
+            ]
+            return self._of_chosen(self._sole(fractional or lists))
+        return self._of_chosen(self._lone_column(numeric))
+
+    def _of_chosen(self, columns: list[Column]) -> Forecasts:
+        if len(columns) == 1:
+            return (
+                self._of_lone(columns[0]) if columns[0].lists is None else self._of_list(columns[0])
+            )
+        if self._table.names is None:
+            return self._forecasts(columns, _numbered(len(columns)))
+        whole = [
+            g for g in groups.best_for(columns, self._labels) if len(g.columns) == len(columns)
+        ]
+        return self._of_group(whole[0] if whole else groups.stripped(columns))
+
+    def _of_group(self, group: Group) -> Forecasts:
+        if len(set(group.stems)) < len(group.stems):
+            twice = next(stem for stem in group.stems if group.stems.count(stem) > 1)
+            raise self._table.refuse(
+                f"the class {quoted(twice)} has two columns. Rename or remove one."
+            )
+        return self._forecasts(group.columns, Classes(group.stems))
+
+    def _forecasts(
+        self, columns: Sequence[Column], classes: Classes, names: int | None = None
+    ) -> Forecasts:
+        positions = [column.position for column in columns]
+        is_list = columns[0].lists is not None
+        return Forecasts(self._table, positions, classes, self._options.logits, is_list, names)
+
+    def _valid_groups(self, numeric: list[Column]) -> list[Group]:
+        found = [self._trimmed(group) for group in groups.best_for(numeric, self._labels)]
+        found = list({tuple(g.columns): g for g in reversed(found) if len(g.columns) > 1}.values())
+        # One-hot columns beside others are the truth, or the predicted class.
+        found = [group for group in found if not group.is_one_hot] or found
+        return [group for group in found if group.is_distribution != self._options.logits] or found
+
+    def _trimmed(self, group: Group) -> Group:
+        """A column that no label matches is a class that has not occurred yet, or something else."""
+        pairs = zip(group.columns, group.stems, strict=True)
+        kept = [column for column, stem in pairs if _words.loose_key(stem) in self._keys]
+        others = sorted(set(group.columns) - set(kept), key=lambda column: column.position)
+        if self._options.logits:
+            others = [column for column in others if not column.is_whole]
+            if others and group.affix == ("", ""):
+                raise self._table.refuse(
+                    f"no label so far is {names_of(others)}, so these may not be classes. Choose "
+                    "the logits with --pred, or all columns of numbers with --pred '*'."
+                )
+            return group.keeping(kept + others)
+        others = [column for column in others if column.is_share]
+        if miss_of(kept + others) <= SUM_TOLERANCE:
+            is_bare, span = (
+                group.affix == ("", ""),
+                [column.position for column in kept + [c for c in others if c.values.any()]],
+            )
+            near = [
+                c
+                for c in others
+                if not is_bare or min(span) - 1 <= c.position <= max(span) + len(others)
+            ]
+            return group.keeping(kept + near)
+        # Take the largest first, for as long as each brings the rows' sums nearer to 1.
+        total = np.nansum([column.values for column in kept], axis=0)
+        added = []
+        for column in sorted(others, key=lambda column: -float(np.nansum(column.values))):
+            more = total + np.nan_to_num(column.values)
+            if (
+                more.max() <= 1 + SUM_TOLERANCE
+                and np.abs(more - 1).sum() <= np.abs(total - 1).sum()
+            ):
+                total = more
+                added.append(column)
+        is_whole = miss_of(kept + added) <= SUM_TOLERANCE
+        return group.keeping(kept + added if is_whole else kept)
+
+    def _one_of(self, found: list[Group]) -> Group:
+        widest = max(found, key=lambda group: len(group.columns))
+        if all(set(group.columns) <= set(widest.columns) for group in found):
+            return widest
+        readings = " or ".join(f"({names_of(group.columns)})" for group in reversed(found[:3]))
+        raise self._table.refuse(f"the predictions could be {readings}. Choose them with --pred.")
+
+    def _lone_column(self, numeric: list[Column]) -> list[Column]:
+        fractional = [column for column in numeric if not column.is_whole]
+        shares = [column for column in fractional if column.is_share]
+        if len(shares) > 1 and miss_of(shares) <= SUM_TOLERANCE:
+            return shares  # classes after all, and reading the labels will show which has no column
+        usable = fractional if self._options.logits else shares or fractional
+        return self._sole(usable or [c for c in numeric if _words.is_score(c.name)] or numeric)
+
+    def _sole(self, columns: list[Column]) -> list[Column]:
+        likely = [
+            c
+            for c in columns
+            if _words.is_score(c.name) or _words.is_predicted(c.name) or "prob" in c.name.casefold()
+        ]
+        likely = [c for c in likely if _words.is_logit(c.name) == self._options.logits] or likely
+        if len(columns) == 1 or len(likely) == 1:
+            return likely or columns
+        if not columns:
+            raise self._table.refuse(
+                "no column holds predicted probabilities. Add one for each class, or choose with "
+                "--pred."
+            )
+        raise self._table.refuse(
+            f"the columns {names_of(columns)} are not named after the labels "
+            f"{listed(self._labels)}, and any could be the prediction. Choose with --pred, or name "
+            "each column after its class."
+        )
+
+    def _of_lone(self, column: Column) -> Forecasts:
+        return self._forecasts(
+            [column], OneAgainstOther(self._options.positive or self._positive(column))
+        )
+
+    def _positive(self, column: Column) -> str:
+        values = list(map(_words.value_of, self._labels))
+        named = [
+            group.stems[0]
+            for group in groups.groups_of([column])
+            if _words.loose_key(group.stems[0]) in self._keys | {0}
+            and (group.affix == ("", "") or _words.is_score("".join(group.affix)))
+        ]
+        if all(value is not None and 0 <= value <= 1 for value in values):
+            if not any(_words.value_of(stem) == 0 for stem in named):
+                return "true" if any(label.isalpha() for label in self._labels) else "1"
+        elif len(named := [stem for stem in named if _words.loose_key(stem) in self._keys]) == 1:
+            return named[0]
+        raise self._unknown_positive(column)
+
+    def _unknown_positive(self, column: Column) -> Refusal:
+        if len(self._keys) > 2 and not all(map(_words.value_of, self._labels[1:])):
+            problem = (
+                f"one number a row serves two classes, but the labels are {listed(self._labels)}."
+            )
+            fix = "Give each class a column, or choose others with --label and --pred."
+        else:
+            problem = (
+                f"it is not clear which class this is for; the labels are {listed(self._labels)}."
+            )
+            fix = "Name it with --positive."
+        return self._table.refuse(f"{problem} {fix}", column=column.position)
+
+    def _of_list(self, column: Column) -> Forecasts:
+        assert column.lists is not None
+        lengths = column.lists.list.len()
+        parallel = [
+            other
+            for other in self._free
+            if other is not column
+            and other.lists is not None
+            and (other.lists.list.len() == lengths).mean() > 0.5  # type: ignore[operator]
+            and self._keys.intersection(map(_words.loose_key, _items(other)))
+            and (not other.holds_number_lists or _lists_classes(other))
+        ]
+        if len(parallel) > 1:
+            problem = f"the classes of {quoted(column.name)} could be in {names_of(parallel)}."
+            raise self._table.refuse(f"{problem} Keep one of those.")
+        if parallel:
+            return self._forecasts([column], Classes(_items(parallel[0])), parallel[0].position)
+        width = int(lengths.filter(lengths > 0)[0])
+        return self._of_lone(column) if width == 1 else self._forecasts([column], _numbered(width))
+
+
+def _numbered(count: int) -> Classes:
+    return Classes(list(map(str, range(count))), are_numbered=True)
+
+
+def _items(column: Column) -> list[str]:
+    assert column.lists is not None
+    items = cells.as_texts(column.lists.explode()).drop_nulls()
+    return list(items.unique(maintain_order=True))
+
+
+def _holds_whole_numbers(column: Column) -> bool:
+    assert column.lists is not None
+    values = cells.as_numbers(column.lists.head(100).explode().to_frame(), False)
+    return not (values > np.floor(values)).any()
+
+
+def _lists_classes(column: Column) -> bool:
+    """Numbers that name classes, unlike one-hot rows or token ids."""
+    is_named = any(word in column.name.casefold() for word in ("class", "label", "ind", "id"))
+    assert column.lists is not None
+    is_distinct = (column.lists.list.n_unique() == column.lists.list.len()).all()
+    return is_named and is_distinct and _holds_whole_numbers(column)

@@ -1,0 +1,83 @@
+"""Columns that are named after classes, bare or with a common prefix and suffix."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from natloss._kernels.protocol import SUM_TOLERANCE
+from natloss.scoring import _words
+from natloss.scoring._layout.columns import Column, miss_of
+
+_TOKEN = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|.", re.DOTALL)
+_MOST_TOKENS = 8
+Affix = tuple[str, str]
+
+
+class Group(NamedTuple):
+    affix: Affix
+    columns: list[Column]
+    #: The class that each is named after.
+    stems: list[str]
+
+    @property
+    def is_distribution(self) -> bool:
+        return len(self.columns) > 1 and miss_of(self.columns) <= SUM_TOLERANCE
+
+    @property
+    def is_one_hot(self) -> bool:
+        return self.is_distribution and all(column.is_whole for column in self.columns)
+
+    def keeping(self, kept: Sequence[Column]) -> Group:
+        members = set(kept)
+        pairs = [pair for pair in zip(self.columns, self.stems, strict=True) if pair[0] in members]
+        return Group(self.affix, [column for column, _ in pairs], [stem for _, stem in pairs])
+
+
+def groups_of(columns: Sequence[Column], *, at_words: bool = False) -> list[Group]:
+    """One for each affix that any column's name could have."""
+    found: dict[Affix, Group] = {}
+    for column in columns:
+        for prefix, stem, suffix in _splits(column.header, at_words):
+            affix = prefix.casefold(), suffix.casefold()
+            group = found.setdefault(affix, Group(affix, [], []))
+            group.columns.append(column)
+            group.stems.append(stem)
+    return list(found.values())
+
+
+def best_for(columns: Sequence[Column], labels: Sequence[str]) -> list[Group]:
+    """The groups that have a column for the most labels. Each is in its plainest reading."""
+    keys = set(map(_words.loose_key, labels))
+    by_score: dict[int, dict[tuple[int, ...], Group]] = defaultdict(dict)
+    for group in sorted(groups_of(columns), key=lambda group: len("".join(group.affix))):
+        matched = keys.intersection(map(_words.loose_key, group.stems))
+        members = tuple(column.position for column in group.columns)
+        by_score[len(matched)].setdefault(members, group)
+    by_score.pop(0, None)
+    return list(by_score[max(by_score)].values()) if by_score else []
+
+
+def stripped(columns: Sequence[Column]) -> Group:
+    """These columns, without the longest affix that they all have."""
+    groups = groups_of(columns, at_words=True)
+    whole = [group for group in groups if len(group.columns) == len(columns)]
+    plain = Group(("", ""), list(columns), [column.header for column in columns])
+    return max(whole, key=lambda group: len("".join(group.affix)), default=plain)
+
+
+def _splits(name: str, at_words: bool) -> Iterator[tuple[str, str, str]]:
+    edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
+    starts = set(edges[:_MOST_TOKENS])
+    if not at_words:
+        starts |= {len(word) for word in ("p", "prob") if name.casefold().startswith(word)}
+    for start in starts:
+        for end in edges[-_MOST_TOKENS:]:
+            prefix, stem, suffix = name[:start], name[start:end], name[end:]
+            # A minus or a decimal point belongs to the number beside it.
+            cuts_number = re.search(r"(^|_)-$|\d\.$", prefix) and stem[:1].isdigit()
+            cuts_number = cuts_number or bool(re.match(r"\.\d*[1-9]", suffix))
+            if stem and not cuts_number and (stem == name or stem == stem.strip("_. ")):
+                yield prefix, stem, suffix

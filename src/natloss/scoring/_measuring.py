@@ -1,0 +1,57 @@
+"""The figures of each row in a batch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+import natloss as nl
+from natloss._kernels.protocol import Array
+
+
+@dataclass
+class Measured:
+    """`scores` are logits, or probabilities whose rows sum to `sums`."""
+
+    outcomes: Array
+    scores: Array
+    sums: Array | None
+    clip: float | None
+
+    def __post_init__(self) -> None:
+        with np.errstate(all="ignore"):
+            self._measure_labels() if self.outcomes.ndim == 1 else self._measure_shares()
+        if self.scores.shape[1] == 2:  # by custom, the error of one probability and not of both
+            self.brier /= 2
+
+    def log_probabilities(self, rows: Array | slice) -> Array:
+        with np.errstate(divide="ignore"):
+            logits = self.scores[rows] if self.sums is None else np.log(self.scores[rows])
+        return self._clipped(nl.log_softmax(np.ascontiguousarray(logits)))
+
+    def _clipped(self, logs: Array) -> Array:
+        return logs if not self.clip else np.clip(logs, math.log(self.clip), math.log1p(-self.clip))
+
+    def _measure_labels(self) -> None:
+        q = nl.Logits(self.scores) if self.sums is None else nl.Counts(self.scores)
+        summary = nl.summarize(nl.Labels(self.outcomes), q)
+        self.loss: Array = 0 - self._clipped(summary.log_prob)
+        self.top: Array = summary.top_class
+        #: The truth's share on the likeliest class.
+        self.hit: Array = self.top == self.outcomes
+        shares = nl.softmax(self.scores) if self.sums is None else self.scores
+        squares = np.einsum("ij,ij->i", shares, shares) / (1 if self.sums is None else self.sums**2)
+        self.brier: Array = np.maximum(squares - 2 * np.exp(summary.log_prob) + 1, 0)
+
+    def _measure_shares(self) -> None:
+        logs = self.log_probabilities(slice(None))
+        #: For soft outcomes, each class's part of the loss.
+        self.terms: Array = np.where(self.outcomes > 0, self.outcomes * -logs, 0)
+        self.loss, self.top = self.terms.sum(axis=1), self.scores.argmax(axis=1)
+        self.hit = self.outcomes[np.arange(len(self.top)), self.top]
+        shares = (
+            nl.softmax(self.scores) if self.sums is None else self.scores / self.sums[:, np.newaxis]
+        )
+        self.brier = ((shares - self.outcomes) ** 2).sum(axis=1)

@@ -1,0 +1,19 @@
+"""What the user has said about the files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """Columns are given by name, by pattern, or by number from 1."""
+
+    label: str | None = None
+    pred: tuple[str, ...] = ()
+    id: str | None = None
+    weight: str | None = None
+    cluster: str | None = None
+    positive: str | None = None
+    logits: bool = False
+    clip: float | None = None

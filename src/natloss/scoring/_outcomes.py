@@ -1,0 +1,112 @@
+"""Reads the truth as the predictions' class numbers, or as rows of shares if it is soft."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from natloss._display import listed
+from natloss._kernels.protocol import SUM_TOLERANCE, Array
+from natloss.scoring._classes import Classes, NoMatchError
+from natloss.scoring._reading import cells
+from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._sums import SumCheck
+
+
+class Truth:
+    def __init__(self, table: Table, columns: list[int], classes: list[str] | None) -> None:
+        """`classes` names those of one-hot or soft rows, and is None for a column of labels."""
+        self.table, self.columns, self._classes = table, columns, classes
+        fix = (
+            "Each row has one true class, or shares that sum to 1. To choose another truth, pass "
+            "--label."
+        )
+        self.sum_check = SumCheck(table, columns, fix)
+
+    @property
+    def number_columns(self) -> list[int]:
+        return self.columns if len(self.columns) > 1 else []
+
+    def read(self, batch: Batch, classes: Classes) -> Array:
+        if self._classes is None:
+            return self._labels(batch, classes)
+        if len(self.columns) > 1:
+            shares = cells.numbers(self.table, batch, self.columns)
+        else:
+            shares = cells.list_matrix(self.table, batch, self.columns[0], len(self._classes))
+        if shares.min() < 0:
+            row, position = np.argwhere(shares < 0)[0]
+            problem = f"the share {shares[row, position]:.6g} is negative. Make it from 0 to 1."
+            raise self.table.refuse(
+                problem, batch.places[row], self.columns[position % len(self.columns)]
+            )
+        shares = shares / self.sum_check.sums(batch, shares)[:, np.newaxis]
+        return translated(self.table, hardened(shares), self._classes, classes)
+
+    def in_table(self, table: Table, columns: list[int]) -> Truth:
+        return Truth(table, columns, self._classes)
+
+    def require_equal(self, batch: Batch, classes: Classes, outcomes: Array, source: str) -> None:
+        own = self.read(batch, classes)
+        if own.ndim == outcomes.ndim == 1:
+            differs = own != outcomes
+        else:
+            gaps = as_shares(own, len(classes)) - as_shares(outcomes, len(classes))
+            differs = np.abs(gaps).max(axis=1) > SUM_TOLERANCE
+        if differs.any():
+            problem = f"the truth is not that of the same row in {source}."
+            fix = (
+                "Compare predictions for the same examples, in the same order or joined with --id."
+            )
+            raise self.table.refuse(
+                f"{problem} {fix}", batch.places[differs.argmax()], self.columns[0]
+            )
+
+    def _labels(self, batch: Batch, classes: Classes) -> Array:
+        column = self.columns[0]
+        labels = cells.texts(self.table, batch, column, "label")
+        if (one := classes.column_of_one) is not None:
+            share = cells.as_numbers(labels.to_frame(), self.table.has_decimal_comma)
+            if (is_share := (share >= 0) & (share <= 1)).all():
+                return hardened(np.hstack([1 - share, share] if one else [share, 1 - share]))
+            if ((share > 0) & (share < 1)).any():
+                row = int(is_share.argmin())
+                problem = (
+                    f"{listed([labels[row]])} is not from 0 to 1, as the other outcomes are. "
+                    "Correct it."
+                )
+                raise self.table.refuse(problem, batch.places[row], column)
+        try:
+            return classes.encode(labels)
+        except NoMatchError as error:
+            raise self.table.refuse(str(error), batch.places[error.row], column) from None
+
+
+def hardened(shares: Array) -> Array:
+    """Class numbers, if every row is one-hot."""
+    return shares.argmax(axis=1) if np.count_nonzero(shares) == len(shares) else shares
+
+
+def as_shares(outcomes: Array, classes: int) -> Array:
+    return outcomes if outcomes.ndim == 2 else (outcomes[:, np.newaxis] == np.arange(classes)) * 1.0
+
+
+def joined(parts: Sequence[Array], classes: int) -> Array:
+    is_soft = any(part.ndim == 2 for part in parts)
+    return np.concatenate([as_shares(part, classes) if is_soft else part for part in parts])
+
+
+def translated(table: Table, outcomes: Array, names: Sequence[str], classes: Classes) -> Array:
+    """From the classes `names` to others, which need not have those that never occur."""
+    totals = outcomes.sum(axis=0) if outcomes.ndim == 2 else np.bincount(outcomes, None, len(names))
+    present, columns = np.flatnonzero(totals), np.zeros(len(names), np.int64)
+    try:
+        columns[present] = [classes.column_of(names[column]) for column in present.tolist()]
+    except NoMatchError as error:
+        raise table.refuse(str(error)) from None
+    if outcomes.ndim == 1:
+        return columns[outcomes]
+    shares = np.zeros((len(outcomes), len(classes)))
+    np.add.at(shares.T, columns[present], outcomes.T[present])
+    return shares

@@ -1,0 +1,74 @@
+"""A report as one HTML page. The template escapes a file's text, and the figures hold none."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Callable
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from natloss import _extras, plot
+from natloss._display import Unit, counted, quoted
+from natloss._distributions import Probs
+from natloss.scoring._report import Presentation, Report, presentation_of
+from natloss.scoring._wording import Wording
+
+_MOST_CLASSES = 1000
+
+
+def render(report: Report) -> str:
+    _extras.require("jinja2", needed_by="to_html")
+    import jinja2  # noqa: PLC0415
+
+    shown, words = presentation_of(report), Wording(report)
+    subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
+    sampled = f" From a sample of {counted(len(shown.loss), 'row')}." * (
+        len(shown.loss) < report.rows
+    )
+    figures = [
+        (
+            "Reliability",
+            _image(
+                lambda ax: plot.reliability(
+                    Probs(shown.happened), shown.forecast, sample_weight=shown.weight, ax=ax
+                )
+            ),
+            f"How often {subject} was right, by the probability that it was given. A calibrated "
+            f"model follows the diagonal.{sampled}",
+        ),
+        (
+            "Distribution of losses",
+            _image(lambda ax: _draw_losses(shown, words.unit, ax)),
+            "Rows by their loss, if that is finite. A long tail is made of confident "
+            f"mistakes.{sampled}",
+        ),
+    ]
+    source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    template = jinja2.Environment(
+        autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    ).from_string(source)
+    sections = words.sections(_MOST_CLASSES, len(report.worst_rows))
+    return template.render(words=words, sections=sections, figures=figures)
+
+
+def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:
+    losses = unit.convert(shown.loss[shown.loss < 1e300])
+    ax.hist(losses, bins=40, range=(0, max(losses.max(initial=0), 1e-3)), log=len(losses) > 100)
+    ax.set(xlabel=f"loss ({unit.name})", ylabel="rows")
+
+
+def _image(draw: Callable[[Any], Any]) -> str:
+    """An image of its own, so that two figures' ids and styles cannot clash."""
+    from matplotlib import rc_context  # noqa: PLC0415 - `plot` has checked for it
+    from matplotlib.figure import Figure  # noqa: PLC0415
+
+    figure, image = Figure(figsize=(4.8, 3.6), layout="constrained"), io.BytesIO()
+    ax = figure.subplots()
+    ax.spines[["top", "right"]].set_visible(False)
+    draw(ax)
+    with rc_context({"svg.hashsalt": "natloss"}), np.errstate(all="ignore"):
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

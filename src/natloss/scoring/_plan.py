@@ -1,0 +1,118 @@
+"""Every column's role, in the predictions and in any file of the truth."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from natloss._display import quoted
+from natloss.scoring import _words
+from natloss.scoring._classes import OneAgainstOther
+from natloss.scoring._forecasts import Forecasts
+from natloss.scoring._layout import forecasts, ids, roles
+from natloss.scoring._layout.columns import Column, columns_of, named, require
+from natloss.scoring._options import Options
+from natloss.scoring._outcomes import Truth
+from natloss.scoring._reading.table import Table
+from natloss.scoring._weighting import Place
+
+
+@dataclass
+class Plan:
+    forecasts: Forecasts
+    truth: Truth
+    #: In the predictions.
+    id: int | None
+    #: In a file of the truth, if that is joined by id.
+    truth_id: int | None
+    weight: Place | None
+    cluster: Place | None
+
+
+@dataclass
+class RivalPlan:
+    forecasts: Forecasts
+    #: In the first predictions and in these, if they are joined by id.
+    ids: tuple[int, int] | None
+    #: Their own copy of the truth, which must agree.
+    truth: Truth | None
+
+
+def plan_for(
+    table: Table, truth_table: Table, options: Options, given: Mapping[str, Table]
+) -> Plan:
+    """`given` has any weights and clusters that came as arrays."""
+    columns = {each: columns_of(each) for each in (table, truth_table)}
+
+    def place_of(role: str, name: str | None) -> Place | None:
+        if name is None:
+            return Place(given[role], 0) if role in given else None
+        home = next((each for each in columns if named(columns[each], name)), table)
+        return Place(home, require(home, columns[home], name, f"--{role}")[0].position)
+
+    weight, cluster = place_of("weight", options.weight), place_of("cluster", options.cluster)
+    own, other = (_for_ids(each, columns[each], options) for each in (table, truth_table))
+    pair = None if truth_table is table else ids.in_both(own, other, options.id)
+    own_id = ids.in_one(own, options.id) if pair is None else pair[0]
+
+    def rest(each: Table) -> tuple[Table, list[Column]]:
+        free = _without(columns[each], [options.weight, options.cluster])
+        return each, [column for column in free if column not in (pair or [own_id])]
+
+    truth, found = roles.settle(rest(table), rest(truth_table), options)
+    _check_positive(found, options)
+    if weight is None:
+        _notice_weights(columns, found)
+    id_column = None if own_id is None else own_id.position
+    return Plan(found, truth, id_column, pair and pair[1].position, weight, cluster)
+
+
+def plan_for_rival(rival: Table, plan: Plan, options: Options) -> RivalPlan:
+    own, classes, columns = plan.forecasts.table, plan.forecasts.classes, columns_of(rival)
+    used = plan.forecasts.columns + plan.truth.columns * (plan.truth.table is own)
+    unused = [column for column in columns_of(own) if column.position not in used]
+    pair = ids.in_both(
+        _for_ids(own, unused, options), _for_ids(rival, columns, options), options.id
+    )
+
+    names = [plan.truth.table.name_of(column) for column in plan.truth.columns]
+    has_copy = plan.truth.table is own and own.names and set(names) <= set(rival.names or ())
+    copy = [named(columns, name)[0] for name in names] if has_copy else []
+    free = _without(columns, [options.weight, options.cluster])
+    free = [column for column in free if column not in (*copy, *(pair or ()))]
+    if not all(named(free, name) for name in options.pred):
+        options = replace(options, pred=())
+    if isinstance(classes, OneAgainstOther):
+        options = replace(options, positive=classes.names[1])
+    found = forecasts.find(rival, free, classes.names, options)
+    truth = plan.truth.in_table(rival, [column.position for column in copy]) if copy else None
+    return RivalPlan(found, pair and (pair[0].position, pair[1].position), truth)
+
+
+def _for_ids(table: Table, columns: list[Column], options: Options) -> ids.Side:
+    """A column that has been given another role is an id only on request."""
+    others = [options.weight, options.cluster, options.label, *options.pred]
+    return table, columns if options.id else _without(columns, others)
+
+
+def _without(columns: list[Column], names: list[str | None]) -> list[Column]:
+    taken = {c for name in names if name and "*" not in name for c in named(columns, name)}
+    return [column for column in columns if column not in taken]
+
+
+def _check_positive(found: Forecasts, options: Options) -> None:
+    if options.positive is not None and not found.classes.matches(options.positive):
+        raise found.table.refuse(
+            f"--positive {quoted(options.positive)} is none of the classes that the columns are "
+            "named after. Drop it, or choose that class's column alone with --pred."
+        )
+
+
+def _notice_weights(free: Mapping[Table, list[Column]], found: Forecasts) -> None:
+    for table, columns in free.items():
+        for column in columns:
+            is_class = table is found.table and column.position in found.columns
+            if _words.fold(column.header) in ("weight", "weights", "sampleweight") and not is_class:
+                table.notices.append(
+                    f"{quoted(column.name)} was not used. To weight the rows by it, pass --weight."
+                )

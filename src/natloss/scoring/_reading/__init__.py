@@ -1,0 +1,123 @@
+"""Opens any source as a `Table`. A file's format is told by its content, not by its name."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from typing import IO, Any
+
+import numpy as np
+
+from natloss._display import printable
+from natloss._refusal import Refusal
+from natloss.scoring._reading import delimited, frames, json_lines, text, workbook
+from natloss.scoring._reading.heading import Hints
+from natloss.scoring._reading.table import Table
+
+# The first block settles the columns' roles, so a small file is judged whole.
+_FIRST_BLOCK, _BLOCK = 2**20, 2**24
+#: Parquet, .npy and .xlsx must be held in memory if they are piped or compressed.
+MOST_HELD = 2**31
+_PACKERS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_PARQUET, _NUMPY, _ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
+
+
+def open_table(data: Any, role: str, hints: Hints, resources: ExitStack) -> Table:
+    """`data` is a path, "-" for standard input, or an object, which is then called `role`."""
+    if not isinstance(data, str | os.PathLike):
+        return frames.of_object(role, data)
+    source = "standard input" if data == "-" else printable(os.fspath(data))
+    try:
+        file = sys.stdin.buffer if data == "-" else resources.enter_context(open(data, "rb"))  # noqa: SIM115
+    except OSError as error:
+        raise Refusal(f"{source} cannot be read: {error.strerror}. Check the path.") from None
+    size = os.fstat(file.fileno()).st_size if data != "-" and file.seekable() else 0
+    table = _read(source, file, hints, path=data if size else None)
+    if size and table.progress() is None:
+        table.progress = lambda: file.tell() / size
+    return table
+
+
+def _read(source: str, file: IO[bytes], hints: Hints, *, path: Any) -> Table:
+    first = next(_blocks(source, file, _FIRST_BLOCK), b"")
+    for magic, unpack in _PACKERS.items():
+        if first.startswith(magic):
+            file, path = unpack(_Resumed(first, file)), None
+            first = next(_blocks(source, file, _FIRST_BLOCK), b"")
+            break
+    blocks: Iterator[bytes] = chain([first], _blocks(source, file, _BLOCK))
+    if not first.startswith((_PARQUET, _NUMPY, _ZIP)):
+        return _read_text(source, text.decoded(source, blocks), hints)
+    file = file if path else _held(source, blocks)
+    file.seek(0)
+    if first.startswith(_PARQUET):
+        return frames.of_parquet(source, file)
+    if first.startswith(_NUMPY):
+        return frames.of_array(source, _load_array(source, path, file))
+    notices: list[str] = []
+    table = _read_text(source, workbook.blocks(source, file, notices), hints)
+    table.notices += notices
+    return table
+
+
+def _read_text(source: str, blocks: Iterator[bytes], hints: Hints) -> Table:
+    first = next(blocks, b"")
+    is_json = re.match(rb'\s*(\{\s*["}]|\[\s*[\[{])', first) is not None
+    chunks = text.chunks(source, chain([first], blocks), quoted_lines=not is_json)
+    return json_lines.read(source, chunks) if is_json else delimited.read(source, chunks, hints)
+
+
+def _load_array(source: str, path: Any, file: IO[bytes]) -> Any:
+    try:
+        return np.load(path, mmap_mode="r") if path else np.load(file)
+    except Exception as error:  # noqa: BLE001 - a bad header can cause almost any
+        if "object" in str(error).lower():
+            raise Refusal(
+                f"{source} holds Python objects, which are not safe to load. Save the array as "
+                "numbers, or after .astype(str)."
+            ) from None
+        raise frames.damaged(source, ".npy file", error) from None
+
+
+def _blocks(source: str, file: IO[bytes], size: int) -> Iterator[bytes]:
+    try:
+        while block := file.read(size):
+            yield block
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise frames.damaged(source, "file", error) from None
+
+
+def _held(source: str, blocks: Iterator[bytes]) -> IO[bytes]:
+    held = io.BytesIO()
+    for block in blocks:
+        held.write(block)
+        if held.tell() > MOST_HELD:
+            raise Refusal(
+                f"{source} is over the limit of {MOST_HELD >> 30} GiB for this format, when piped "
+                "or compressed. Give the path of the plain file."
+            )
+    return held
+
+
+class _Resumed:
+    """A stream whose start has been read already."""
+
+    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def read(self, size: int) -> bytes:
+        start = self._start.read(size)
+        return start + self._rest.read(size - len(start))

@@ -1,0 +1,116 @@
+"""Reads a batch's cells as numbers or as text, and names the first that is neither."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from natloss._display import quoted
+from natloss._kernels.protocol import Array
+from natloss.scoring._reading.table import Batch, Table
+
+
+def as_numbers(frame: pl.DataFrame, has_decimal_comma: bool) -> Array:
+    """A column-major matrix, with NaN for any cell that is no number."""
+    if any(dtype != pl.Float64 for dtype in frame.dtypes):
+        frame = pl.DataFrame([_numbers(series, has_decimal_comma) for series in frame])
+    return frame.to_numpy(order="fortran")
+
+
+def numbers(table: Table, batch: Batch, columns: Sequence[int]) -> Array:
+    matrix = as_numbers(batch.frame[:, list(columns)], table.has_decimal_comma)
+    if np.isnan(matrix.min()):
+        row, position = map(int, np.argwhere(np.isnan(matrix))[0])
+        problem = _not_a_number(batch.frame[row, columns[position]])
+        raise table.refuse(problem, batch.places[row], columns[position])
+    return matrix
+
+
+def texts(table: Table, batch: Batch, column: int, noun: str) -> pl.Series:
+    """Only an empty cell is missing: "NA" and "None" are names like any other."""
+    series = as_texts(batch.frame.to_series(column))
+    if (is_missing := (series == "").fill_null(True)).any():
+        problem = f"the {noun} is missing. Fill it in, or remove the {table.unit}."
+        raise table.refuse(problem, batch.places[is_missing.arg_true()[0]], column)
+    return series
+
+
+def as_texts(series: pl.Series) -> pl.Series:
+    if series.dtype.is_float():
+        series = series.fill_nan(None)
+    if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object, pl.Duration):
+        return pl.Series([_as_text(item) for item in series.to_list()], dtype=pl.String)
+    return series.cast(pl.String)
+
+
+def as_lists(series: pl.Series) -> pl.Series | None:
+    """A column of lists, or of lists written out as "[0.1, 0.9]" or "[0.1 0.9]"."""
+    if isinstance(series.dtype, pl.List):
+        return series
+    if series.dtype != pl.String or not series.str.contains(r"(?s)^\[.*\]$").any():
+        return None
+    items = series.str.extract_all(r"""'[^']*'|"[^"]*"|[^\s,\[\]]+""")
+    return items.list.eval(pl.element().str.strip_chars("'\""))
+
+
+def list_items(table: Table, batch: Batch, column: int) -> tuple[pl.Series, Array]:
+    """All items end to end, and how many each row has."""
+    lists = as_lists(batch.frame.to_series(column))
+    lengths = np.zeros(1) if lists is None else lists.list.len().fill_null(0).to_numpy()
+    if lists is None or not lengths.all():
+        problem = f"the list is missing. Fill it in, or remove the {table.unit}."
+        raise table.refuse(problem, batch.places[lengths.argmin()], column)
+    return lists.explode(), lengths.astype(np.int64)
+
+
+def list_numbers(table: Table, batch: Batch, column: int) -> tuple[Array, Array]:
+    items, lengths = list_items(table, batch, column)
+    values = as_numbers(items.to_frame(), False)[:, 0]
+    if (is_missing := np.isnan(values)).any():
+        item = int(is_missing.argmax())
+        place = np.repeat(batch.places, lengths)[item]
+        raise table.refuse(_not_a_number(items[item]), place, column)
+    return values, lengths
+
+
+def list_matrix(table: Table, batch: Batch, column: int, width: int) -> Array:
+    values, lengths = list_numbers(table, batch, column)
+    if (lengths != width).any():
+        row = int(np.argmax(lengths != width))
+        problem = f"the list has {lengths[row]} numbers, and the first has {width}."
+        raise table.refuse(f"{problem} Give one for each class.", batch.places[row], column)
+    return values.reshape(-1, width)
+
+
+def _as_text(item: object) -> str | None:
+    if isinstance(item, bytes):
+        return item.decode(errors="replace")
+    return None if item is None else str(item)
+
+
+def _numbers(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
+    if series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null):
+        return series.cast(pl.Float64)
+    text = as_texts(series)
+    if not has_decimal_comma and not (plain := text.cast(pl.Float64, strict=False)).has_nulls():
+        return plain
+    text = text.str.strip_chars().str.replace("−", "-", literal=True).str.to_lowercase()
+    # With the mark that is not the file's decimal one, 1,234 may be either.
+    is_unclear = text.str.contains(
+        rf"^-?[1-9]\d{{0,2}}[{'.' if has_decimal_comma else ','}]\d{{3}}$"
+    )
+    bare = text.str.strip_suffix("%").str.strip_chars().str.replace(",", ".", literal=True)
+    values = bare.replace({"true": "1", "false": "0"}).cast(pl.Float64, strict=False).to_numpy()
+    values = np.where(text.str.ends_with("%").fill_null(False).to_numpy(), values / 100, values)
+    return pl.Series(series.name, np.where(is_unclear.fill_null(False).to_numpy(), np.nan, values))
+
+
+def _not_a_number(cell: object) -> str:
+    if cell is None or cell == "":
+        return "the number is missing. Fill it in, or remove the row."
+    return (
+        f"{quoted(cell)} is not a number. Write one, without a thousands separator, or remove the "
+        "row."
+    )

@@ -1,0 +1,118 @@
+"""CSV and its relatives.
+
+Polars reads a chunk if its lines are all rows of the right width. Any other chunk goes to Python's
+reader, which is slower but knows each row's line.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import chain
+
+import numpy as np
+import polars as pl
+
+from natloss._display import counted, quoted
+from natloss._refusal import Refusal
+from natloss.scoring._reading import heading as headings
+from natloss.scoring._reading.heading import BrokenRecordError, Heading, Hints
+from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
+from natloss.scoring._reading.text import Chunk
+
+
+def read(source: str, chunks: Iterator[Chunk], hints: Hints) -> Table:
+    first = next((chunk for chunk in chunks if not chunk.data.isspace()), None)
+    if first is None:
+        raise no_rows(source)
+    if first.lines < 3 and (second := next(chunks, None)):
+        first = Chunk(first.data + second.data, first.first_line, first.lines + second.lines)
+    heading = headings.find(source, first.data.decode(), hints)
+    require_width(source, heading.width)
+    body = b"".join(first.data.splitlines(keepends=True)[heading.lines :])
+    chunks = chain([Chunk(body, first.first_line + heading.lines, body.count(b"\n"))], chunks)
+
+    def rest(numbers: Collection[int]) -> Iterator[Batch]:
+        return (_parse(source, chunk, heading, numbers) for chunk in chunks)
+
+    if (head := next((batch for batch in rest(()) if len(batch.places)), None)) is None:
+        raise no_rows(source)
+    table = Table(source, "line", heading.names, head, rest)
+    table.has_decimal_comma = heading.has_decimal_comma
+    if titles := heading.titles:
+        text = quoted(heading.separator.join(filter(None, titles[0].cells)))
+        table.notices.append(f"{source}: skipped {counted(len(titles), 'title line')}: {text}.")
+    return table
+
+
+def _parse(source: str, chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Batch:
+    # Polars would keep the quotes of a cell that starts with a space.
+    has_padded_quotes = b'"' in chunk.data and f'{heading.separator} "'.encode() in chunk.data
+    for typed in () if has_padded_quotes else (numbers, ()) if numbers else ((),):
+        if (batch := _parse_plain(chunk, heading, typed)) is not None:
+            return batch
+    return _parse_carefully(source, chunk, heading)
+
+
+def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Batch | None:
+    schema = {str(n): pl.Float64 if n in numbers else pl.String for n in range(heading.width)}
+    try:
+        frame = pl.read_csv(
+            chunk.data,
+            has_header=False,
+            separator=heading.separator,
+            schema=schema,
+            decimal_comma=heading.has_decimal_comma and heading.separator != ",",
+        )
+    except pl.exceptions.PolarsError:
+        return None
+    if frame.height != chunk.lines:
+        return None
+    places = np.arange(chunk.first_line, chunk.first_line + chunk.lines)
+    last, texts = frame.to_series(heading.width - 1), pl.col(pl.String).str.strip_chars()
+    if numbers and not last.has_nulls():
+        return (
+            Batch(frame.with_columns(texts), places)
+            if not any(frame.to_series(n).has_nulls() for n in numbers)
+            else None
+        )
+    # A row that is cut short looks like one whose last cells are empty.
+    separators = chunk.data.count(heading.separator.encode())
+    if last.has_nulls() and separators != chunk.lines * (heading.width - 1):
+        return None
+    frame = frame.with_columns(texts)
+    is_filled = frame.select(
+        pl.any_horizontal(pl.all().cast(pl.String) != "").fill_null(False)
+    ).to_series()
+    return Batch(frame.filter(is_filled), places[is_filled.to_numpy()])
+
+
+def _parse_carefully(source: str, chunk: Chunk, heading: Heading) -> Batch:
+    rows, places, width = [], [], heading.width
+    try:
+        for record in headings.records(chunk.data.decode(), heading.separator):
+            line, cells = chunk.first_line + record.first, record.cells
+            # Empty cells may be left off the end, where no column has a name.
+            is_short = len(cells) < width and any((heading.names or ["?"] * width)[len(cells) :])
+            if is_short or any(cells[width:]):
+                raise Refusal(f"{source}, line {line}: {_ragged(len(cells), heading)}")
+            rows.append(cells[:width] + [""] * (width - len(cells)))
+            places.append(line)
+    except BrokenRecordError as error:
+        raise Refusal(
+            f"{source}, line {chunk.first_line + error.line}: a quote is not closed properly. The "
+            'file may be cut short. Inside a quoted cell, write a quote as "".'
+        ) from None
+    columns = zip(*rows, strict=True) if rows else [()] * width
+    frame = pl.DataFrame([pl.Series(str(n), cells, pl.String) for n, cells in enumerate(columns)])
+    return Batch(frame, np.array(places, np.int64))
+
+
+def _ragged(cells: int, heading: Heading) -> str:
+    found = f"it has {counted(cells, 'cell')}, where the other rows have {heading.width}."
+    if cells > heading.width:
+        return f"{found} Put quotes around any cell that holds {heading.separator!r}."
+    missing = quoted(heading.names[cells]) if heading.names else cells + 1
+    return (
+        f"{found} It ends before column {missing}: complete or remove it. The file may be cut "
+        "short."
+    )

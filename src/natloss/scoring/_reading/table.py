@@ -1,0 +1,71 @@
+"""Any source of rows, as batches of one sort."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import polars as pl
+
+from natloss._display import quoted
+from natloss._kernels.protocol import Array
+from natloss._refusal import Refusal
+
+MOST_COLUMNS = 50_000
+
+
+class Batch(NamedTuple):
+    frame: pl.DataFrame
+    #: The line or row at which each of the frame's rows starts.
+    places: Array
+
+
+@dataclass(eq=False)
+class Table:
+    """Columns are known by position, for names may be blank or repeated."""
+
+    source: str
+    #: Lines are counted from 1, as an editor does, and rows from 0, as Python does.
+    unit: Literal["line", "row"]
+    #: None if the columns have no names.
+    names: list[str] | None
+    head: Batch
+    #: The batches after the head, once. It may spare work on columns that must hold numbers.
+    rest: Callable[[Collection[int]], Iterator[Batch]]
+    #: The share that has been read, if that can be known.
+    progress: Callable[[], float | None] = lambda: None
+    has_decimal_comma: bool = False
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return self.head.frame.width
+
+    def batches(self, numbers: Collection[int]) -> Iterator[Batch]:
+        yield self.head
+        yield from (batch for batch in self.rest(numbers) if len(batch.places))
+
+    def name_of(self, column: int) -> str:
+        """A column without a name goes by its number, from 1."""
+        return (self.names[column] if self.names else "") or str(column + 1)
+
+    def refuse(self, problem: str, place: int | None = None, column: int | None = None) -> Refusal:
+        where = [self.source]
+        if place is not None:
+            where.append(f"{self.unit} {place}")
+        if column is not None:
+            where.append(f"column {quoted(self.name_of(column))}")
+        return Refusal(f"{', '.join(where)}: {problem}")
+
+
+def require_width(source: str, width: int) -> None:
+    if width > MOST_COLUMNS:
+        raise Refusal(
+            f"{source} has {width:,} columns, and the limit is {MOST_COLUMNS:,}. Give each example "
+            "a row, and more classes than that as a list column in Parquet."
+        )
+
+
+def no_rows(source: str) -> Refusal:
+    return Refusal(f"{source} is empty: it has no rows to score. Check the step that wrote it.")

@@ -1,0 +1,103 @@
+"""A stream of bytes as chunks of whole lines in UTF-8."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from natloss._kernels.protocol import Array
+from natloss._refusal import Refusal
+
+LONGEST_LINE = 2**24
+_NEWLINE, _QUOTE = b'\n"'
+
+
+class Chunk(NamedTuple):
+    data: bytes
+    first_line: int
+    lines: int
+
+
+def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Iterator[Chunk]:
+    """With `quoted_lines`, a cut avoids the line ends inside quotes."""
+    line, pending = 1, b""
+    for block in chain(blocks, [None]):
+        if block is None:
+            data, pending = pending + b"\n" * bool(pending), b""
+        else:
+            cut = block.rfind(b"\n") + 1
+            if len(pending) + (block.find(b"\n") if cut else len(block)) > LONGEST_LINE:
+                raise Refusal(
+                    f"{source}, line {line}: it is longer than the limit of {LONGEST_LINE >> 20} "
+                    "MiB. Give each example a line of its own."
+                )
+            if not cut:
+                pending += block
+                continue
+            data, pending = b"".join([pending, memoryview(block)[:cut]]), block[cut:]
+            if quoted_lines and b'"' in data and (cut := _last_cut(data)) < len(data):
+                data, pending = data[:cut], data[cut:] + pending
+        if data:
+            lines = int(np.count_nonzero(_codes(data) == _NEWLINE))
+            yield Chunk(_as_utf8(source, data, line), line, lines)
+            line += lines
+
+
+def decoded(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Without a byte order mark, wide characters or the line ends of old Macs."""
+    first = next(blocks, b"")
+    if (encoding := json.detect_encoding(first)).startswith("utf-8"):
+        first = first.removeprefix(codecs.BOM_UTF8)
+    else:
+        blocks = _transcoded(source, chain([first], blocks), encoding)
+        first = next(blocks, b"")
+    is_mac = first.count(b"\r") > 2 * first.count(b"\n")
+    for block in chain([first], blocks):
+        yield block.replace(b"\r", b"\n") if is_mac else block
+
+
+def _transcoded(source: str, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    try:
+        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding))
+    except UnicodeError:
+        raise _not_text(source) from None
+
+
+def _codes(data: bytes) -> Array:
+    return np.frombuffer(data, np.uint8)
+
+
+def _last_cut(data: bytes) -> int:
+    """After the last line that leaves no quote open. A stray quote may leave none such."""
+    codes = _codes(data)
+    if np.count_nonzero(codes == _QUOTE) % 2 == 0:
+        return len(data)
+    ends = np.flatnonzero(codes == _NEWLINE)
+    closed = ends[np.searchsorted(np.flatnonzero(codes == _QUOTE), ends) % 2 == 0]
+    is_near = len(closed) and len(data) - closed[-1] < LONGEST_LINE // 4
+    return int(closed[-1]) + 1 if is_near else len(data)
+
+
+def _as_utf8(source: str, data: bytes, line: int) -> bytes:
+    if (position := data.find(b"\0")) >= 0:
+        line += data.count(b"\n", 0, position)
+        raise _not_text(source if line == 1 else f"{source}, line {line}")
+    if data.isascii():
+        return data
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "backslashreplace").encode()
+    return data
+
+
+def _not_text(where: str) -> Refusal:
+    return Refusal(
+        f"{where}: this is binary data, or text that is damaged or cut short. Save the predictions "
+        "as CSV, Parquet, JSON Lines, .npy or .xlsx."
+    )

@@ -1,0 +1,66 @@
+"""An Excel workbook's first sheet, as tab-separated text with a line for each row."""
+
+from __future__ import annotations
+
+import csv
+import io
+import warnings
+import zipfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from natloss._display import quoted
+from natloss._refusal import Refusal
+from natloss.scoring._reading.frames import damaged
+
+MOST_UNPACKED = 2**30
+_BLOCK = 2**20
+
+
+def blocks(source: str, file: IO[bytes], notices: list[str]) -> Iterator[bytes]:
+    try:
+        _check_archive(source, file)
+        import openpyxl  # noqa: PLC0415 - slow to import
+
+        with warnings.catch_warnings(action="ignore"):  # about styles and extensions
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        sheets = [s for s in book.worksheets if s.sheet_state == "visible" and _has_cells(s)]
+        if len(sheets) > 1:
+            notices.append(f"{source}: read {quoted(sheets[0].title)}, the first of its sheets.")
+        for sheet in sheets[:1]:
+            yield from _as_text(sheet)
+    except Refusal:
+        raise
+    except Exception as error:  # noqa: BLE001 - openpyxl passes on any error that bad XML causes
+        raise damaged(source, "workbook", error) from None
+
+
+def _check_archive(source: str, file: IO[bytes]) -> None:
+    members = zipfile.ZipFile(file).infolist()
+    if not any(member.filename.startswith("xl/") for member in members):
+        raise Refusal(
+            f"{source} is a zip archive, but no .xlsx workbook. Unpack it, or save as CSV."
+        )
+    if sum(member.file_size for member in members) > MOST_UNPACKED:
+        raise Refusal(
+            f"{source} unpacks to more than the limit of {MOST_UNPACKED >> 30} GiB. Save it as CSV."
+        )
+
+
+def _has_cells(sheet: Any) -> bool:
+    sheet.reset_dimensions()  # some writers state them wrongly
+    return any(cell is not None for row in sheet.values for cell in row)
+
+
+def _as_text(sheet: Any) -> Iterator[bytes]:
+    text, width = io.StringIO(), 0
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    for row in sheet.values:
+        cells = ["" if cell is None else " ".join(str(cell).split()) for cell in row]
+        width = max(width, len(cells))
+        writer.writerow(cells + [""] * (width - len(cells)) if any(cells) else [])
+        if text.tell() > _BLOCK:
+            yield text.getvalue().encode()
+            text.seek(0)
+            text.truncate()
+    yield text.getvalue().encode()

@@ -1,0 +1,141 @@
+"""`score`: checks its options, opens the files and runs the passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from natloss import _extras, _inputs, _output
+from natloss._display import quoted
+from natloss._refusal import Refusal
+from natloss.scoring import _figures, _matching, _plan, _words
+from natloss.scoring._options import Options
+from natloss.scoring._passes import Reader, Scored, Watch
+from natloss.scoring._reading import open_table
+from natloss.scoring._reading.heading import Hints
+from natloss.scoring._reading.table import Table
+from natloss.scoring._report import Report
+
+
+def score(
+    predictions: Any,
+    *,
+    truth: Any = None,
+    label: str | None = None,
+    pred: str | Sequence[str] | None = None,
+    id: str | None = None,
+    weight: Any = None,
+    cluster: Any = None,
+    positive: Any = None,
+    logits: bool = False,
+    clip: float | None = None,
+    bits: bool = False,
+    against: Any = None,
+    html: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Score predicted probabilities, as `natloss score` does. Bad input raises `ValueError`.
+
+    Args:
+        predictions: A path, a pandas or Polars frame, a dict of columns, or an array.
+        truth: The same, if the truth is not among the predictions' columns.
+        label: The truth's column, or a pattern such as "true_*" for one-hot or soft columns.
+        pred: The predictions' columns, or a pattern for them.
+        id: The column that names the rows, and joins the tables.
+        weight: A column, or an array, of each row's importance.
+        cluster: A column, or an array, that groups the rows which are not independent.
+        positive: The class that a lone probability is for.
+        logits: Whether the predictions are logits or log-probabilities.
+        clip: Count each probability as at least this, and at most 1 less this.
+        bits: Show the page in bits. The report's own figures stay in nats.
+        against: Another model's predictions for the same rows.
+        html: A file to write the page to.
+
+    >>> report = score({"label": ["b", "a"], "b": [0.8, 0.5], "a": [0.2, 0.5]})
+    >>> print(report.classes, round(report.log_loss, 4))
+    ['b', 'a'] 0.4581
+    """
+    return watched_score(lambda table, rows: None, **locals())
+
+
+def watched_score(
+    watch: Watch, *, predictions: Any, truth: Any, against: Any, bits: bool, html: Any, **given: Any
+) -> Report:
+    """`watch` follows the reading, for a progress bar."""
+    inputs = [predictions, truth, against]
+    if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
+        raise Refusal("Only one of the files can be standard input. Give the others' paths.")
+    if html is not None:
+        _output.check_destination(Path(html), inputs)
+        for module in ("matplotlib", "jinja2"):
+            _extras.require(module, needed_by="--html")
+    arrays = {role: given[role] for role in ("weight", "cluster") if not _is_name(given[role])}
+    options = _options_of(**given | dict.fromkeys(arrays))
+    with ExitStack() as resources:
+        names = [*options.pred, options.label, options.id, options.weight, options.cluster]
+        hints = Hints(frozenset(_words.fold(name) for name in names if name))
+        table = open_table(predictions, "predictions", hints, resources)
+        hints = hints._replace(class_columns=tuple(map(_words.fold, table.names or ())))
+        truth_table = table if truth is None else open_table(truth, "truth", hints, resources)
+        others = {role: _one_column(role, array, resources) for role, array in arrays.items()}
+        plan = _plan.plan_for(table, truth_table, options, others)
+        tables, rival_plan, rival = [table, truth_table], None, None
+        if against is not None:
+            tables.append(open_table(against, "against", hints, resources))
+            rival_plan = _plan.plan_for_rival(tables[-1], plan, options)
+
+        reader = Reader(plan, options.clip, watch)
+        joins = rival_plan.ids[0] if rival_plan and rival_plan.ids else None
+        kept_id = plan.id if joins is None and options.id and plan.truth_id is None else joins
+        scored = reader.score(kept_id, keep_outcomes=rival_plan is not None)
+        if rival_plan is not None:
+            rival = rival_plan, reader.score_rival(rival_plan, scored)
+        elif kept_id is not None:
+            _require_unique(table, kept_id, scored)
+    notices = [notice for each in dict.fromkeys(tables) for notice in each.notices]
+    if options.clip:
+        notices.append(
+            f"Probabilities count as at least {options.clip:g} and at most 1 - {options.clip:g}."
+        )
+    report = _figures.report_of(plan, scored, rival, notices, bits)
+    if html is not None:
+        _output.write(Path(html), report.to_html().encode())
+    return report
+
+
+def _is_name(value: Any) -> bool:
+    return value is None or isinstance(value, str | int)
+
+
+def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
+    if not isinstance(logits, bool):
+        raise TypeError(f"logits must be True or False, not {logits!r:.60}.")
+    for role in ("label", "id"):
+        if not _is_name(names[role]):
+            raise TypeError(
+                f"{role} must be the name of a column. Pass an array of labels as truth."
+            )
+    if clip is not None:
+        clip = clip if isinstance(clip, float) else _inputs.real_option(clip, "clip")
+        if not 0 <= clip < 0.5:
+            raise Refusal(f"--clip must be at least 0 and below 0.5, not {clip}. 1e-15 is usual.")
+    listed = () if pred is None else [pred] if _is_name(pred) else pred
+    texts = {role: None if name is None else str(name) for role, name in names.items()}
+    if texts["positive"] is not None and not texts["positive"].strip():
+        raise Refusal(f"--positive must name a class, not {quoted(texts['positive'])}.")
+    return Options(pred=tuple(map(str, listed)), logits=logits, clip=clip, **texts)
+
+
+def _one_column(role: str, array: Any, resources: ExitStack) -> Table:
+    table = open_table(getattr(array, "values", array), role, Hints(), resources)
+    if table.width != 1:
+        raise Refusal(f"{role} must be the name of a column, or hold one value for each row.")
+    table.names = [role]
+    return table
+
+
+def _require_unique(table: Table, column: int, scored: Scored) -> None:
+    assert scored.ids is not None and scored.places is not None
+    _matching.require_unique(table, column, _matching.IdIndex(scored.ids), scored.places)

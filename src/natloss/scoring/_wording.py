@@ -1,0 +1,182 @@
+"""A report in words and tables, which the terminal and the page both lay out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from natloss._display import Unit, counted, listed, number, printable, quoted
+from natloss.scoring._report import Report, presentation_of
+
+_NAME_WIDTH = 40
+
+
+class Section(NamedTuple):
+    title: str
+    #: None for rows of a name, a figure and a remark.
+    heading: list[str] | None
+    rows: list[list[str]]
+    remark: str = ""
+
+
+class Wording:
+    def __init__(self, report: Report) -> None:
+        self._report, self._presentation = report, presentation_of(report)
+        self.unit = Unit.of(self._presentation.bits)
+        self.title = (
+            f"{self._presentation.source}: {counted(report.rows, 'row')}, {len(report.classes):,} "
+            "classes"
+        )
+        self.notices = list(map(printable, report.notices))
+
+    @property
+    def columns(self) -> str:
+        columns = self._report.columns
+        kind = "Logits" if columns["logits"] else "Probabilities"
+        if columns["positive"] is not None:
+            kind = (
+                f"{'Log-odds' if columns['logits'] else 'Probability'} of "
+                f"{quoted(columns['positive'])}"
+            )
+        joined = f", matched by {columns['matched_by']}" if columns["matched_by"] else ""
+        parts = [f"Truth: {listed(columns['label'])}{joined}", f"{kind}: {listed(columns['pred'])}"]
+        roles = ("classes", "id", "weight", "cluster")
+        parts += [
+            f"{role.capitalize()}: {quoted(columns[role])}" for role in roles if columns[role]
+        ]
+        return ". ".join(parts) + "."
+
+    @property
+    def impossible(self) -> str | None:
+        if (found := self._report.impossible_rows) is None:
+            return None
+        names = ", ".join(printable(name, _NAME_WIDTH) for name in found["ids"][:10])
+        more = " and others" * (found["count"] > 10)
+        rest = found["log_loss_of_rest"]
+        without = "" if rest is None else f" The loss of the rest is {self._loss(rest)}."
+        return (
+            "The loss is infinite: the true class has probability 0 in "
+            f"{counted(found['count'], 'row')} "
+            f"({self._id_name} {names}{more}).{without} To put a floor under the probabilities, "
+            "pass --clip 1e-15."
+        )
+
+    @property
+    def verdict(self) -> str | None:
+        if (found := self._report.comparison) is None:
+            return None
+        own, other, verdict = self._presentation.source, found["against"], found["verdict"]
+        opening = f"{own} is {verdict} than {other}."
+        if verdict == "unclear":
+            opening = f"These rows do not show that either of {own} and {other} is better."
+        losses = (
+            f"Their losses are {self.unit.show(self._report.log_loss)} and "
+            f"{self._loss(found['log_loss'])}"
+        )
+        if math.isfinite(found["difference"]):
+            interval = self._interval(found["difference_interval"])
+            losses += (
+                f", a difference of {self.unit.show(found['difference'])}"
+                + f" ({interval})" * bool(interval)
+            )
+        else:
+            losses += "; to compare them, pass --clip"
+        return (
+            f"{opening} {losses}. From {other}: {listed(found['pred'])}, matched by "
+            f"{found['matched_by']}."
+        )
+
+    def sections(self, most_classes: int, most_rows: int) -> list[Section]:
+        found = [
+            self._summary(),
+            self._split(),
+            self._classes(most_classes),
+            self._worst(most_rows),
+        ]
+        return [section for section in found if section is not None and section.rows]
+
+    @property
+    def _id_name(self) -> str:
+        return "id" if self._report.columns["id"] else self._presentation.place
+
+    def _loss(self, nats: float) -> str:
+        return self.unit.show(nats) + f" {self.unit.name}" * math.isfinite(nats)
+
+    def _interval(self, interval: list[float] | None) -> str:
+        if interval is None:
+            return ""
+        low, high = map(self.unit.show, interval)
+        return f"95% interval {low} to {high}" + ", by cluster" * bool(
+            self._report.columns["cluster"]
+        )
+
+    def _summary(self) -> Section:
+        report, skill = self._report, self._report.skill
+        saved = ""
+        if skill is not None and math.isfinite(skill):
+            saved = (
+                f"; the model saves {skill:.1%} of it"
+                if skill >= 0
+                else f"; the model loses {-skill:.1%} more"
+            )
+        rows = [
+            ["Log loss", self.unit.show(report.log_loss), self._interval(report.log_loss_interval)],
+            [
+                "Baseline",
+                self.unit.show(report.baseline_log_loss),
+                f"from class frequencies{saved}",
+            ],
+            ["Perplexity", number(report.perplexity), ""],
+            ["Accuracy", f"{report.accuracy:.2%}", ""],
+            ["Brier score", number(report.brier), ""],
+        ]
+        return Section(f"Summary, with losses in {self.unit.name}", None, rows)
+
+    def _split(self) -> Section | None:
+        if (parts := self._report.decomposition) is None:
+            return None
+        method = (
+            "isotonic regression"
+            if parts["temperature"] is None
+            else f"a temperature of {parts['temperature']:.3g}"
+        )
+        remarks = {
+            "uncertainty": "the baseline",
+            "discrimination": "saved by telling the classes apart",
+            "miscalibration": f"what {method} would save, out of fold",
+        }
+        rows = [
+            [name.capitalize(), self.unit.show(parts[name]), text] for name, text in remarks.items()
+        ]
+        return Section("Log loss = uncertainty - discrimination + miscalibration", None, rows)
+
+    def _classes(self, most: int) -> Section:
+        found: list[dict[str, Any]] = [
+            part for part in self._report.by_class if part["log_loss"] is not None
+        ]
+        found.sort(key=lambda part: -part["log_loss"])
+        rows = [
+            [
+                printable(part["class"], _NAME_WIDTH),
+                f"{round(part['rows'], 1):,}",
+                self.unit.show(part["log_loss"]),
+                f"{part['accuracy']:.1%}",
+            ]
+            for part in found[:most]
+        ]
+        remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
+        return Section(
+            "Loss by true class", ["Class", "Rows", "Log loss", "Accuracy"], rows, remark
+        )
+
+    def _worst(self, most: int) -> Section:
+        rows = [
+            [
+                *(printable(row[key], _NAME_WIDTH) for key in ("id", "label", "predicted")),
+                number(row["probability"]),
+                self.unit.show(row["loss"]),
+            ]
+            for row in self._report.worst_rows[:most]
+        ]
+        heading = [self._id_name.capitalize(), "Label", "Predicted", "P(label)", "Loss"]
+        return Section("Worst rows", heading, rows, "check their labels")
