@@ -4,6 +4,7 @@ PYTHON ?= python3
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
+	.venv-demo/bin/natloss score examples/weather.csv --against examples/weather_rival.csv --cluster week
 
 test: .venv/.installed-dev
 	.venv/bin/ruff check .

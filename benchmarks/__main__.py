@@ -1,4 +1,4 @@
-"""With "arrays", "tensors" or "classifier" as an argument, it runs that part alone."""
+"""With "arrays", "tensors", "classifier" or "files" as an argument, it runs that part alone."""
 
 import os
 import sys
@@ -15,7 +15,18 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 import torch
 
 import natloss as nl
-from benchmarks import accuracy, contests, fitting, head_memory, overheads, report, timing, training
+from benchmarks import (
+    accuracy,
+    contests,
+    coverage,
+    fitting,
+    head_memory,
+    overheads,
+    report,
+    scoring,
+    timing,
+    training,
+)
 
 
 def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
@@ -52,7 +63,13 @@ def classifier() -> None:
     report.write(page, "log loss", report.timings(measure(fitting.log_losses())))
 
 
-PARTS = {"arrays": arrays, "tensors": tensors, "classifier": classifier}
+def files() -> None:
+    report.write("scoring.md", "machine", report.machine(("polars", "pandas", "scikit-learn")))
+    report.write("scoring.md", "times", report.markdown(scoring.table()))
+    report.write("scoring.md", "coverage", report.markdown(coverage.table()))
+
+
+PARTS = {"arrays": arrays, "tensors": tensors, "classifier": classifier, "files": files}
 nl.set_num_threads(contests.THREADS)
 torch.set_num_threads(contests.THREADS)
 for part in sys.argv[1:] or PARTS:

@@ -98,7 +98,7 @@ def reliability(
         x,
         height,
         8 + 120 * totals[totals > 0] / (totals.max() or 1),
-        line.get_color(),
+        color=line.get_color(),
         clip_on=False,
     )
     ax.plot([0, 1], [0, 1], ":", color="grey", zorder=0)

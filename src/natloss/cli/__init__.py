@@ -3,6 +3,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import io
 import sys
 from pathlib import Path
@@ -27,6 +29,9 @@ _Bits = Annotated[bool, Option("--bits", help="Show bits in place of nats.")]
 
 
 def main() -> None:
+    # The libraries make many objects and little garbage: looking for it costs a fifth of a second.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(
             stream, io.TextIOWrapper

@@ -6,6 +6,7 @@ import json
 import sys
 from typing import Any
 
+from natloss._display import counted
 from natloss._progress import progress_bar
 from natloss.cli._terminal import Terminal
 from natloss.scoring._reading.table import Table
@@ -21,7 +22,7 @@ def run(*, as_json: bool, **options: Any) -> None:
     with progress_bar("Scoring", shown=sys.stderr.isatty(), transient=True) as show:
 
         def watch(table: Table, rows: int) -> None:
-            show(table.progress(), f"{rows:,} rows of {table.source}")
+            show(table.progress(), f"{counted(rows, 'row')} of {table.source}")
 
         report = watched_score(watch, **options)
     if as_json:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ from natloss.scoring._tally import RowName, Tally
 
 #: Is told of each table as it is read, and of the number of its rows so far.
 Watch = Callable[[Table, int], None]
+# So many batches, which keeps a core busy while the kernels load.
+_PARSED_AHEAD = 12
 _NOT_ONE = (
     "Check that every class has a column, or choose them with --pred. For logits, pass --logits."
 )
@@ -152,16 +154,17 @@ class Reader:
         return {name: _outcomes.joined(kept.pop(name), len(self._classes)) for name in list(kept)}
 
     def _batches(self, table: Table, numbers: Collection[int]) -> Iterator[Batch]:
-        """The next is parsed while this one is scored."""
         truth = self._plan.truth
         batches = table.batches({*numbers, *(truth.number_columns if truth.table is table else ())})
-        rows = 0
-        with ThreadPoolExecutor(1) as parser:
-            coming = parser.submit(next, batches, None)
-            while (batch := coming.result()) is not None:
+        rows, parser = 0, ThreadPoolExecutor(1)
+        try:
+            coming = deque(parser.submit(next, batches, None) for _ in range(_PARSED_AHEAD))
+            while (batch := coming.popleft().result()) is not None:
                 self._watch(table, rows := rows + len(batch.places))
-                coming = parser.submit(next, batches, None)
+                coming.append(parser.submit(next, batches, None))
                 yield batch
+        finally:
+            parser.shutdown(cancel_futures=True)
 
 
 def _name_of(batch: Batch, column: int | None, row: int) -> RowName:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from natloss._display import listed, quoted
-from natloss._kernels.protocol import SUM_TOLERANCE
+from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes, OneAgainstOther
@@ -48,6 +48,12 @@ class _Search:
             ]
             return self._of_chosen(chosen or found)
         numeric = [column for column in self._free if column.is_numeric and not column.is_index]
+        numeric = [
+            c
+            for c in numeric
+            if not (c.is_whole and _words.is_truth(c.header))
+            or _words.loose_key(c.header) in self._keys
+        ]
         lists = [column for column in self._free if column.holds_number_lists]
         if self._table.names is None and not lists:
             return self._of_chosen(self._sole(numeric) if len(numeric) < 2 else numeric)
@@ -95,7 +101,7 @@ class _Search:
         return [group for group in found if group.is_distribution != self._options.logits] or found
 
     def _trimmed(self, group: Group) -> Group:
-        """A column that no label matches is a class that has not occurred yet, or something else."""
+        """A column that no label matches may be a class that has not occurred yet."""
         pairs = zip(group.columns, group.stems, strict=True)
         kept = [column for column, stem in pairs if _words.loose_key(stem) in self._keys]
         others = sorted(set(group.columns) - set(kept), key=lambda column: column.position)
@@ -107,31 +113,7 @@ class _Search:
                     "the logits with --pred, or all columns of numbers with --pred '*'."
                 )
             return group.keeping(kept + others)
-        others = [column for column in others if column.is_share]
-        if miss_of(kept + others) <= SUM_TOLERANCE:
-            is_bare, span = (
-                group.affix == ("", ""),
-                [column.position for column in kept + [c for c in others if c.values.any()]],
-            )
-            near = [
-                c
-                for c in others
-                if not is_bare or min(span) - 1 <= c.position <= max(span) + len(others)
-            ]
-            return group.keeping(kept + near)
-        # Take the largest first, for as long as each brings the rows' sums nearer to 1.
-        total = np.nansum([column.values for column in kept], axis=0)
-        added = []
-        for column in sorted(others, key=lambda column: -float(np.nansum(column.values))):
-            more = total + np.nan_to_num(column.values)
-            if (
-                more.max() <= 1 + SUM_TOLERANCE
-                and np.abs(more - 1).sum() <= np.abs(total - 1).sum()
-            ):
-                total = more
-                added.append(column)
-        is_whole = miss_of(kept + added) <= SUM_TOLERANCE
-        return group.keeping(kept + added if is_whole else kept)
+        return group.keeping(kept + _unseen_classes(kept, others, is_bare=group.affix == ("", "")))
 
     def _one_of(self, found: list[Group]) -> Group:
         widest = max(found, key=lambda group: len(group.columns))
@@ -220,6 +202,38 @@ class _Search:
             return self._forecasts([column], Classes(_items(parallel[0])), parallel[0].position)
         width = int(lengths.filter(lengths > 0)[0])
         return self._of_lone(column) if width == 1 else self._forecasts([column], _numbered(width))
+
+
+def _unseen_classes(seen: list[Column], others: list[Column], *, is_bare: bool) -> list[Column]:
+    """Those of the other columns that bring the rows' sums to 1."""
+
+    def miss(total: Array) -> float:
+        return float(np.minimum(np.abs(total - 1), 1).mean())
+
+    values = {c: np.clip(np.nan_to_num(c.values), -1, 2) for c in seen + others}
+    shares = [column for column in others if column.is_share and values[column].any()]
+    total, added = np.sum([values[column] for column in seen], axis=0), []
+    with_all = total + np.sum([values[column] for column in shares], axis=0)
+    for column in sorted(shares, key=lambda column: -values[column].sum()):
+        if miss(total + values[column]) < miss(total):
+            total = total + values[column]
+            added.append(column)
+    # Rounding can make any one small class look needless.
+    added = shares if miss(with_all) <= min(2 * miss(total), SUM_TOLERANCE) else added
+    if miss_of(seen + added) > SUM_TOLERANCE:
+        return []
+    # A column of zeros says nothing for itself: it must share the affix, or stand beside the rest.
+    zeros = {column.position: column for column in others if not values[column].any()}
+    frontier = (
+        list(zeros)
+        if not is_bare
+        else [c.position + step for c in seen + added for step in (-1, 1)]
+    )
+    for position in frontier:
+        if position in zeros:
+            added.append(zeros.pop(position))
+            frontier += [position - 1, position + 1]
+    return added
 
 
 def _numbered(count: int) -> Classes:

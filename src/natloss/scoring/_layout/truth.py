@@ -90,7 +90,8 @@ def _distributions(table: Table, free: Sequence[Column], is_apart: bool) -> list
             if not any(c in g.columns and _words.is_score("".join(g.affix)) for g in valid)
         ]
         rest = groups.Group(("", ""), bare, [])
-        return [_of(table, bare, is_guess=True)] if rest.is_distribution else []
+        is_truth = rest.is_distribution and len(bare) < len(shares)
+        return [_of(table, bare, is_guess=True)] if is_truth else []
     return [
         _of(table, group.columns, is_guess=not (named or is_apart))
         for group in named or one_hot or valid

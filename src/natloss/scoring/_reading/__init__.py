@@ -24,7 +24,7 @@ from natloss.scoring._reading.heading import Hints
 from natloss.scoring._reading.table import Table
 
 # The first block settles the columns' roles, so a small file is judged whole.
-_FIRST_BLOCK, _BLOCK = 2**20, 2**24
+_FIRST_BLOCK, _BLOCK = 2**20, 2**23
 #: Parquet, .npy and .xlsx must be held in memory if they are piped or compressed.
 MOST_HELD = 2**31
 _PACKERS: dict[bytes, Callable[[Any], Any]] = {

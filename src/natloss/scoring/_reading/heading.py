@@ -189,6 +189,10 @@ def _is_header(cells: list[str], body: list[list[str]], numeric: list[int], hint
         return True
     if any(_is_word(cells[column]) for column in numeric if column < len(cells)):
         return True
+    if len(numeric) > 1 and all(
+        cells[n] and not _NUMBER.fullmatch(cells[n]) for n in numeric if n < len(cells)
+    ):
+        return True  # classes may be called "NA" and "None"
     if not body:
         return not any(map(_NUMBER.fullmatch, cells))
     if not numeric:

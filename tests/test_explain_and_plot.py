@@ -1,0 +1,128 @@
+"""`natloss explain`, and the figures."""
+
+import math
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from commands import natloss, refusal
+from matplotlib import pyplot
+from matplotlib.figure import Figure
+
+import natloss as nl
+from natloss import plot
+
+
+def lines_of(*arguments):
+    done = natloss("explain", *arguments)
+    assert (done.status, done.err) == (0, "")
+    return [" ".join(line.split()) for line in done.out.splitlines()]
+
+
+def test_each_outcome_and_then_the_split():
+    lines = lines_of("1,0,0", "0.1,0.3,0.6")
+    assert lines[1:3] == [
+        "0 1.000000 0.100000 2.302585 2.302585",
+        "1 0.000000 0.300000 1.203973 0.000000",
+    ]
+    assert lines[-2:] == ["H(p, q) = H(p) + KL(p‖q)", "2.302585 = 0.000000 + 2.302585 nats"]
+
+
+def test_entropy_fractions_and_infinity():
+    assert lines_of("[1/4, 25%, 0.5, 0]", "--bits")[-1] == "H(p) = 1.500000 bits"
+    assert lines_of("0.5,0.5", "1,0")[-1] == "inf = 0.693147 + inf nats"
+    assert lines_of("0.33,0.33,0.33")[0] == "P sums to 0.99, and is divided by that."
+
+
+def test_logits_show_the_softmax():
+    lines = lines_of("0,1,0", "-1,1,-inf", "--logits")
+    assert lines[1] == "0 -1.000000 -2.000000 0.135335 0.119203"
+    assert lines[5].endswith("1.000000 + ln 1.135335 = 1.126928")
+    assert lines[-1] == "0.126928 = 0.000000 + 0.126928 nats"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["0.5,x"], "'x' in P is not a number"),
+        (["1,0", "1/0,0"], "'1/0' in Q"),
+        (["1,0", "0.2,0.3,0.5"], "P has 2 outcomes and Q has 3"),
+        (["1,0", "2,3"], "Q sums to 5, not 1"),
+        (["2,-1"], "--logits"),
+        (["inf,0", "--logits"], "+inf"),
+        (["1,0", "--bit"], "no option '--bit'"),
+        (["1,0", "--plot", "a.txt"], ".png"),
+    ],
+)
+def test_bad_lists_are_refused(arguments, words):
+    assert words in refusal("explain", *arguments)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<?xml")])
+def test_it_draws(name, start, tmp_path):
+    lines_of("0.5,0.5", "1,0", "--plot", tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_curves(ax):
+    assert plot.surprisal(base=2, ax=ax) is plot.binary_entropy(ax=ax) is ax
+    assert plot.loss_curve([torch.tensor(3.0, requires_grad=True), 2], ax=ax) is ax
+    (u, bits), (_, nats), losses = (line.get_data() for line in ax.lines)
+    np.testing.assert_allclose(2**-bits, u)
+    assert nats.max() == pytest.approx(math.log(2))
+    np.testing.assert_array_equal(losses, [[1, 2], [3, 2]])
+
+
+def test_without_axes_it_makes_a_figure():
+    pyplot.switch_backend("agg")
+    figure = plot.surprisal().figure
+    assert pyplot.fignum_exists(figure.number)
+    pyplot.close(figure)
+
+
+def test_the_split_is_stacked(ax):
+    plot.decomposition(nl.Probs([0.5, 0.5]), [[0.25, 0.75], [1, 0]], base=2, ax=ax)
+    entropy, _, kl, endless = ((bar.get_y(), bar.get_height()) for bar in ax.patches)
+    assert entropy == (0, 1) and kl == pytest.approx((1, 1 - math.log2(3) / 2))
+    assert sum(endless) > ax.get_ylim()[1]
+
+
+CHANCES = np.array([0.6, 0.7, 0.9, 0.9, 1.0])
+ROWS = np.column_stack([1 - CHANCES, CHANCES])
+
+
+@pytest.mark.parametrize(
+    ("y", "q"),
+    [
+        ([0, 1, 1, 0, 1], CHANCES),
+        ([0, 1, 1, 0, 1], ROWS),
+        ([1, 0, 0, 1, 0], torch.tensor(ROWS).flip(1)),
+        (nl.Labels(list("abbab"), classes=["a", "b"]), nl.Counts(ROWS.T * 10, axis=0)),
+        (nl.Probs(np.eye(2)[[0, 1, 1, 0, 1]]), ROWS),
+    ],
+)
+def test_reliability(y, q, ax):
+    plot.reliability(y, q, sample_weight=[1, 3, 1, 1, 2], bins=4, ax=ax)
+    np.testing.assert_allclose(ax.lines[0].get_data(), [[0.675, 0.95], [0.75, 0.75]])
+
+
+def test_bad_figures_are_refused(ax):
+    with pytest.raises(ValueError, match="bins"):
+        plot.reliability([0], [0.5], bins=0, ax=ax)
+    with pytest.raises(ValueError, match="sample_weight must hold 1"):
+        plot.reliability([0], [0.5], sample_weight=[-1], ax=ax)
+    with pytest.raises(ValueError, match="one number a step"):
+        plot.loss_curve([[1, 2]], ax=ax)
+
+
+def test_the_figures_in_the_docs_can_be_redrawn(tmp_path):
+    root = Path(__file__).parents[1]
+    runpy.run_path(str(root / "examples/figures.py"))["main"](tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {f"{name}.svg" for name in plot.__all__}
