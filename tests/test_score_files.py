@@ -86,6 +86,11 @@ READABLE = {
     "padded quotes": 'y, a, "b, c" / a, 0.7, 0.3 / "b, c" , 0.4, 0.6',
     "percent with decimal commas": "y;a;b / a;70,0 %;30 % / b;40%;60,00%",
     "trailing separators": "y,a,b, / a,0.7,0.3, / b,0.4,0.6",
+    "a separator after each row but the header": "y;a;b / a;0,7;0,3; / b;0,4;0,6;",
+    "parallel lists in two spellings": json_lines(
+        {"y": "a", "k": ["a", "b"], "p": [0.7, 0.3]}, {"y": "b", "k": ["B", "A"], "p": [0.6, 0.4]}
+    ),
+    "an index and trailing separators": ",y,a,b, / 0,a,0.7,0.3, / 1,b,0.4,0.6,",
     "titles and comments": "Report, 2026 / # run 7 /  / " + PLAIN + " /  / ,,,",
     "a title as wide as the data": "Model A, final / label,p / 1,0.7 / 0,0.4",
     "Excel's separator line": "sep=; / label;p / 1;0,7 / 0;0,4",

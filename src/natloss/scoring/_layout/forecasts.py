@@ -199,7 +199,12 @@ class _Search:
             problem = f"the classes of {quoted(column.name)} could be in {names_of(parallel)}."
             raise self._table.refuse(f"{problem} Keep one of those.")
         if parallel:
-            return self._forecasts([column], Classes(_items(parallel[0])), parallel[0].position)
+            names = _items(parallel[0])
+            # If every row lists every class, other spellings are not further classes.
+            distinct = {_words.loose_key(name): name for name in reversed(names)}
+            if len(distinct) == lengths.max():
+                names = [name for name in names if distinct[_words.loose_key(name)] == name]
+            return self._forecasts([column], Classes(names), parallel[0].position)
         width = int(lengths.filter(lengths > 0)[0])
         return self._of_lone(column) if width == 1 else self._forecasts([column], _numbered(width))
 

@@ -83,9 +83,13 @@ def find(source: str, text: str, hints: Hints) -> Heading:
         raise no_rows(source)
     width = _usual_width(sample)
     numeric = _numeric_columns(sample, width)
-    start = next((n for n in range(len(sample)) if not _is_title(sample, n, width, numeric)), 0)
+    filled = len(
+        {n for record in sample[len(sample) // 2 :] for n, cell in enumerate(record.cells) if cell}
+    )
+    titles = (_is_title(sample, n, min(filled, width), numeric) for n in range(len(sample)))
+    start = next((n for n, is_title in enumerate(titles) if not is_title), 0)
     first, body = sample[start], [record.cells for record in sample[start + 1 :]]
-    names = _as_names(first.cells, width, separator)
+    names = _as_names(first.cells, body, width, separator)
     is_header = _is_header(names, body, numeric, hints)
     cells = [cell for row in body or [first.cells] for cell in row if _NUMBER.fullmatch(cell)]
     commas = sum("," in cell and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in cells)
@@ -147,14 +151,16 @@ def _numeric_columns(sample: list[Record], width: int) -> list[int]:
     return [column for column, count in enumerate(counts) if 2 * count >= len(rows)]
 
 
-def _as_names(cells: list[str], width: int, separator: str) -> list[str]:
+def _as_names(cells: list[str], body: list[list[str]], width: int, separator: str) -> list[str]:
     if cells[0].startswith("#") and (cells[0] != "#" or separator == " "):  # NumPy's header
         cells = [cells[0].lstrip("# "), *cells[1:]] if cells[0] != "#" else cells[1:]
-    # R gives the row names no header.
-    return ["", *cells] if len(cells) == width - 1 and separator != "," else cells
+    # R gives the row names no header. But an empty last cell is only a trailing separator.
+    has_row_names = len(cells) == width - 1 and separator != "," and any(row[-1] for row in body)
+    return ["", *cells] if has_row_names else cells
 
 
 def _is_title(sample: list[Record], position: int, width: int, numeric: list[int]) -> bool:
+    """`width` counts the columns that hold anything."""
     filled = [cell for cell in sample[position].cells if cell]
     if all(map(_NUMBER.fullmatch, filled)) or position + 1 == len(sample):
         return False
