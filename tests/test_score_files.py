@@ -91,6 +91,23 @@ READABLE = {
         {"y": "a", "k": ["a", "b"], "p": [0.7, 0.3]}, {"y": "b", "k": ["B", "A"], "p": [0.6, 0.4]}
     ),
     "an index and trailing separators": ",y,a,b, / 0,a,0.7,0.3, / 1,b,0.4,0.6,",
+    "unquoted quotations": 'y\tp\ttext / 1\t0.7\t"Hello" she said / 0\t0.4\tx',
+    "the truth that the column is named after": "churn,male,p_churn / 1,0,0.7 / 0,1,0.4",
+    "a class number that has not occurred": (
+        f"y,0,1,2 / 0,{math.log(7)},{math.log(3)},-999.5 / 1,0,{math.log(1.5)},-999",
+        "--logits",
+    ),
+    "Python's NaN and Infinity": (
+        json_lines(
+            {"y": 0, "z": [math.log(7), math.log(3), -math.inf], "f": math.nan},
+            {"y": 1, "z": [0, math.log(1.5), -999.0], "f": 1},
+        ),
+        "--logits",
+    ),
+    "token ids beside": json_lines(
+        {"y": 1, "p": [0.3, 0.7], "input_ids": [1, 0]},
+        {"y": 0, "p": [0.6, 0.4], "input_ids": [1, 0]},
+    ),
     "titles and comments": "Report, 2026 / # run 7 /  / " + PLAIN + " /  / ,,,",
     "a title as wide as the data": "Model A, final / label,p / 1,0.7 / 0,0.4",
     "Excel's separator line": "sep=; / label;p / 1;0,7 / 0;0,4",
@@ -201,6 +218,11 @@ def test_soft_truth(kind):
 TWO_FILES = {
     "ids of other names": ("ID,a,b / 2,0.4,0.6 / 1,0.7,0.3", "image_id,kind / 1.0,a / 2.0,b"),
     "a shared key": ("file,a,b / y.png,0.4,0.6 / x.png,0.7,0.3", "file,label / x.png,a / y.png,b"),
+    "keys without a name": (
+        "id,p / b.png,0.4 / a.png,0.7 / c.png,0.648074069840786",
+        "c.png,1 / a.png,1 / b.png,0",
+    ),
+    "a header of class numbers": ("-1,1 / 0.3,0.7 / 0.6,0.4", "y / 1 / -1"),
     "by position": ("a,b / 0.7,0.3 / 0.4,0.6", "a / b"),
     "a header of its own": ("a,b / 0.7,0.3 / 0.4,0.6", "species / a / b"),
     "names with spaces": ("class 1,class 2 / 0.7,0.3 / 0.4,0.6", "label / class 1 / class 2"),
@@ -274,7 +296,20 @@ REFUSED = {
     "the cluster is missing": ("y,p,c / 1,0.7,a / 0,0.4,", "--cluster", "c"),
     "line 3, column 'k': the id 'a' is a duplicate": ("y,p,k / 1,0.7,a / 0,0.4,a", "--id", "k"),
     "line 2: this is not a JSON object": '{"y": 1, "p": 0.7} / {"y": 0, "p',
-    "JSON has no NaN": '{"y": 1, "p": 0.7} / {"y": 0, "p": NaN}',
+    "line 2, column 'p': 'NaN' is not": '{"y": 1, "p": 0.7} / {"y": 0, "p": NaN}',
+    "line 2, column 'p': the list is missing": json_lines(
+        {"y": 1, "p": [0.1, 0.9]}, {"y": 0, "tags": ["a"]}
+    ),
+    "confidence in each row's predicted label": "y,predicted,score / 1,1,0.9 / 1,0,0.8",
+    "truth could be 'churn' or 'response'": "churn,response,p_churn / 1,0,0.9 / 0,1,0.2",
+    "truth could be 'y_true' or 'label'": "y_true,label,a,b / a,b,0.9,0.1 / b,b,0.2,0.8",
+    "columns 'age', 'male', 'p_churn' is clearly": "age,male,p_churn / 30,1,0.9 / 52,0,0.4",
+    "the columns 'age_frac', 'pred' are not": "y,pred,age_frac / 1,1,0.3 / 0,0,0.5",
+    "the columns 'xgb', 'pred_lr' are not": "y,xgb,pred_lr / 1,0.9,0.6 / 0,0.2,0.4",
+    "line 3, column 'y': the label 'NA'": "y,p / 1,0.9 / NA,0.3 / 1,0.6",
+    "line 2, column 'a': 'ERROR'": "label,a,b / a,ERROR,ERROR / a,0.3,0.7 / b,0.6,0.4",
+    "line 3, column 'id': the id '1' is a duplicate": "id,y,p / 1,1,0.9 / 1,1,0.9 / 2,0,0.4",
+    "line 3, column 'id': the id is missing": "id,y,p / 1,1,0.9 / ,1,0.9 / 2,0,0.4",
     "another kind of value": '[{"y": 1, "p": 0.7}]',
     "line 1: this is not": '{"y": ' + "[" * 100_000,
     "the list has 3 numbers": json_lines({"y": 0, "p": [0.7, 0.3]}, {"y": 0, "p": [0.1, 0.2, 0.7]}),
@@ -297,6 +332,10 @@ BAD_PAIRS = {
     "t, line 3, column 'id': the id is missing": ("id,p / 1,0.7 / 2,0.4", "id,y / 1,1 / ,0"),
     "p, line 3: t has only 1 row": ("p / 0.7 / 0.4", "y / 1"),
     "t, line 3: p has only 1 row": ("p / 0.7", "y / 1 / 0"),
+    "column 'name': its values are those": (
+        "name,p / a,0.9 / b,0.2 / b,0.4",
+        "name,y / b,0 / b,0 / a,1",
+    ),
     "in another order": (",p / 1,0.7 / 0,0.4", ",y / 0,1 / 1,0"),
     "could be joined by 'a_id', 'b_id'": ("a_id,b_id,p / 1,2,0.7", "a_id,b_id,y / 1,2,1"),
     "the label 'c' has no column": ("a,b / 0.7,0.3 / 0.4,0.6", "a,b,c / 1,0,0 / 0,0,1"),
@@ -362,6 +401,27 @@ def test_a_late_fault_is_named_by_its_line(line, words, small_blocks):
     text = " / ".join(["y,a,b", *good, "", "b,40%,60%", *good, ",,", line, *good])
     message = refusal("score", write("f", text))
     assert "f, line 305" in message and words in message
+
+
+def test_labels_assumed_to_be_0_and_1_must_stay_so(small_blocks):
+    text = " / ".join(["y,p", *["1,0.1"] * 100, "2,0.9"])
+    assert "line 102, column 'y': the label '2' is neither" in refusal("score", write("f", text))
+    assert scored("f", "--positive", "2")["log_loss"] == pytest.approx(-math.log(0.9))
+
+
+def test_rows_that_may_have_been_swallowed_are_noticed():
+    text = write("f", 'y\tp\ttext / 1\t0.9\t"Hello / 0\t0.2\tx / 1\t0.7\tbye" / 0\t0.1\ty')
+    assert "lines 2 to 4 were read as one row" in scored(text)["notices"][0]
+    book = write("g", workbook([["y", "p"], [1, 0.9], ["=A2", "=B2"], [0, 0.2]]))
+    assert "1 row of formulas without results, from row 3" in scored(book)["notices"][0]
+
+
+@pytest.mark.parametrize(("own", "other"), [("spam", "ham"), ("1", "0")])
+def test_a_rival_s_lone_column_is_for_the_class_in_its_name(own, other):
+    first = write("f", f"y,p_{own} / {own},0.7 / {other},0.4")
+    for rival in (f"p_{other} / 0.3 / 0.6", "score / 0.7 / 0.4"):
+        found = scored(first, "--against", write("g", rival))["comparison"]
+        assert found["log_loss"] == pytest.approx(LOSS)
 
 
 def test_python_objects():

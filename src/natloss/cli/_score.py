@@ -37,12 +37,7 @@ def _print(report: Report) -> None:
     terminal.say(words.columns)
     for section in words.sections(_MOST_CLASSES, _MOST_ROWS):
         terminal.say(f"\n{section.title}" + f" ({section.remark})" * bool(section.remark), "bold")
-        left = (
-            (0, 2)
-            if section.heading is None
-            else range(len(section.heading) - 2 if "Label" in section.heading else 1)
-        )
-        terminal.table(section.heading, section.rows, left)
+        terminal.table(section.heading, section.rows, section.words)
     for text, style in ((words.impossible, "red"), (words.verdict, "bold")):
         if text is not None:
             terminal.say(f"\n{text}", style)

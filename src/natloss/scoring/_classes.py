@@ -26,8 +26,11 @@ class Classes:
 
     def __init__(self, names: Sequence[str], *, are_numbered: bool = False) -> None:
         self.names, self.are_numbered = list(names), are_numbered
+        self._index_names()
+
+    def _index_names(self) -> None:
         self._indexes: list[dict[Hashable, list[int]]] = [defaultdict(list) for _ in _KEYS]
-        for column, name in enumerate(names):
+        for column, name in enumerate(self.names):
             for key, index in zip(_KEYS, self._indexes, strict=True):
                 index[key(name)].append(column)
         self._indexes[-1].pop(None, None)
@@ -77,24 +80,25 @@ class Classes:
 
 
 class OneAgainstOther(Classes):
-    """The second class has a probability of its own. The first is whatever other label turns up."""
+    """The second class has a probability of its own, and the first has the rest."""
 
-    def __init__(self, positive: str) -> None:
+    def __init__(self, positive: str, *, is_assumed: bool = False) -> None:
+        """Unless the classes are assumed to be 0 and 1, the first takes the first other label."""
         value, other = _words.value_of(positive), f"not {positive}"
         if value in (0, 1):
             other = str(not value).lower() if positive.isalpha() else str(int(not value))
-        self._may_change = True
+        self._is_other_known = is_assumed
         super().__init__([other, positive])
 
     def column_of(self, label: str) -> int:
-        if not self.matches(label) and self._may_change:
-            super().__init__([label, self.names[1]])
+        if not self.matches(label) and not self._is_other_known:
+            self.names[0] = label
+            self._index_names()
         if not (found := self.matches(label)):
+            other, positive = map(quoted, self.names)
             raise NoMatchError(
-                f"the label {quoted(label)} is neither {quoted(self.names[1])}, whose probability "
-                "is "
-                f"given, nor {quoted(self.names[0])}. One probability serves two classes: check "
-                "--positive, or give each class a column."
+                f"the label {quoted(label)} is neither {positive}, whose probability is given, nor "
+                f"{other}. Correct it, name the class with --positive, or give each class a column."
             )
-        self._may_change &= found[-1] == 1
+        self._is_other_known |= found[-1] == 0
         return found[-1]

@@ -98,16 +98,15 @@ def _columns(plan: Plan) -> dict[str, Any]:
 def _doubts(estimate: _intervals.Estimate, scored: Scored, figure: str) -> list[str]:
     noun = "row" if scored.clusters is None else "cluster"
     if estimate.interval is None:
-        return []
+        lack = f"The {figure} has no interval, since it rests on one {noun}."
+        return [lack] if math.isfinite(estimate.mean) else []
     if estimate.units < _ENOUGH_UNITS:
-        return [
-            f"With only {counted(estimate.units, noun)}, the interval of the {figure} is rough."
-        ]
+        units = counted(estimate.units, noun)
+        return [f"With only {units}, the interval of the {figure} is rough."]
     if estimate.dominance > 0.5:
         return [
-            f"A few {noun}s dominate the variance of the {figure}: the {_intervals.FEW} most "
-            "extreme "
-            f"make {estimate.dominance:.0%} of it, so its interval may be too narrow."
+            f"A few {noun}s dominate the variance of the {figure}: {_intervals.FEW} of them make "
+            f"{estimate.dominance:.0%} of it, so its interval may be too narrow."
         ]
     return []
 

@@ -39,10 +39,8 @@ class IdIndex:
     def find(self, ids: pl.Series) -> Array:
         """-1 for an id that is not here."""
         hashes = ids.hash(self._seed).to_numpy()
-        order, slots = (
-            np.argsort(hashes),
-            np.empty(len(ids), np.int64),
-        )  # in order, to stay in cache
+        # In order, the search stays in cache.
+        order, slots = np.argsort(hashes), np.empty(len(ids), np.int64)
         slots[order] = np.searchsorted(self._hashes, hashes[order])
         rows = self._order[np.minimum(slots, len(self._order) - 1)]
         return np.where((self.ids.gather(rows) == ids).to_numpy(), rows, -1)
@@ -58,7 +56,9 @@ class Matcher:
         self._is_taken = np.zeros(len(places), bool)
         if ids is not None and self._index is not None:
             self._column = ids[0]
-            require_unique(known, self._column, self._index, places)
+            if (row := self._index.repeat) is not None:
+                problem = f"the id {quoted(ids[1][row])} {_DUPLICATE}"
+                raise known.refuse(problem, places[row], self._column)
 
     def rows_for(self, table: Table, batch: Batch, column: int | None) -> Array:
         start, self._done = self._done, self._done + len(batch.places)
@@ -99,11 +99,20 @@ class Matcher:
 
 
 _BY_POSITION = (
-    "Rows without ids are matched by position: give both as many, or join them with --id."
+    "Rows without ids are matched by position: give both as many, or join them with --id. If a "
+    "header is only numbers, put a name in it."
 )
 _DUPLICATE = "is a duplicate. Give each row its own, or choose another column with --id."
 
 
-def require_unique(table: Table, column: int, index: IdIndex, places: Array) -> None:
-    if (row := index.repeat) is not None:
-        raise table.refuse(f"the id {quoted(index.ids[row])} {_DUPLICATE}", places[row], column)
+def require_unique(table: Table, column: int, hashes: Array, places: Array) -> None:
+    """For ids that no join has checked. Their hashes take far less room than they would."""
+    ordered = np.sort(hashes)
+    if not (is_repeat := ordered[1:] == ordered[:-1]).any():
+        return
+    rows = np.flatnonzero(np.isin(hashes, ordered[1:][is_repeat]))
+    row = int(rows[pl.Series(hashes[rows]).is_first_distinct().to_numpy().argmin()])
+    first, head = int(np.argmax(hashes == hashes[row])), ids_of(table, table.head, column)
+    name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
+    problem = f"the id {name} {_DUPLICATE} If rows share it on purpose, pass it as --cluster."
+    raise table.refuse(problem, places[row], column)

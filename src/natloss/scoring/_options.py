@@ -15,5 +15,7 @@ class Options:
     weight: str | None = None
     cluster: str | None = None
     positive: str | None = None
+    #: The class of a lone probability whose name does not say, as for a rival's.
+    usual_positive: str | None = None
     logits: bool = False
     clip: float | None = None

@@ -52,8 +52,8 @@ class Reader:
         self._plan, self._clip, self._watch = plan, clip, watch
         self._classes = plan.forecasts.classes
 
-    def score(self, id_column: int | None, *, keep_outcomes: bool) -> Scored:
-        """The ids in that column are kept."""
+    def score(self, *, has_rival: bool = False, id_column: int | None = None) -> Scored:
+        """For a rival it keeps the truth, and the ids in that column."""
         plan, table = self._plan, self._plan.forecasts.table
         sources = [
             plan.truth.table,
@@ -63,7 +63,7 @@ class Reader:
         tally, sampler = Tally(len(self._classes)), Sampler(len(self._classes))
         check = SumCheck(table, plan.forecasts.columns, _NOT_ONE)
         kept: dict[str, list[Array]] = defaultdict(list)
-        ids = []
+        ids, unjoined = [], plan.id if plan.has_unique_ids and plan.truth_id is None else None
         for batch in self._batches(table, plan.forecasts.number_columns):
             scores, facts = plan.forecasts.read(batch), self._facts(table, batch)
             for matcher, known in others:
@@ -72,11 +72,13 @@ class Reader:
             measured = self._measure(plan.forecasts, check, batch, scores, facts["outcomes"])
             tally.add(measured, facts.get("weight"), partial(_name_of, batch, plan.id))
             sampler.add(measured, facts.get("weight"))
-            if not keep_outcomes:
+            if not has_rival:
                 del facts["outcomes"]
             if id_column is not None:
                 ids.append(_matching.ids_of(table, batch, id_column))
-            if keep_outcomes or id_column is not None:
+            if unjoined is not None:
+                facts["hashes"] = _matching.ids_of(table, batch, unjoined).hash().to_numpy()
+            if has_rival or unjoined is not None:
                 facts["places"] = batch.places
             for name, values in (facts | {"loss": measured.loss}).items():
                 kept[name].append(values)
@@ -84,13 +86,15 @@ class Reader:
             matcher.finish(table)
         table.notices += check.notices + plan.truth.sum_check.notices
         whole = self._joined(kept)
+        if unjoined is not None:
+            _matching.require_unique(table, unjoined, whole.pop("hashes"), whole["places"])
         return Scored(
             whole["loss"],
             whole.get("weight"),
             whole.get("clusters"),
             tally,
             sampler.sample(),
-            whole.get("places"),
+            whole["places"] if has_rival else None,
             pl.concat(ids) if ids else None,
             whole.get("outcomes"),
         )

@@ -23,6 +23,8 @@ class Plan:
     truth: Truth
     #: In the predictions.
     id: int | None
+    #: Row names, which a data frame writes unasked, may repeat.
+    has_unique_ids: bool
     #: In a file of the truth, if that is joined by id.
     truth_id: int | None
     weight: Place | None
@@ -64,29 +66,37 @@ def plan_for(
     if weight is None:
         _notice_weights(columns, found)
     id_column = None if own_id is None else own_id.position
-    return Plan(found, truth, id_column, pair and pair[1].position, weight, cluster)
+    is_unique = own_id is not None and (options.id is not None or not own_id.is_index)
+    return Plan(found, truth, id_column, is_unique, pair and pair[1].position, weight, cluster)
 
 
-def plan_for_rival(rival: Table, plan: Plan, options: Options) -> RivalPlan:
-    own, classes, columns = plan.forecasts.table, plan.forecasts.classes, columns_of(rival)
+def ids_for_rival(rival: Table, plan: Plan, options: Options) -> tuple[int, int] | None:
+    own = plan.forecasts.table
     used = plan.forecasts.columns + plan.truth.columns * (plan.truth.table is own)
     unused = [column for column in columns_of(own) if column.position not in used]
-    pair = ids.in_both(
-        _for_ids(own, unused, options), _for_ids(rival, columns, options), options.id
-    )
+    sides = _for_ids(own, unused, options), _for_ids(rival, columns_of(rival), options)
+    pair = ids.in_both(*sides, options.id)
+    return pair and (pair[0].position, pair[1].position)
 
+
+def plan_for_rival(
+    rival: Table, plan: Plan, joined_by: tuple[int, int] | None, options: Options
+) -> RivalPlan:
+    """Once the first predictions have been read, for only then are both of two classes known."""
+    own, classes, columns = plan.forecasts.table, plan.forecasts.classes, columns_of(rival)
     names = [plan.truth.table.name_of(column) for column in plan.truth.columns]
     has_copy = plan.truth.table is own and own.names and set(names) <= set(rival.names or ())
     copy = [named(columns, name)[0] for name in names] if has_copy else []
     free = _without(columns, [options.weight, options.cluster])
-    free = [column for column in free if column not in (*copy, *(pair or ()))]
+    taken = [*copy, columns[joined_by[1]]] if joined_by else copy
+    free = [column for column in free if column not in taken]
     if not all(named(free, name) for name in options.pred):
         options = replace(options, pred=())
-    if isinstance(classes, OneAgainstOther):
-        options = replace(options, positive=classes.names[1])
+    usual = classes.names[1] if isinstance(classes, OneAgainstOther) else options.positive
+    options = replace(options, positive=None, usual_positive=usual)
     found = forecasts.find(rival, free, classes.names, options)
     truth = plan.truth.in_table(rival, [column.position for column in copy]) if copy else None
-    return RivalPlan(found, pair and (pair[0].position, pair[1].position), truth)
+    return RivalPlan(found, joined_by, truth)
 
 
 def _for_ids(table: Table, columns: list[Column], options: Options) -> ids.Side:

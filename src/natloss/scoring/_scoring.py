@@ -11,9 +11,9 @@ from typing import Any
 from natloss import _extras, _inputs, _output
 from natloss._display import quoted
 from natloss._refusal import Refusal
-from natloss.scoring import _figures, _matching, _plan, _words
+from natloss.scoring import _figures, _plan, _words
 from natloss.scoring._options import Options
-from natloss.scoring._passes import Reader, Scored, Watch
+from natloss.scoring._passes import Reader, Watch
 from natloss.scoring._reading import open_table
 from natloss.scoring._reading.heading import Hints
 from natloss.scoring._reading.table import Table
@@ -81,19 +81,15 @@ def watched_score(
         truth_table = table if truth is None else open_table(truth, "truth", hints, resources)
         others = {role: _one_column(role, array, resources) for role, array in arrays.items()}
         plan = _plan.plan_for(table, truth_table, options, others)
-        tables, rival_plan, rival = [table, truth_table], None, None
-        if against is not None:
-            tables.append(open_table(against, "against", hints, resources))
-            rival_plan = _plan.plan_for_rival(tables[-1], plan, options)
-
-        reader = Reader(plan, options.clip, watch)
-        joins = rival_plan.ids[0] if rival_plan and rival_plan.ids else None
-        kept_id = plan.id if joins is None and options.id and plan.truth_id is None else joins
-        scored = reader.score(kept_id, keep_outcomes=rival_plan is not None)
-        if rival_plan is not None:
+        reader, tables, rival = Reader(plan, options.clip, watch), [table, truth_table], None
+        if against is None:
+            scored = reader.score()
+        else:
+            tables.append(rival_table := open_table(against, "against", hints, resources))
+            joined_by = _plan.ids_for_rival(rival_table, plan, options)
+            scored = reader.score(has_rival=True, id_column=joined_by and joined_by[0])
+            rival_plan = _plan.plan_for_rival(rival_table, plan, joined_by, options)
             rival = rival_plan, reader.score_rival(rival_plan, scored)
-        elif kept_id is not None:
-            _require_unique(table, kept_id, scored)
     notices = [notice for each in dict.fromkeys(tables) for notice in each.notices]
     if options.clip:
         notices.append(
@@ -134,8 +130,3 @@ def _one_column(role: str, array: Any, resources: ExitStack) -> Table:
         raise Refusal(f"{role} must be the name of a column, or hold one value for each row.")
     table.names = [role]
     return table
-
-
-def _require_unique(table: Table, column: int, scored: Scored) -> None:
-    assert scored.ids is not None and scored.places is not None
-    _matching.require_unique(table, column, _matching.IdIndex(scored.ids), scored.places)

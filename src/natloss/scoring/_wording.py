@@ -17,6 +17,8 @@ class Section(NamedTuple):
     heading: list[str] | None
     rows: list[list[str]]
     remark: str = ""
+    #: The columns that hold words, and so are set to the left.
+    words: tuple[int, ...] = (0, 2)
 
 
 class Wording:
@@ -166,7 +168,7 @@ class Wording:
         ]
         remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
         return Section(
-            "Loss by true class", ["Class", "Rows", "Log loss", "Accuracy"], rows, remark
+            "Loss by true class", ["Class", "Rows", "Log loss", "Accuracy"], rows, remark, (0,)
         )
 
     def _worst(self, most: int) -> Section:
@@ -179,4 +181,4 @@ class Wording:
             for row in self._report.worst_rows[:most]
         ]
         heading = [self._id_name.capitalize(), "Label", "Predicted", "P(label)", "Loss"]
-        return Section("Worst rows", heading, rows, "check their labels")
+        return Section("Worst rows", heading, rows, "check their labels", (0, 1, 2))

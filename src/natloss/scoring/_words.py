@@ -15,7 +15,7 @@ _TRUTH = re.compile(
 _PREDICTED = re.compile(r"pred|yhat|guess|estimat|argmax|output|forecast|decision|^top|^model")
 _SCORE = re.compile(
     r"(p|pr|prob|proba|probs|probability|probabilities|scores?|logits?|logodds|logprobs?|pred|preds"
-    r"|predicted|predictions?|forecast|yhat|y|of|is|class|label|positive|pos)+"
+    r"|predicted|predictions?|forecast|yhat|y|of|is|class|label|positive|pos|values)+"
 )
 _ID = re.compile(r"(?i:id|uid|uuid|guid|key|idx)|.*([^a-zA-Z](?i:id)|[a-z]I[dD])")
 _INDEX = re.compile(
@@ -47,6 +47,11 @@ def _letters(name: str) -> str:
 
 def is_truth(name: str) -> bool:
     return _TRUTH.fullmatch(_letters(name)) is not None
+
+
+def is_surely_truth(name: str) -> bool:
+    """A model's own output may well be called "label" or "class"."""
+    return is_truth(name) and re.search(_SURE, _letters(name)) is not None
 
 
 def is_predicted(name: str) -> bool:

@@ -8,11 +8,10 @@ import numpy as np
 
 from natloss._display import listed, quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
-from natloss._refusal import Refusal
 from natloss.scoring import _words
-from natloss.scoring._classes import Classes, OneAgainstOther
+from natloss.scoring._classes import Classes
 from natloss.scoring._forecasts import Forecasts
-from natloss.scoring._layout import groups
+from natloss.scoring._layout import groups, lone
 from natloss.scoring._layout.columns import Column, miss_of, names_of, require
 from natloss.scoring._layout.groups import Group
 from natloss.scoring._options import Options
@@ -36,24 +35,8 @@ class _Search:
 
     def result(self) -> Forecasts:
         if self._options.pred:
-            found = [
-                c
-                for name in self._options.pred
-                for c in require(self._table, self._free, name, "--pred")
-            ]
-            chosen = [
-                c
-                for c in dict.fromkeys(found)
-                if c.is_numeric or c.name in self._options.pred or c.lists is not None
-            ]
-            return self._of_chosen(chosen or found)
-        numeric = [column for column in self._free if column.is_numeric and not column.is_index]
-        numeric = [
-            c
-            for c in numeric
-            if not (c.is_whole and _words.is_truth(c.header))
-            or _words.loose_key(c.header) in self._keys
-        ]
+            return self._of_chosen(self._named_by_user())
+        numeric = list(filter(self._could_hold_scores, self._free))
         lists = [column for column in self._free if column.holds_number_lists]
         if self._table.names is None and not lists:
             return self._of_chosen(self._sole(numeric) if len(numeric) < 2 else numeric)
@@ -64,7 +47,22 @@ class _Search:
                 c for c in lists if not _holds_whole_numbers(c) and not _words.is_truth(c.name)
             ]
             return self._of_chosen(self._sole(fractional or lists))
-        return self._of_chosen(self._lone_column(numeric))
+        found = self._lone_column(numeric)
+        if len(found) == 1 and not self._options.logits:
+            lone.refuse_confidence(self._table, found[0], self._free)
+        return self._of_chosen(found)
+
+    def _named_by_user(self) -> list[Column]:
+        """A pattern passes over columns of text."""
+        names = self._options.pred
+        found = [c for name in names for c in require(self._table, self._free, name, "--pred")]
+        usable = [c for c in found if c.is_numeric or c.name in names or c.lists is not None]
+        return list(dict.fromkeys(usable or found))
+
+    def _could_hold_scores(self, column: Column) -> bool:
+        is_class = _words.loose_key(column.header) in self._keys
+        is_label = _words.is_truth(column.header) and column.is_whole and not is_class
+        return column.is_numeric and not (column.is_index or is_label)
 
     def _of_chosen(self, columns: list[Column]) -> Forecasts:
         if len(columns) == 1:
@@ -107,9 +105,11 @@ class _Search:
         others = sorted(set(group.columns) - set(kept), key=lambda column: column.position)
         if self._options.logits:
             others = [column for column in others if not column.is_whole]
-            if others and group.affix == ("", ""):
+            span = range(kept[0].position, kept[-1].position)
+            doubtful = [c for c in others if c.position not in span and not c.header.isdigit()]
+            if doubtful and group.affix == ("", ""):
                 raise self._table.refuse(
-                    f"no label so far is {names_of(others)}, so these may not be classes. Choose "
+                    f"no label so far is {names_of(doubtful)}, so these may not be classes. Choose "
                     "the logits with --pred, or all columns of numbers with --pred '*'."
                 )
             return group.keeping(kept + others)
@@ -128,14 +128,13 @@ class _Search:
         if len(shares) > 1 and miss_of(shares) <= SUM_TOLERANCE:
             return shares  # classes after all, and reading the labels will show which has no column
         usable = fractional if self._options.logits else shares or fractional
+        if len(usable) == 1 and len(numeric) > 1 and not _sounds_predicted(usable[0]):
+            usable = usable + [column for column in numeric if column.is_whole]
+            return self._sole(usable, by_name=False)
         return self._sole(usable or [c for c in numeric if _words.is_score(c.name)] or numeric)
 
-    def _sole(self, columns: list[Column]) -> list[Column]:
-        likely = [
-            c
-            for c in columns
-            if _words.is_score(c.name) or _words.is_predicted(c.name) or "prob" in c.name.casefold()
-        ]
+    def _sole(self, columns: list[Column], *, by_name: bool = True) -> list[Column]:
+        likely = [column for column in columns if by_name and _words.is_score(column.name)]
         likely = [c for c in likely if _words.is_logit(c.name) == self._options.logits] or likely
         if len(columns) == 1 or len(likely) == 1:
             return likely or columns
@@ -151,37 +150,8 @@ class _Search:
         )
 
     def _of_lone(self, column: Column) -> Forecasts:
-        return self._forecasts(
-            [column], OneAgainstOther(self._options.positive or self._positive(column))
-        )
-
-    def _positive(self, column: Column) -> str:
-        values = list(map(_words.value_of, self._labels))
-        named = [
-            group.stems[0]
-            for group in groups.groups_of([column])
-            if _words.loose_key(group.stems[0]) in self._keys | {0}
-            and (group.affix == ("", "") or _words.is_score("".join(group.affix)))
-        ]
-        if all(value is not None and 0 <= value <= 1 for value in values):
-            if not any(_words.value_of(stem) == 0 for stem in named):
-                return "true" if any(label.isalpha() for label in self._labels) else "1"
-        elif len(named := [stem for stem in named if _words.loose_key(stem) in self._keys]) == 1:
-            return named[0]
-        raise self._unknown_positive(column)
-
-    def _unknown_positive(self, column: Column) -> Refusal:
-        if len(self._keys) > 2 and not all(map(_words.value_of, self._labels[1:])):
-            problem = (
-                f"one number a row serves two classes, but the labels are {listed(self._labels)}."
-            )
-            fix = "Give each class a column, or choose others with --label and --pred."
-        else:
-            problem = (
-                f"it is not clear which class this is for; the labels are {listed(self._labels)}."
-            )
-            fix = "Name it with --positive."
-        return self._table.refuse(f"{problem} {fix}", column=column.position)
+        classes = lone.classes_for(self._table, column, self._labels, self._options)
+        return self._forecasts([column], classes)
 
     def _of_list(self, column: Column) -> Forecasts:
         assert column.lists is not None
@@ -191,7 +161,7 @@ class _Search:
             for other in self._free
             if other is not column
             and other.lists is not None
-            and (other.lists.list.len() == lengths).mean() > 0.5  # type: ignore[operator]
+            and 2 * (other.lists.list.len() == lengths).sum() > len(lengths)
             and self._keys.intersection(map(_words.loose_key, _items(other)))
             and (not other.holds_number_lists or _lists_classes(other))
         ]
@@ -241,6 +211,17 @@ def _unseen_classes(seen: list[Column], others: list[Column], *, is_bare: bool) 
     return added
 
 
+def _sounds_predicted(column: Column) -> bool:
+    name = column.name.casefold()
+    has_word = any(word in name for word in ("prob", "score", "logit", "confidence", "risk"))
+    return (
+        has_word
+        or _words.is_predicted(name)
+        or len(lone.subjects_of(column)) > 1
+        or _words.is_score(name)
+    )
+
+
 def _numbered(count: int) -> Classes:
     return Classes(list(map(str, range(count))), are_numbered=True)
 
@@ -259,7 +240,7 @@ def _holds_whole_numbers(column: Column) -> bool:
 
 def _lists_classes(column: Column) -> bool:
     """Numbers that name classes, unlike one-hot rows or token ids."""
-    is_named = any(word in column.name.casefold() for word in ("class", "label", "ind", "id"))
+    is_named = any(word in column.name.casefold() for word in ("class", "label", "indices"))
     assert column.lists is not None
     is_distinct = (column.lists.list.n_unique() == column.lists.list.len()).all()
     return is_named and is_distinct and _holds_whole_numbers(column)

@@ -9,6 +9,7 @@ import numpy as np
 from natloss._display import quoted
 from natloss._refusal import Refusal
 from natloss.scoring import _words
+from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import forecasts, truth
 from natloss.scoring._layout.columns import Column, named, names_of, stride_of
@@ -33,7 +34,7 @@ def settle(
     if not is_apart and options.label is None:
         chosen = {c for name in options.pred if "*" not in name for c in named(free, name)}
         truth_free = [column for column in truth_free if column not in chosen]
-    found = truth.candidates(truth_table, truth_free, options, is_apart=is_apart)
+    found = truth.candidates(truth_table, truth_free, options, free, is_apart=is_apart)
 
     def read(candidate: Candidate) -> Reading:
         others = [column for column in free if column not in candidate.columns]
@@ -45,7 +46,8 @@ def settle(
         readings, refusals = [], []
         for candidate in found:
             try:
-                readings += filter(_covers_labels, [read(candidate)])
+                reading = read(candidate)
+                readings += [reading] * _is_plausible(reading, is_alone=len(truth_free) <= 2)
             except Refusal as refusal:
                 refusals.append(refusal)
         if not readings and refusals and (len(found) == 1 or not found[0].is_guess):
@@ -74,11 +76,11 @@ def _no_truth(table: Table, free: Sequence[Column]) -> Refusal:
     )
 
 
-def _covers_labels(reading: Reading) -> bool:
-    """Most of them, for a few bad ones deserve a message of their own."""
+def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
+    """Most labels must have a column. A few bad ones deserve a message of their own."""
     candidate, found = reading
-    if len(found.columns) == 1 and not found.is_list:
-        return len(set(map(_words.loose_key, candidate.labels))) <= 2 or not candidate.is_guess
+    if isinstance(found.classes, OneAgainstOther):  # any column of two values would fit
+        return not candidate.is_guess or (is_alone and len(candidate.labels) <= 2)
     matches = [bool(found.classes.matches(label)) for label in candidate.labels]
     return 2 * sum(matches) > len(matches)
 
@@ -86,8 +88,12 @@ def _covers_labels(reading: Reading) -> bool:
 def _likeliest(readings: list[Reading], is_apart: bool) -> list[Reading]:
     """Without columns that are the predicted class under another name, or that say the same."""
     if not is_apart:
-        others = [reading for reading in readings if not _is_top_class(reading)]
-        readings = others or [reading for reading in readings if not reading[0].is_guess]
+        is_sure = [_words.is_surely_truth(candidate.columns[0].header) for candidate, _ in readings]
+        readings = [
+            reading
+            for reading, sure in zip(readings, is_sure, strict=True)
+            if not ((reading[0].is_guess or (any(is_sure) and not sure)) and _is_top_class(reading))
+        ]
     distinct: dict[object, Reading] = {}
     for reading in readings:
         codes = _codes(reading)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from natloss.scoring import _words
-from natloss.scoring._layout import groups
+from natloss.scoring._layout import groups, lone
 from natloss.scoring._layout.columns import Column, require
 from natloss.scoring._options import Options
 from natloss.scoring._reading.table import Table
@@ -28,19 +28,27 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    table: Table, free: Sequence[Column], options: Options, *, is_apart: bool
+    table: Table,
+    free: Sequence[Column],
+    options: Options,
+    predicted: Sequence[Column],
+    *,
+    is_apart: bool,
 ) -> list[Candidate]:
-    """`is_apart` if the table is not that of the predictions."""
+    """`predicted` are the columns of the predictions' table, which `is_apart` or is this one."""
     if options.label is not None:
         return [_of(table, require(table, free, options.label, "--label"))]
     free = [column for column in free if not column.is_index]
     if is_apart and len(free) == 1 and not _words.is_predicted(free[0].header):
         return [_of(table, free)]
     free = [column for column in free if not _words.is_predicted(column.header)]
+    scores = [column for column in predicted if not column.is_whole]
+    subjects = {_words.fold(s) for s in lone.subjects_of(scores[0])} if len(scores) == 1 else set()
     named = [
         column
         for column in free
-        if _words.is_truth(column.header) and not _is_class_column(column, free)
+        if (_words.is_truth(column.header) and not _is_class_column(column, free))
+        or (column.is_whole and _words.fold(column.header) in subjects)
     ]
     if named:
         return [_of(table, [column]) for column in named]

@@ -68,16 +68,15 @@ def _read(source: str, file: IO[bytes], hints: Hints, *, path: Any) -> Table:
     if first.startswith(_NUMPY):
         return frames.of_array(source, _load_array(source, path, file))
     notices: list[str] = []
-    table = _read_text(source, workbook.blocks(source, file, notices), hints)
-    table.notices += notices
-    return table
+    blocks = workbook.blocks(source, file, notices)
+    return delimited.read(source, text.chunks(source, blocks, quoted_lines=False), hints, notices)
 
 
 def _read_text(source: str, blocks: Iterator[bytes], hints: Hints) -> Table:
     first = next(blocks, b"")
     is_json = re.match(rb'\s*(\{\s*["}]|\[\s*[\[{])', first) is not None
     chunks = text.chunks(source, chain([first], blocks), quoted_lines=not is_json)
-    return json_lines.read(source, chunks) if is_json else delimited.read(source, chunks, hints)
+    return json_lines.read(source, chunks) if is_json else delimited.read(source, chunks, hints, [])
 
 
 def _load_array(source: str, path: Any, file: IO[bytes]) -> Any:

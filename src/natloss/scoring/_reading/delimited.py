@@ -19,8 +19,12 @@ from natloss.scoring._reading.heading import BrokenRecordError, Heading, Hints
 from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
 from natloss.scoring._reading.text import Chunk
 
+# A stray quote at the start of a cell would swallow the rows up to the next.
+_SPANS = "were read as one row, since a quoted cell spans them. There may be more such."
 
-def read(source: str, chunks: Iterator[Chunk], hints: Hints) -> Table:
+
+def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str]) -> Table:
+    """`notices` becomes the table's, and grows as it is read."""
     first = next((chunk for chunk in chunks if not chunk.data.isspace()), None)
     if first is None:
         raise no_rows(source)
@@ -32,11 +36,11 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints) -> Table:
     chunks = chain([Chunk(body, first.first_line + heading.lines, body.count(b"\n"))], chunks)
 
     def rest(numbers: Collection[int]) -> Iterator[Batch]:
-        return (_parse(source, chunk, heading, numbers) for chunk in chunks)
+        return (_parse(source, chunk, heading, numbers, notices) for chunk in chunks)
 
     if (head := next((batch for batch in rest(()) if len(batch.places)), None)) is None:
         raise no_rows(source)
-    table = Table(source, "line", heading.names, head, rest)
+    table = Table(source, "line", heading.names, head, rest, notices=notices)
     table.has_decimal_comma = heading.has_decimal_comma
     if titles := heading.titles:
         text = quoted(heading.separator.join(filter(None, titles[0].cells)))
@@ -44,13 +48,16 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints) -> Table:
     return table
 
 
-def _parse(source: str, chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Batch:
+def _parse(
+    source: str, chunk: Chunk, heading: Heading, numbers: Collection[int], notices: list[str]
+) -> Batch:
     # Polars would keep the quotes of a cell that starts with a space.
     has_padded_quotes = b'"' in chunk.data and f'{heading.separator} "'.encode() in chunk.data
-    for typed in () if has_padded_quotes else (numbers, ()) if numbers else ((),):
+    attempts = [] if has_padded_quotes else [numbers, ()] if numbers else [()]
+    for typed in attempts:
         if (batch := _parse_plain(chunk, heading, typed)) is not None:
             return batch
-    return _parse_carefully(source, chunk, heading)
+    return _parse_carefully(source, chunk, heading, notices)
 
 
 def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Batch | None:
@@ -69,12 +76,8 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
         return None
     places = np.arange(chunk.first_line, chunk.first_line + chunk.lines)
     last, texts = frame.to_series(heading.width - 1), pl.col(pl.String).str.strip_chars()
-    if numbers and not last.has_nulls():
-        return (
-            Batch(frame.with_columns(texts), places)
-            if not any(frame.to_series(n).has_nulls() for n in numbers)
-            else None
-        )
+    if numbers and not any(frame.to_series(n).has_nulls() for n in (*numbers, heading.width - 1)):
+        return Batch(frame.with_columns(texts), places)
     # A row that is cut short looks like one whose last cells are empty.
     separators = chunk.data.count(heading.separator.encode())
     if last.has_nulls() and separators != chunk.lines * (heading.width - 1):
@@ -86,7 +89,7 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
     return Batch(frame.filter(is_filled), places[is_filled.to_numpy()])
 
 
-def _parse_carefully(source: str, chunk: Chunk, heading: Heading) -> Batch:
+def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[str]) -> Batch:
     rows, places, width = [], [], heading.width
     try:
         for record in headings.records(chunk.data.decode(), heading.separator):
@@ -95,6 +98,9 @@ def _parse_carefully(source: str, chunk: Chunk, heading: Heading) -> Batch:
             is_short = len(cells) < width and any((heading.names or ["?"] * width)[len(cells) :])
             if is_short or any(cells[width:]):
                 raise Refusal(f"{source}, line {line}: {_ragged(len(cells), heading)}")
+            if record.last > record.first and not any(_SPANS in notice for notice in notices):
+                last = chunk.first_line + record.last
+                notices.append(f"{source}: lines {line} to {last} {_SPANS}")
             rows.append(cells[:width] + [""] * (width - len(cells)))
             places.append(line)
     except BrokenRecordError as error:

@@ -21,6 +21,7 @@ _SAMPLED_RECORDS = 100
 _NUMBER = re.compile(
     r"[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s*%?|[-+]?inf(inity)?", re.IGNORECASE
 )
+_QUOTATION = re.compile(r'(?:^|\t)"[^"\t\n]*" *[^"\t\r\n ]', re.MULTILINE)
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 
 
@@ -62,7 +63,16 @@ def records(text: str, separator: str) -> Iterator[Record]:
     lines = (padded.sub("", line) for line in io.StringIO(text, newline=""))
     if separator == " ":
         lines = (line.strip() + "\n" for line in lines)
-    reader, first = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 0
+    # Tab-separated text often leaves its cells unquoted, though they may start with a quotation.
+    is_unquoted = separator == "\t" and _QUOTATION.search(text) is not None
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
+    )
+    first = 0
     try:
         for cells in reader:
             if any(stripped := [cell.strip() for cell in cells]):
@@ -168,16 +178,15 @@ def _is_title(sample: list[Record], position: int, width: int, numeric: list[int
     words = [
         column for column in numeric if column < len(following) and _is_word(following[column])
     ]
-    if sum(map(_words.is_column_name, filled)) and len(filled) >= width - 1 and len(words) < 2:
+    has_names, next_has_names = (
+        any(map(_words.is_column_name, row)) for row in (filled, following)
+    )
+    if has_names and not next_has_names and len(filled) >= width - 1:
         return False
     # Only a header, further down, shows that a line as wide as the data is a title.
-    is_above_header = bool(words) and (
-        2 * len(words) > len(numeric) or any(map(_words.is_column_name, following))
-    )
-    is_narrow = len(filled) < width - 1 or (
-        len(filled) == 1 < width and bool(sample[position].cells[0])
-    )
-    return is_above_header or is_narrow
+    is_above_header = bool(words) and (2 * len(words) > len(numeric) or next_has_names)
+    is_alone = len(filled) == 1 < width and bool(sample[position].cells[0])
+    return is_above_header or is_alone or len(filled) < width - 1
 
 
 def _is_word(cell: str) -> bool:
@@ -207,4 +216,6 @@ def _is_header(cells: list[str], body: list[list[str]], numeric: list[int], hint
     # pandas numbers the columns that have no names, and leaves its index without one.
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     is_range = bool(numbers) and numbers == [str(number) for number in range(len(numbers))]
-    return is_range and (len(numbers) > 2 or not cells[0])
+    is_whole = len(set(cells)) == len(cells) and all(re.fullmatch(r"-?\d+", cell) for cell in cells)
+    is_above_fractions = is_whole and all(re.search("[.,]", cell) for row in body for cell in row)
+    return is_above_fractions or (is_range and (len(numbers) > 2 or not cells[0]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import NoReturn
+from contextlib import suppress
 
 import numpy as np
 import polars as pl
@@ -30,23 +30,31 @@ def _parse(source: str, chunk: Chunk) -> Batch:
         for n, line in enumerate(chunk.data.split(b"\n"), chunk.first_line)
         if line.strip()
     ]
-    problem = "its lines do not have the same structure"
-    if (
-        not all(line.lstrip().startswith(b"{") for _, line in lines)
-        or _depth(chunk.data) > _DEEPEST
-    ):
-        _check_each(source, lines)
-    try:
-        frame = pl.read_ndjson(b"\n".join(line for _, line in lines), infer_schema_length=None)
-        if frame.height == len(lines):
-            return Batch(frame, np.array([number for number, _ in lines]))
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        problem = printable(error, 200)
-    _check_each(source, lines)
-    raise Refusal(
-        f"{source}, lines {lines[0][0]} to {lines[-1][0]}: {problem}. Give each key the same type "
-        "on every line."
+    places, texts = np.array([number for number, _ in lines]), [line for _, line in lines]
+    is_plain = (
+        all(text.lstrip().startswith(b"{") for text in texts) and _depth(chunk.data) <= _DEEPEST
     )
+    if is_plain:
+        with suppress(ValueError):
+            return Batch(_as_frame(texts), places)
+    texts = [_rewritten(source, *line) for line in lines]
+    try:
+        return Batch(_as_frame(texts), places)
+    except ValueError as error:
+        raise Refusal(
+            f"{source}, lines {places[0]} to {places[-1]}: {printable(error, 200)}. Give each key "
+            "the same type on every line."
+        ) from None
+
+
+def _as_frame(lines: list[bytes]) -> pl.DataFrame:
+    try:
+        frame = pl.read_ndjson(b"\n".join(lines), infer_schema_length=None)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise ValueError(error) from None
+    if frame.height != len(lines):
+        raise ValueError("there is not one row on each line")
+    return frame
 
 
 def _depth(data: bytes) -> int:
@@ -55,17 +63,15 @@ def _depth(data: bytes) -> int:
     return int(np.cumsum(np.where((brackets & 2) != 0, 1, -1)).max(initial=0))
 
 
-def _check_each(source: str, lines: list[tuple[int, bytes]]) -> None:
-    def refuse_constant(name: str) -> NoReturn:
-        raise ValueError(f"JSON has no {name}")
-
-    for number, line in lines:
-        try:
-            if not isinstance(json.loads(line, parse_constant=refuse_constant), dict):
-                raise ValueError("it holds another kind of value")
-        except (ValueError, RecursionError) as error:
-            raise Refusal(
-                f"{source}, line {number}: this is not a JSON object "
-                f"({getattr(error, 'msg', error)}). "
-                "Write one whole object on each line. The file may be cut short."
-            ) from None
+def _rewritten(source: str, number: int, line: bytes) -> bytes:
+    """With NaN and Infinity, which Python writes and JSON lacks, as strings."""
+    try:
+        if not isinstance(row := json.loads(line, parse_constant=str), dict):
+            raise ValueError("it holds another kind of value")
+        return json.dumps(row).encode()
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", error)
+        raise Refusal(
+            f"{source}, line {number}: this is not a JSON object ({cause}). Write one whole object "
+            "on each line. The file may be cut short."
+        ) from None

@@ -7,9 +7,10 @@ import io
 import warnings
 import zipfile
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO, Any
 
-from natloss._display import quoted
+from natloss._display import counted, quoted
 from natloss._refusal import Refusal
 from natloss.scoring._reading.frames import damaged
 
@@ -28,7 +29,12 @@ def blocks(source: str, file: IO[bytes], notices: list[str]) -> Iterator[bytes]:
         if len(sheets) > 1:
             notices.append(f"{source}: read {quoted(sheets[0].title)}, the first of its sheets.")
         for sheet in sheets[:1]:
-            yield from _as_text(sheet)
+            blank: set[int] = set()
+            yield from _as_text(sheet, blank)
+            if blank:  # a formula whose result was never saved looks empty too
+                with warnings.catch_warnings(action="ignore"):
+                    formulas = openpyxl.load_workbook(file, read_only=True)[sheet.title]
+                notices += _unsaved_formulas(source, formulas, blank)
     except Refusal:
         raise
     except Exception as error:  # noqa: BLE001 - openpyxl passes on any error that bad XML causes
@@ -52,11 +58,22 @@ def _has_cells(sheet: Any) -> bool:
     return any(cell is not None for row in sheet.values for cell in row)
 
 
-def _as_text(sheet: Any) -> Iterator[bytes]:
+def _unsaved_formulas(source: str, sheet: Any, blank: set[int]) -> list[str]:
+    sheet.reset_dimensions()
+    rows = enumerate(islice(sheet.values, max(blank)), 1)
+    found = [number for number, row in rows if number in blank and any(row)]
+    advice = "If they should have results, open the workbook in a spreadsheet program and save it."
+    skipped = f"{source}: skipped {counted(len(found), 'row')} of formulas without results"
+    return [f"{skipped}, from row {found[0]}. {advice}"] if found else []
+
+
+def _as_text(sheet: Any, blank: set[int]) -> Iterator[bytes]:
     text, width = io.StringIO(), 0
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
-    for row in sheet.values:
+    for number, row in enumerate(sheet.values, 1):
         cells = ["" if cell is None else " ".join(str(cell).split()) for cell in row]
+        if cells and not any(cells):
+            blank.add(number)
         width = max(width, len(cells))
         writer.writerow(cells + [""] * (width - len(cells)) if any(cells) else [])
         if text.tell() > _BLOCK:
