@@ -259,6 +259,7 @@ REFUSED = {
     "file is damaged or cut short": gzip.compress(BYTES)[:-12],
     "Parquet file is damaged": PARQUET[:-20],
     ".npy file is damaged": saved(lambda f: np.save(f, PROBS))[:-8],
+    "array of text is damaged": saved(lambda f: np.save(f, np.uint32([2**30]).view("U1"))),
     "Python objects": saved(lambda f: np.save(f, np.array([{}]))),
     "shape (1, 2, 3)": saved(lambda f: np.save(f, PROBS[None])),
     "workbook is damaged": workbook(SHEET)[:-30],

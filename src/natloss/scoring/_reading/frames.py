@@ -122,7 +122,14 @@ def series_of(source: str, values: Any) -> pl.Series:
     if array.dtype.kind in "iub":
         return pl.Series(array.astype(array.dtype.newbyteorder("="), copy=False))
     texts = np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array
-    return pl.Series(texts.astype(str).tolist())
+    if texts.dtype.kind == "T":
+        return pl.Series(texts.tolist(), dtype=pl.String)
+    texts = np.ascontiguousarray(texts.astype(str))
+    try:
+        texts.tobytes().decode("utf-32")  # NumPy lets any number be a character
+    except UnicodeError as error:
+        raise damaged(source, "array of text", error) from None
+    return pl.Series(texts.tolist())
 
 
 def damaged(source: str, kind: str, error: BaseException) -> Refusal:
