@@ -113,7 +113,7 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
         return None
     if operand.kind == "one_hot":
         return (
-            f"{place} is not one-hot: {_listed(given[0][: _SHOWN + 1].tolist())}. "
+            f"{place} is not one-hot: {listed(given[0][: _SHOWN + 1].tolist())}. "
             "For soft targets, use cross_entropy."
         )
     label = given.tolist()[0]
@@ -126,7 +126,7 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
     else:
         fix = f"If it marks padding, pass Labels(y, ignore={_show(given[0])})."
         if operand.columns is not None:
-            problem = f"is not among the classes {_listed(list(operand.columns))}"
+            problem = f"is not among the classes {listed(list(operand.columns))}"
         elif math.isfinite(label) and label != math.floor(label):
             problem, fix = "is not a whole number", "Wrap soft targets in Probs."
         elif classes == UNLIMITED_CLASSES:
@@ -157,6 +157,6 @@ def _show(value: Any) -> str:
     return repr(value)
 
 
-def _listed(values: list[Any]) -> str:
+def listed(values: list[Any]) -> str:
     more = ", ..." if len(values) > _SHOWN else ""
     return f"[{', '.join(map(_show, values[:_SHOWN]))}{more}]"

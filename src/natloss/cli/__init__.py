@@ -33,9 +33,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # a file's text may not fit the terminal's encoding
+        # A file's text may not fit the terminal's encoding.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         _app(prog_name="natloss")

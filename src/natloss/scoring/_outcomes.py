@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from natloss._display import listed
+from natloss._display import quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss.scoring._classes import Classes, NoMatchError
 from natloss.scoring._reading import cells
@@ -73,7 +73,7 @@ class Truth:
             if ((share > 0) & (share < 1)).any():
                 row = int(is_share.argmin())
                 problem = (
-                    f"{listed([labels[row]])} is not from 0 to 1, as the other outcomes are. "
+                    f"{quoted(labels[row])} is not from 0 to 1, as the other outcomes are. "
                     "Correct it."
                 )
                 raise self.table.refuse(problem, batch.places[row], column)

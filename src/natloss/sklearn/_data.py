@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils.validation import check_consistent_length, validate_data
 
+from natloss._engine.faults import listed
 from natloss._kernels.protocol import Array
 from natloss.sklearn import _labels, _targets, _weights
 from natloss.sklearn._soft import SoftTargets, is_soft
@@ -49,8 +50,8 @@ def for_partial_fit(
         given, _ = _labels.distinct(_labels.as_labels(classes, "classes"), "classes")
         if known is not None and _labels.keys_of(given) != _labels.keys_of(known):
             raise ValueError(
-                f"classes={_labels.listed(_labels.keys_of(given))} is not the same as on the last "
-                f"call, {_labels.listed(_labels.keys_of(known))}. To change them, start afresh."
+                f"classes={listed(_labels.keys_of(given))} is not the same as on the last "
+                f"call, {listed(_labels.keys_of(known))}. To change them, start afresh."
             )
     elif known is None and not is_soft(y):
         raise ValueError("classes must be passed on the first call to partial_fit.")

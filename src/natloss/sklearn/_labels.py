@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
 from natloss import _arrays
+from natloss._engine.faults import listed
 from natloss._kernels.labels import is_missing
 from natloss._kernels.protocol import Array
 
-_SHOWN = 6
 _SOFT_HINT = (
     " Wrap soft targets in natloss.Probs or natloss.Counts. If you did, the tool that called fit "
     "has unwrapped them, and takes only labels."
@@ -89,11 +89,6 @@ def columns_of(labels: Array, classes: Array, name: str, classes_name: str) -> A
 def keys_of(classes: Array) -> list[Any]:
     """As Python's values, but for times, which `tolist` may turn into integers."""
     return list(classes) if classes.dtype.kind in "mM" else list(classes.tolist())
-
-
-def listed(labels: list[Any]) -> str:
-    more = ", ..." if len(labels) > _SHOWN else ""
-    return f"[{', '.join(map(repr, labels[:_SHOWN]))}{more}]"
 
 
 def _is_compact(labels: Array) -> bool:

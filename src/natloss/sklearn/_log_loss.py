@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
 from natloss import _arrays, _inputs
-from natloss._distributions import Labels, Scores
+from natloss._distributions import Labels
+from natloss._engine.faults import listed
 from natloss._kernels import threads
 from natloss._kernels.protocol import Array
 from natloss._measures.binary import binary_cross_entropy
@@ -95,7 +96,7 @@ def _probabilities(y_proba: Any, y_pred: Any) -> Array:
 
 
 def _unwrapped(value: Any, name: str) -> Any:
-    if isinstance(value, Scores | Labels):
+    if isinstance(value, _inputs.Wrapped):
         raise TypeError(
             f"{name} must be a plain array. For {type(value).__name__}, use natloss.cross_entropy."
         )
@@ -120,7 +121,7 @@ def _true_cells(y_true: Any, labels: Any, shape: tuple[int, ...]) -> tuple[Array
         given, rows = _labels.as_labels(y_true, "y_true"), np.arange(shape[0])
         if classes is None:
             present, columns = _labels.distinct(given, "y_true")
-            found, described = len(present), _labels.listed(_labels.keys_of(present))
+            found, described = len(present), listed(_labels.keys_of(present))
         else:
             found, columns = width, _labels.columns_of(given, classes, "y_true", "the labels")
     if classes is not None and len(classes) != width:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_consistent_length
 
+from natloss._engine.faults import listed
 from natloss._kernels.protocol import Array
 from natloss._measures.arrays import log_softmax, softmax
 from natloss.sklearn import _labels, _weights
@@ -56,8 +57,8 @@ def accuracy(columns: Array, classes: Array, y: Any, sample_weight: Any) -> floa
     keys, known = _labels.keys_of(found), _labels.keys_of(classes)
     if {isinstance(key, str) for key in keys}.isdisjoint(isinstance(key, str) for key in known):
         raise ValueError(
-            f"Mix of label input types: y holds {_labels.listed(keys)}, but the classes are "
-            f"{_labels.listed(known)}. Spell the labels as they were spelled for the fit."
+            f"Mix of label input types: y holds {listed(keys)}, but the classes are "
+            f"{listed(known)}. Spell the labels as they were spelled for the fit."
         )
     column_of = {key: column for column, key in enumerate(known)}
     truth = np.array([column_of.get(key, -1) for key in keys])[positions]

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
+from natloss._engine.faults import listed
 from natloss._kernels.protocol import Array
-from natloss.sklearn._labels import keys_of, listed
+from natloss.sklearn._labels import keys_of
 
 
 def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | None:
@@ -47,7 +48,8 @@ def of_classes(class_weight: Any, classes: Array, totals: Array) -> Array | None
         return balanced
     keys = keys_of(classes)
     # A split may lack a class, so a key that matches none is a mistake only beside a gap.
-    strays = [key for key in class_weight if key not in set(keys)]
+    known = set(keys)
+    strays = [key for key in class_weight if key not in known]
     if strays and (gaps := [key for key in keys if key not in class_weight]):
         raise ValueError(
             f"The classes {listed(gaps)} are not in class_weight, whose keys {listed(strays)} are "

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from natloss._display import listed, quoted
-from natloss._kernels.protocol import Array
+from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss.scoring import _words
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Table
@@ -113,6 +113,10 @@ def require(table: Table, columns: Sequence[Column], name: str, flag: str) -> li
 
 def names_of(columns: Sequence[Column]) -> str:
     return listed(column.name for column in columns)
+
+
+def sums_to_one(columns: Sequence[Column]) -> bool:
+    return len(columns) > 1 and miss_of(columns) <= SUM_TOLERANCE
 
 
 def miss_of(columns: Sequence[Column]) -> float:

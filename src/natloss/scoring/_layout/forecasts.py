@@ -12,7 +12,7 @@ from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import groups, lone
-from natloss.scoring._layout.columns import Column, miss_of, names_of, require
+from natloss.scoring._layout.columns import Column, miss_of, names_of, require, sums_to_one
 from natloss.scoring._layout.groups import Group
 from natloss.scoring._options import Options
 from natloss.scoring._reading import cells
@@ -125,7 +125,7 @@ class _Search:
     def _lone_column(self, numeric: list[Column]) -> list[Column]:
         fractional = [column for column in numeric if not column.is_whole]
         shares = [column for column in fractional if column.is_share]
-        if len(shares) > 1 and miss_of(shares) <= SUM_TOLERANCE:
+        if sums_to_one(shares):
             return shares  # classes after all, and reading the labels will show which has no column
         usable = fractional if self._options.logits else shares or fractional
         if len(usable) == 1 and len(numeric) > 1 and not _sounds_predicted(usable[0]):

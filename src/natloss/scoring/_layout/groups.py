@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from natloss._kernels.protocol import SUM_TOLERANCE
 from natloss.scoring import _words
-from natloss.scoring._layout.columns import Column, miss_of
+from natloss.scoring._layout.columns import Column, sums_to_one
 
 _TOKEN = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|.", re.DOTALL)
 _MOST_TOKENS = 8
@@ -24,7 +23,7 @@ class Group(NamedTuple):
 
     @property
     def is_distribution(self) -> bool:
-        return len(self.columns) > 1 and miss_of(self.columns) <= SUM_TOLERANCE
+        return sums_to_one(self.columns)
 
     @property
     def is_one_hot(self) -> bool:

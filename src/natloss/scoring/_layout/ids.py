@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from natloss._display import quoted
 from natloss.scoring import _words
 from natloss.scoring._layout.columns import Column, names_of, require
 from natloss.scoring._reading.table import Table
@@ -90,7 +91,9 @@ def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column])
             and set(first.labels) == set(second.labels)
         ):
             name = (
-                first.name if first.name == second.name else "with a name that both files give it"
+                quoted(first.name)
+                if first.name == second.name
+                else "with a name that both files give it"
             )
             raise own[0].refuse(
                 f"its values are those of {other[0].source} in another order. To join by them, "

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from natloss.scoring import _words
 from natloss.scoring._layout import groups, lone
-from natloss.scoring._layout.columns import Column, require
+from natloss.scoring._layout.columns import Column, require, sums_to_one
 from natloss.scoring._options import Options
 from natloss.scoring._reading.table import Table
 
@@ -74,19 +74,17 @@ def _of(table: Table, columns: Sequence[Column], *, is_guess: bool = False) -> C
 def _is_class_column(column: Column, free: Sequence[Column]) -> bool:
     """A class may be called "true" or "target"."""
     shares = [other for other in free if other.is_share and not other.is_whole]
-    return column in shares and groups.Group(("", ""), shares, []).is_distribution
+    return column in shares and sums_to_one(shares)
 
 
 def _distributions(table: Table, free: Sequence[Column], is_apart: bool) -> list[Candidate]:
     shares = [column for column in free if column.is_share]
-    found = [
-        *groups.groups_of(shares),
-        groups.Group(("", ""), [c for c in shares if c.is_whole], []),
-    ]
+    found = [group.columns for group in groups.groups_of(shares)]
+    found.append([column for column in shares if column.is_whole])
     if is_apart:
-        found.append(groups.Group(("", ""), shares, []))
-    distinct = {tuple(group.columns): group for group in found if len(group.columns) > 1}
-    valid = [groups.stripped(group.columns) for group in distinct.values() if group.is_distribution]
+        found.append(shares)
+    distinct = dict.fromkeys(map(tuple, found))
+    valid = [groups.stripped(columns) for columns in distinct if sums_to_one(columns)]
     # A class that has not occurred yet adds nothing to the sums, but belongs with the others.
     valid = [g for g in valid if not any(set(g.columns) < set(other.columns) for other in valid)]
     named = [group for group in valid if _words.is_truth("".join(group.affix))]
@@ -97,8 +95,7 @@ def _distributions(table: Table, free: Sequence[Column], is_apart: bool) -> list
             for c in shares
             if not any(c in g.columns and _words.is_score("".join(g.affix)) for g in valid)
         ]
-        rest = groups.Group(("", ""), bare, [])
-        is_truth = rest.is_distribution and len(bare) < len(shares)
+        is_truth = sums_to_one(bare) and len(bare) < len(shares)
         return [_of(table, bare, is_guess=True)] if is_truth else []
     return [
         _of(table, group.columns, is_guess=not (named or is_apart))

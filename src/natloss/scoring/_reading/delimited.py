@@ -79,8 +79,8 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
     if numbers and not any(frame.to_series(n).has_nulls() for n in (*numbers, heading.width - 1)):
         return Batch(frame.with_columns(texts), places)
     # A row that is cut short looks like one whose last cells are empty.
-    separators = chunk.data.count(heading.separator.encode())
-    if last.has_nulls() and separators != chunk.lines * (heading.width - 1):
+    separators = chunk.lines * (heading.width - 1)
+    if last.has_nulls() and chunk.data.count(heading.separator.encode()) != separators:
         return None
     frame = frame.with_columns(texts)
     is_filled = frame.select(
