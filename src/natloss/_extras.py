@@ -10,6 +10,7 @@ _EXTRAS = {
     "matplotlib": ("Matplotlib", "plot"),
     "sklearn": ("scikit-learn", "sklearn"),
     "torch": ("PyTorch", "torch"),
+    "transformers": ("transformers", "lm"),
 }
 
 

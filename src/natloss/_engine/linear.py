@@ -6,7 +6,7 @@ Uncounted rows are dropped first. A block's gradient overwrites its logits where
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -32,6 +32,25 @@ def run(
     return Loop(job, wanted, counted, with_values=with_values).run()
 
 
+def run_together(job: Job, measure: Callable[[slice, Job], None]) -> None:
+    """Make each head's logits once for several measures, which `measure` takes of each block.
+
+    The rows lie along one axis and all count. Two heads may differ in their number of classes.
+    """
+    algebra, (count,) = algebra_for(job), job.batch
+    plan = algebra.schedule(job, count, in_order=True)
+    (blocks,) = _cut(count, plan)
+    sides = _Sides(algebra, job, _NOTHING, _most_rows([blocks]), {})
+
+    def work(worker: int) -> None:
+        for block in blocks:
+            part = rows.take_range(job, block)[1]
+            sides.forward(part, None)
+            measure(block, part)
+
+    algebra.run_workers(job, plan, work)
+
+
 class Loop:
     """Each worker takes a fixed run of blocks, so the order of all additions is fixed too.
 
@@ -53,7 +72,7 @@ class Loop:
         self._in_ranges = not is_shared and rows.split_batch(job)[0] == (count,)
         self._plan = algebra.schedule(job, count, in_order=is_shared)
         self._blocks = _cut(count, self._plan)
-        most_rows = max((b.stop - b.start for run in self._blocks for b in run), default=0)
+        most_rows = _most_rows(self._blocks)
         self._sides = [_Sides(algebra, job, wanted, most_rows, by_row) for _ in self._blocks]
         self._has_run = self._has_failed = False
 
@@ -181,6 +200,10 @@ def _cut(count: int, plan: Schedule) -> list[list[slice]]:
     edges = [count * k // max(each * plan.workers, 1) for k in range(each * plan.workers + 1)]
     runs = [edges[worker * each : (worker + 1) * each + 1] for worker in range(plan.workers)]
     return [[slice(a, b) for a, b in pairwise(run) if a < b] for run in runs]
+
+
+def _most_rows(runs: list[list[slice]]) -> int:
+    return max((block.stop - block.start for run in runs for block in run), default=0)
 
 
 def _empty_result(algebra: Algebra, job: Job, by_row: bool) -> Result:
