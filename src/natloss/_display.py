@@ -9,6 +9,16 @@ from typing import Any, NamedTuple
 _SHOWN = 6
 
 
+class Section(NamedTuple):
+    title: str
+    #: None for rows of a name, a figure and a remark.
+    heading: list[str] | None
+    rows: list[list[str]]
+    remark: str = ""
+    #: The columns that hold words, and so are set to the left.
+    words: tuple[int, ...] = (0, 2)
+
+
 class Unit(NamedTuple):
     name: str
     base: float | None

@@ -26,6 +26,7 @@ _app = typer.Typer(
     rich_markup_mode=None,
 )
 _Bits = Annotated[bool, Option("--bits", help="Show bits in place of nats.")]
+_Json = Annotated[bool, Option("--json", help="Print one JSON object, in nats.")]
 
 
 def main() -> None:
@@ -103,7 +104,7 @@ def _score_command(
     against: Annotated[
         str | None, Option(metavar="FILE", help="Another model's predictions, to compare.")
     ] = None,
-    json: Annotated[bool, Option("--json", help="Print one JSON object, in nats.")] = False,
+    json: _Json = False,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page with figures.")
     ] = None,
@@ -114,6 +115,58 @@ def _score_command(
     """
     options = dict(locals())
     from natloss.cli import _score as command
+
+    command.run(as_json=options.pop("json"), **options)
+
+
+@_app.command("lm")
+def _lm_command(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")],
+    texts: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="TEXT...",
+            help="A text file (one document) or JSON Lines (one a line). - is standard input.",
+            readable=False,
+        ),
+    ] = None,
+    reference: Annotated[
+        str | None, Option(metavar="MODEL", help="The original, to measure KL from.")
+    ] = None,
+    context: Annotated[
+        int | None, Option(metavar="N", help="Tokens in a window: the model's limit, up to 2048.")
+    ] = None,
+    stride: Annotated[
+        int | None, Option(metavar="N", help="Tokens between windows' starts: half the context.")
+    ] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Score only so many.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="Windows at once: as many as fill 1024 positions.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. A GPU, if there is one.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="float32 (a CPU's default), bfloat16 or float16.")
+    ] = None,
+    field: Annotated[
+        str | None, Option(metavar="NAME", help="The field of JSON Lines that holds the text.")
+    ] = None,
+    bits: _Bits = False,
+    json: _Json = False,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a page with the text shaded.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Let the models run code of their own.")
+    ] = False,
+) -> None:
+    """Measure a language model on text.
+
+    Reports its perplexity, and how far it has moved from a reference model.
+    """
+    options = dict(locals())
+    from natloss.cli import _lm as command
 
     command.run(as_json=options.pop("json"), **options)
 

@@ -35,11 +35,8 @@ def _print(report: Report) -> None:
     words, terminal = Wording(report), Terminal()
     terminal.say(words.title, "bold")
     terminal.say(words.columns)
-    for section in words.sections(_MOST_CLASSES, _MOST_ROWS):
-        terminal.say(f"\n{section.title}" + f" ({section.remark})" * bool(section.remark), "bold")
-        terminal.table(section.heading, section.rows, section.words)
+    terminal.sections(words.sections(_MOST_CLASSES, _MOST_ROWS))
     for text, style in ((words.impossible, "red"), (words.verdict, "bold")):
         if text is not None:
             terminal.say(f"\n{text}", style)
-    if words.notices:
-        terminal.say("".join(f"\nNote: {notice}" for notice in words.notices), "yellow")
+    terminal.notes(words.notices)

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from natloss._display import Section
+
 
 class Terminal:
     def __init__(self) -> None:
@@ -17,6 +19,15 @@ class Terminal:
 
     def say(self, text: str = "", style: str = "") -> None:
         self._console.print(Text(text, style))
+
+    def sections(self, sections: Sequence[Section]) -> None:
+        for section in sections:
+            self.say(f"\n{section.title}" + f" ({section.remark})" * bool(section.remark), "bold")
+            self.table(section.heading, section.rows, section.words)
+
+    def notes(self, notices: Sequence[str]) -> None:
+        if notices:
+            self.say("".join(f"\nNote: {notice}" for notice in notices), "yellow")
 
     def table(
         self,

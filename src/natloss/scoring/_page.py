@@ -5,12 +5,11 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Callable
-from importlib import resources
 from typing import Any
 
 import numpy as np
 
-from natloss import _extras, plot
+from natloss import _html, plot
 from natloss._display import Unit, counted, quoted
 from natloss._distributions import Probs
 from natloss.scoring._report import Presentation, Report, presentation_of
@@ -20,9 +19,6 @@ _MOST_CLASSES = 1000
 
 
 def render(report: Report) -> str:
-    _extras.require("jinja2", needed_by="to_html")
-    import jinja2  # noqa: PLC0415
-
     shown, words = presentation_of(report), Wording(report)
     subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
     sampled = f" From a sample of {counted(len(shown.loss), 'row')}." * (
@@ -46,12 +42,8 @@ def render(report: Report) -> str:
             f"mistakes.{sampled}",
         ),
     ]
-    source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Environment(
-        autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
-    ).from_string(source)
     sections = words.sections(_MOST_CLASSES, len(report.worst_rows))
-    return template.render(words=words, sections=sections, figures=figures)
+    return _html.render("scoring/page.html", words=words, sections=sections, figures=figures)
 
 
 def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from natloss._display import Unit, counted, listed, number, printable, quoted
+from natloss._display import Section, Unit, counted, listed, number, printable, quoted
 from natloss.scoring._report import Report, presentation_of
 
 _NAME_WIDTH = 40
-
-
-class Section(NamedTuple):
-    title: str
-    #: None for rows of a name, a figure and a remark.
-    heading: list[str] | None
-    rows: list[list[str]]
-    remark: str = ""
-    #: The columns that hold words, and so are set to the left.
-    words: tuple[int, ...] = (0, 2)
 
 
 class Wording:

@@ -1,0 +1,18 @@
+"""Measures a language model on text, alone or against another.
+
+`docs/language-models.md` is the manual.
+"""
+# ruff: noqa: E402
+
+from natloss import _extras
+
+_extras.require("transformers", needed_by="natloss lm")
+_extras.require("torch", needed_by="natloss lm")
+
+from natloss.lm._evaluation import evaluate
+from natloss.lm._report import Report
+
+__all__ = ["Report", "evaluate"]
+
+# Pickles name the module, and this one will outlast the private ones.
+Report.__module__ = evaluate.__module__ = __name__

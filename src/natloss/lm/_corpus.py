@@ -1,0 +1,103 @@
+"""All the documents' tokens, end to end. A token is known by its position among them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from natloss._display import counted
+from natloss._kernels.protocol import Array
+from natloss._refusal import Refusal
+from natloss.lm._texts import Document
+from natloss.lm._tokenizing import Tokenizer
+
+
+@dataclass(frozen=True)
+class Corpus:
+    names: list[str]
+    #: In UTF-8, end to end.
+    text: bytes
+    ids: Array
+    #: The byte at which each token starts, and then where the last one ends.
+    offsets: Array
+    #: The position of each document's first token, and then the number of tokens.
+    starts: Array
+
+    @property
+    def to_score(self) -> int:
+        return len(self.ids) - len(self.names)
+
+    def document_at(self, position: int) -> int:
+        return int(np.searchsorted(self.starts, position, "right")) - 1
+
+    def describe(self, position: int) -> str:
+        document = self.document_at(position)
+        return f"token {position - self.starts[document]:,} of {self.names[document]}"
+
+
+def corpus_of(
+    documents: list[Document], tokenizer: Any, max_tokens: int | None, notices: list[str]
+) -> Corpus:
+    encoder, left = Tokenizer(tokenizer), math.inf if max_tokens is None else max_tokens
+    names, text, ids, offsets = [], bytearray(), [], [np.zeros(1, np.int64)]
+    skipped = []
+    for name, content in documents:
+        # One for the first, which is not scored, and one to see whether any are left over.
+        tokens, ends = encoder.encode(content, left + 2)
+        if len(tokens) < 2 or not content.strip():
+            skipped.append(name)
+            continue
+        is_cut = len(tokens) - 1 > left
+        if is_cut:
+            tokens, ends = tokens[:-1], ends[:-1]
+            notices.append(f"Only the first {counted(max_tokens or 0, 'token')} are scored.")
+        if len(tokens) > 1:
+            names.append(name)
+            ids.append(tokens)
+            offsets.append(np.add(ends, len(text)))
+            text += content.encode()[: ends[-1]]
+            left -= len(tokens) - 1
+        if is_cut:
+            break
+    if not names:
+        raise Refusal(
+            f"There is nothing to score: {_all_of(skipped)} only one token, and a document's first "
+            "token is not scored. Give a longer text."
+        )
+    if skipped:
+        notices.append(
+            f"Skipped {counted(len(skipped), 'document')} with no token to score. The first is "
+            f"{skipped[0]}."
+        )
+    if not encoder.has_offsets:
+        notices.append(
+            "The tokenizer gives no offsets, so each token's share of its document's bytes is "
+            "an estimate."
+        )
+    starts = np.cumsum([0, *map(len, ids)])
+    corpus = Corpus(names, bytes(text), np.concatenate(ids), np.concatenate(offsets), starts)
+    _note_unknown_tokens(corpus, tokenizer, notices)
+    return corpus
+
+
+def require_text(documents: list[Document], sources: str) -> None:
+    if not any(text.strip() for _, text in documents):
+        raise Refusal(f"There is nothing to score: {sources} holds no text. Give some.")
+
+
+def _all_of(names: list[str]) -> str:
+    return f"{names[0]} has" if len(names) == 1 else "each document has at most"
+
+
+def _note_unknown_tokens(corpus: Corpus, tokenizer: Any, notices: list[str]) -> None:
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    # GPT-2's also marks the end of a text.
+    is_its_own = unknown not in (None, tokenizer.bos_token_id, tokenizer.eos_token_id)
+    if is_its_own and (count := int((corpus.ids == unknown).sum())):
+        notices.append(
+            f"The tokenizer could not spell {counted(count, 'token')}. Each is scored as its "
+            "unknown token, which flatters the bits per byte."
+        )

@@ -1,0 +1,135 @@
+"""`evaluate`: every check, from the cheapest on, and then the long work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from natloss import _extras, _output
+from natloss._display import listed
+from natloss._refusal import Refusal
+from natloss.lm import _corpus, _figures, _options, _texts, _vocabulary, _windows
+from natloss.lm._loading import Source
+from natloss.lm._measuring import Tally, measure
+from natloss.lm._predictor import Predictor
+from natloss.lm._ranks import Share
+from natloss.lm._report import Heading, Report
+from natloss.transformers._probe import in_evaluation_mode
+
+#: Takes the number of tokens that have been passed, and of all to be scored.
+Watch = Callable[[int, int], None]
+
+
+def evaluate(
+    model: Any,
+    texts: Any,
+    *,
+    tokenizer: Any = None,
+    reference: Any = None,
+    context: int | None = None,
+    stride: int | None = None,
+    max_tokens: int | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    field: str | None = None,
+    bits: bool = False,
+    html: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Report:
+    """Measure a causal language model, as `natloss lm` does. Bad input raises `ValueError`.
+
+    After Ctrl-C it returns the result so far, with `partial` set.
+
+    Args:
+        model: A transformers model, or a Hugging Face name or folder.
+        texts: A document or a list of them. Each is a string, a record such as a data set's row,
+            or the `Path` of a text or JSON Lines file.
+        tokenizer: By default, the one from where the model was loaded.
+        reference: Another model with the same vocabulary, to compare with.
+        context: The tokens in a window. By default the model's limit, up to 2048.
+        stride: From one window's start to the next. By default half the context.
+        max_tokens: Score only so many.
+        batch_size: Windows in one call of the model. By default, as many as fill 1024 positions.
+        device: For a model given by name. By default a GPU, if there is one.
+        dtype: For a model given by name. By default float32 on a CPU, and elsewhere as stored.
+        field: Where a record holds its text, if not in "text".
+        bits: Show the page in bits. The report's own figures stay in nats.
+        html: A file to write the page to.
+        trust_remote_code: Let a model given by name run code of its own.
+    """
+    report = watched_evaluation(lambda passed, total: None, Share(), **locals())
+    assert report is not None
+    return report
+
+
+def watched_evaluation(
+    watch: Watch,
+    share: Share,
+    *,
+    model: Any,
+    texts: Any,
+    tokenizer: Any,
+    reference: Any,
+    field: str | None,
+    bits: bool,
+    html: Any,
+    **given: Any,
+) -> Report | None:
+    """Only the first rank has a report."""
+    options, files, notices = _options.options_of(**given), _texts.sources_of(texts), list[str]()
+    paths = [os.fspath(file) for file in files if isinstance(file, os.PathLike)]
+    if html is not None and share.rank == 0:
+        _output.check_destination(Path(html), paths)
+        _extras.require("jinja2", needed_by="--html")
+    if "-" in paths and share.ranks > 1:
+        raise Refusal("Every rank must read the text, so it cannot be standard input. Give a file.")
+    sources = [Source(model, "model", options)]
+    sources += [] if reference is None else [Source(reference, "reference", options)]
+    limits = {source.name: limit for source in sources if (limit := source.longest_context)}
+    context, stride = _options.context_and_stride(options, limits, notices)
+    documents = _texts.read(files, field)
+    _corpus.require_text(
+        documents, "standard input" if paths == ["-"] else listed(paths) or "texts"
+    )
+    tokenizer = _vocabulary.tokenizer_for(tokenizer, sources, notices)
+    corpus = _corpus.corpus_of(documents, tokenizer, options.max_tokens, notices)
+    del documents
+
+    with ExitStack() as restoring, torch.no_grad():
+        predictors = []
+        for source in sources:
+            restoring.enter_context(in_evaluation_mode(loaded := source.model()))
+            predictors.append(Predictor(loaded, source.name, context, notices))
+        shared = _vocabulary.shared_classes(tokenizer, corpus, predictors, notices)
+        windows = _windows.windows_of(corpus.starts, context, stride)
+        batches = _windows.batches_of(windows, options.batch_size)
+        tally = Tally.blank(len(corpus.ids), reference is not None)
+        try:
+            for batch in islice(batches, share.rank, None, share.ranks):
+                watch(batch[0].first - corpus.document_at(batch[0].first) - 1, corpus.to_score)
+                measure(batch, corpus.ids, predictors, shared, tally)
+        except KeyboardInterrupt:
+            if share.ranks == 1 and not tally.is_scored.any():
+                raise
+        except torch.OutOfMemoryError as error:
+            fix = "Lower --context or --batch-size, or pass --dtype bfloat16."
+            raise Refusal(f"The device ran out of memory. {fix}") from error
+
+    share.gather(tally)
+    if share.rank:
+        return None
+    if not tally.is_scored.any():
+        raise KeyboardInterrupt
+    names = [source.name for source in sources]
+    heading = Heading(names=names, context=context, stride=stride, bits=bits)
+    report = _figures.report_of(corpus, tally, heading, notices)
+    if html is not None:
+        _output.write(Path(html), report.to_html().encode())
+    return report

@@ -1,0 +1,116 @@
+"""Makes the report from each token's measures."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from natloss._display import counted
+from natloss._kernels.protocol import Array
+from natloss.lm import _excerpts
+from natloss.lm._corpus import Corpus
+from natloss.lm._measuring import Tally
+from natloss.lm._report import Heading, Presentation, Report
+from natloss.lm._units import Units, within
+
+_QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1.0}
+
+
+def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]) -> Report:
+    scored, has_reference = tally.is_scored, len(tally.kl) > 0
+    lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
+    lengths = lengths[lengths > 0]
+    tokens, units, sizes = int(lengths.sum()), Units(lengths), np.diff(corpus.offsets)[scored]
+    loss, entropy, accuracy = (
+        units.mean(values[scored]) for values in (tally.loss, tally.entropy, tally.is_correct)
+    )
+    in_bits = units.mean(tally.loss[scored] / math.log(2), per=sizes) if sizes.any() else None
+    agreement = units.mean(tally.agrees[scored]) if has_reference else None
+    passages = _excerpts.worst_passages(corpus, tally) if has_reference else []
+    if tokens < corpus.to_score:
+        notices.insert(0, f"Stopped after {tokens:,} of {counted(corpus.to_score, 'token')}.")
+    notices += _doubts(corpus, tally, heading, units, len(lengths))
+    return Report(
+        documents=len(lengths),
+        tokens=tokens,
+        bytes=int(sizes.sum()),
+        cross_entropy=loss.mean,
+        cross_entropy_interval=within(loss),
+        perplexity=_exp(loss.mean),
+        perplexity_interval=(ends := within(loss)) and list(map(_exp, ends)),
+        bits_per_byte=in_bits and in_bits.mean,
+        bits_per_byte_interval=in_bits and within(in_bits),
+        entropy=entropy.mean,
+        entropy_interval=within(entropy),
+        accuracy=accuracy.mean,
+        accuracy_interval=within(accuracy, high=1.0),
+        kl=_spread(tally.kl[scored], units) if has_reference else None,
+        top_agreement=agreement and agreement.mean,
+        top_agreement_interval=agreement and within(agreement, high=1.0),
+        comparison=_comparison(tally, units, heading["names"][1]) if has_reference else None,
+        worst_passages=[_excerpts.described(corpus, tally, some) for some in passages]
+        if has_reference
+        else None,
+        partial=tokens < corpus.to_score,
+        notices=notices,
+        _presentation=Presentation(
+            **heading,
+            unit=units.kind,
+            sample=[
+                _excerpts.shaded(corpus, tally, some) for some in _excerpts.sample(corpus, tally)
+            ],
+            passages=[_excerpts.shaded(corpus, tally, some) for some in passages],
+        ),
+    )
+
+
+def _spread(kl: Array, units: Units) -> dict[str, Any]:
+    mean, shares = units.mean(kl), list(_QUANTILES.values())
+    # Nothing can be interpolated beside an infinity.
+    quantiles = np.quantile(kl, shares, method="linear" if math.isfinite(mean.mean) else "higher")
+    named = zip(_QUANTILES, quantiles.tolist(), strict=True)
+    return {"mean": mean.mean, "mean_interval": within(mean), **dict(named)}
+
+
+def _comparison(tally: Tally, units: Units, name: str) -> dict[str, Any]:
+    own, other = tally.loss[tally.is_scored], tally.reference_loss[tally.is_scored]
+    loss = units.mean(other).mean
+    with np.errstate(invalid="ignore"):
+        paired = units.mean(own - other)
+    low, high = paired.interval or ((paired.mean,) * 2 if math.isinf(paired.mean) else (0, 0))
+    return {
+        "reference": name,
+        "cross_entropy": loss,
+        "perplexity": _exp(loss),
+        "difference": paired.mean,
+        "difference_interval": within(paired, low=-math.inf),
+        "verdict": "better" if high < 0 else "worse" if low > 0 else "unclear",
+    }
+
+
+def _doubts(
+    corpus: Corpus, tally: Tally, heading: Heading, units: Units, documents: int
+) -> list[str]:
+    found = []
+    for name, losses in zip(heading["names"], (tally.loss, tally.reference_loss), strict=False):
+        if (is_bad := ~np.isfinite(losses) & tally.is_scored).any():
+            found.append(
+                f"The loss of {name} is not finite at {counted(int(is_bad.sum()), 'token')}, first "
+                f"at {corpus.describe(int(is_bad.argmax()))}. If it overflowed in float16, pass "
+                "--dtype bfloat16 or float32."
+            )
+    if units.count < 2:
+        found.append("The text is too short for intervals.")
+    elif units.kind == "block" and documents > 1:
+        found.append(
+            "Too few documents make up the text to treat each as a unit, so the intervals are by "
+            "block. They leave out how much other documents would differ."
+        )
+    return found
+
+
+def _exp(nats: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(nats))

@@ -1,0 +1,148 @@
+"""A model that is given by name or in memory. Its weights, which are slow to load, come last."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.utils import find_adapter_config_file
+
+from natloss._display import listed, printable
+from natloss._refusal import Refusal
+from natloss.lm._options import Options
+from natloss.transformers._layer import language_model
+
+_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+CAUSAL_ONLY = "Give one that predicts the next token, such as GPT-2 or Llama."
+
+
+class Source:
+    def __init__(self, given: Any, role: str, options: Options) -> None:
+        self._options = options
+        if isinstance(given, str | os.PathLike):
+            self._model, self.origin = None, os.fspath(given)
+            self.name = printable(self.origin)
+            self._config = self._read_config()
+        else:
+            self._model, inner = given, language_model(given)
+            self._config, self.origin = inner.config, str(inner.name_or_path)
+            self.name = f"the {role}" + f" ({printable(self.origin)})" * bool(self.origin)
+            self._require_as_asked(inner)
+        self._require_causal()
+
+    @property
+    def longest_context(self) -> int | None:
+        text_config = self._config.get_text_config()
+        limits = (getattr(text_config, name, None) for name in _LIMITS)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    def tokenizer(self) -> Any:
+        """Raises `Refusal` if there is none."""
+        if not self.origin:
+            raise Refusal(f"{self.name} was not loaded by name, so pass its tokenizer as well.")
+        with self._refusing("The tokenizer of"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self._folder_of_tokenizer(), trust_remote_code=self._options.trust_remote_code
+            )
+        # Where the files are missing, transformers makes up a tokenizer with no words.
+        if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+            raise Refusal(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
+        return tokenizer
+
+    def model(self) -> Any:
+        if self._model is not None:
+            return self._model
+        device = self._options.device or _default_device()
+        dtype = self._options.dtype or (torch.float32 if device.type == "cpu" else "auto")
+        with self._refusing("The model"):
+            model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                self.origin,
+                dtype=dtype,
+                trust_remote_code=self._options.trust_remote_code,
+                output_loading_info=True,
+            )
+            model = model if model.device == device else model.to(device)
+        if found["missing_keys"]:
+            raise Refusal(
+                f"{self.name} lacks weights of a causal language model, which would be random: "
+                f"{listed(sorted(found['missing_keys']))}. {CAUSAL_ONLY}"
+            )
+        return model
+
+    def _read_config(self) -> Any:
+        if os.path.isfile(self.origin):
+            raise Refusal(f"{self.name} is a file. The model comes first, as a name or a folder.")
+        with self._refusing("The model"):
+            return transformers.AutoConfig.from_pretrained(
+                self._base(), trust_remote_code=self._options.trust_remote_code
+            )
+
+    def _base(self) -> str:
+        """The model that an adapter was trained on, or else the model itself."""
+        if not os.path.isdir(self.origin) or os.path.isfile(f"{self.origin}/config.json"):
+            return self.origin
+        if (adapter := find_adapter_config_file(self.origin)) is None:
+            raise Refusal(f"{self.name} has no config.json. Give a folder from save_pretrained.")
+        return str(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
+
+    def _folder_of_tokenizer(self) -> str:
+        has_own = os.path.isfile(f"{self.origin}/tokenizer_config.json")
+        return self.origin if has_own else self._base()
+
+    @contextmanager
+    def _refusing(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception as error:  # a damaged file raises whatever its reader likes
+            raise Refusal(f"{subject} {self.name} cannot be loaded: {self._why(error)}") from error
+
+    def _why(self, error: Exception) -> str:
+        if "trust_remote_code" in str(error):
+            return "it needs code of its own. Read that, then pass --trust-remote-code to run it."
+        said = printable(str(error).strip().partition("\n")[0] or type(error).__name__, 240)
+        if os.path.isdir(self.origin) or not isinstance(error, OSError):
+            return f"{said.rstrip('.')}. Check that it is a whole model, saved by transformers."
+        return (
+            "it is not a folder, and the Hugging Face hub did not give a model of that name. Check "
+            f"the name, the connection and, for a gated model, your login. ({said})"
+        )
+
+    def _require_causal(self) -> None:
+        config, kind = self._config, self._config.model_type
+        is_masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        has_class = (
+            self._model is not None
+            or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+            or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+        )
+        is_encoder = is_masked and not getattr(config, "is_decoder", False)
+        if getattr(config, "is_encoder_decoder", False) or is_encoder or not has_class:
+            raise Refusal(
+                f"{self.name} is a {printable(kind)} model, not a causal language model. "
+                + CAUSAL_ONLY
+            )
+
+    def _require_as_asked(self, model: Any) -> None:
+        """The caller's model is never changed."""
+        device, dtype = self._options.device, self._options.dtype
+        is_elsewhere = device is not None and (
+            device.type != model.device.type or device.index not in (None, model.device.index or 0)
+        )
+        if is_elsewhere or dtype not in (None, model.dtype):
+            raise Refusal(
+                f"{self.name} is already loaded, as {model.dtype} on {model.device}. Convert it "
+                "with .to(), and leave out device and dtype."
+            )
+
+
+def _default_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -1,0 +1,120 @@
+"""Reads documents: strings, records, text files, JSON Lines and standard input."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from natloss._display import listed, printable, quoted
+from natloss._refusal import Refusal
+
+_JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
+
+
+class Document(NamedTuple):
+    name: str
+    text: str
+
+
+def sources_of(texts: Any) -> list[Any]:
+    """A string is a document, and a `Path` a file."""
+    if isinstance(texts, str | os.PathLike):
+        return [texts]
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
+        raise TypeError(
+            f"texts must be a string, a Path, or a list of strings, Paths or records, not "
+            f"{type(texts).__name__}."
+        )
+    return list(texts)
+
+
+def read(sources: list[Any], field: str | None) -> list[Document]:
+    found: list[Document] = []
+    for place, source in enumerate(sources):
+        if isinstance(source, os.PathLike):
+            found += _documents_in(Path(source), field)
+        else:
+            found.append(_document(f"texts[{place}]", source, field))
+    return found
+
+
+def _documents_in(path: Path, field: str | None) -> Iterator[Document]:
+    is_piped = str(path) == "-"
+    name = "standard input" if is_piped else printable(path)
+    try:
+        text = _decoded(name, sys.stdin.buffer.read() if is_piped else path.read_bytes())
+    except OSError as error:
+        fix = "Name the files in it." if os.path.isdir(path) else "Check the path."
+        raise Refusal(f"{name} cannot be read: {error.strerror}. {fix}") from None
+    suffix = path.suffix.lower()
+    if suffix in _PLAIN or not (suffix in _JSON_LINES or field or _starts_with_record(text)):
+        if suffix == ".json":
+            raise Refusal(
+                f"{name} is not JSON Lines. Write one object on each line, or to score the JSON "
+                "itself, name it .txt."
+            )
+        yield Document(name, text)
+        return
+    # Not `splitlines`: JSON lets a string hold Unicode's other line ends.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield _document(f"{name}, line {number}", _parsed(name, number, line), field)
+
+
+def _decoded(name: str, content: bytes) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if is_utf16 else "utf-8"
+    fix = "Save it as UTF-8 text, and unpack it if it is compressed."
+    try:
+        text = content.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise Refusal(
+            f"{name} is not {encoding.upper()} text: line {line} holds the byte "
+            f"{content[error.start]:#04x}. {fix}"
+        ) from None
+    if "\0" in text:
+        raise Refusal(f"{name} is not text: it holds a zero byte. {fix}")
+    return text
+
+
+def _starts_with_record(text: str) -> bool:
+    try:
+        return text.startswith("{") and isinstance(json.loads(text.partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _parsed(name: str, number: int, line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(
+            f"{name}, line {number}, is not JSON: {getattr(error, 'msg', 'it is too large')}. "
+            "Write one object on each line, or to score it as one text, name the file .txt."
+        ) from None
+
+
+def _document(name: str, given: Any, field: str | None) -> Document:
+    key, text = field or "text", given
+    if isinstance(given, Mapping):
+        if key not in given:
+            others = f", only {listed(given)}" if given else ""
+            raise Refusal(f"{name} has no field {quoted(key)}{others}. Name one with --field.")
+        text = given[key]
+    if not isinstance(text, str):
+        where = f"the field {quoted(key)} of {name}" if text is not given else name
+        raise Refusal(f"{where} holds {printable(repr(text), 40)}, not text. Give a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Refusal(
+            f"{name} holds half of a surrogate pair, at character {error.start + 1:,}, which is "
+            "not text. Mend or remove it."
+        ) from None
+    return Document(name, text)

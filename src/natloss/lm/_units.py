@@ -1,0 +1,47 @@
+"""Means over tokens, with intervals from groups of them that are nearly independent.
+
+Neighbouring tokens share their topic and difficulty, so an interval from single tokens is too
+narrow. A few long blocks are safer than many short ones: Student's t allows for their number.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from natloss import _intervals
+from natloss._intervals import Estimate
+from natloss._kernels.protocol import Array
+
+# Counted as documents of equal length, so that a book beside a few notes counts as one.
+_FEWEST_DOCUMENTS = 5
+_BLOCKS, _SHORTEST_BLOCK = 20, 64
+
+
+class Units:
+    def __init__(self, lengths: Array) -> None:
+        """`lengths` has the number of scored tokens in each document that has any."""
+        total = int(lengths.sum())
+        self._edges, self.kind = lengths.cumsum() - lengths, "document"
+        if total**2 < _FEWEST_DOCUMENTS * np.square(lengths, dtype=float).sum():
+            counts = np.minimum(lengths * _BLOCKS // total, lengths // _SHORTEST_BLOCK).clip(1)
+            cuts = zip(self._edges, lengths, counts, strict=True)
+            self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
+            self.kind = "block" if len(self._edges) > len(lengths) else "document"
+        self.count, self._tokens = len(self._edges), np.diff(self._edges, append=total)
+
+    def mean(self, values: Array, per: Array | None = None) -> Estimate:
+        """The sum of the values for each token, or for each of the things that `per` counts."""
+        # A unit with no bytes still has a loss to add.
+        weights = self._tokens if per is None else np.maximum(self._sums(per), 1e-100)
+        with np.errstate(all="ignore"):
+            return _intervals.estimate(self._sums(values) / weights, weights, None)
+
+    def _sums(self, values: Array) -> Array:
+        return np.add.reduceat(values, self._edges, dtype=float)
+
+
+def within(found: Estimate, low: float = 0.0, high: float = math.inf) -> list[float] | None:
+    """The interval, cut to the values that are possible."""
+    return found.interval and [min(max(end, low), high) for end in found.interval]

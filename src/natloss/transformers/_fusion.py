@@ -1,0 +1,131 @@
+"""`fuse` and `unfuse`.
+
+The model's `forward` is wrapped, as hooks would miss a wrapper that calls it directly. All that is
+kept on the model is a dict of plain values, so it can be copied and pickled.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from functools import partial
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from natloss.transformers import _layer, _probe
+from natloss.transformers._loss import fused_call, require_usual_loss
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_STATE = "_natloss_fusion"
+# The model's own loss comes from logits that are rounded to the layer's type, or to TF32.
+_TOLERANCE, _ROUNDINGS = 1e-3, 4
+
+
+def fuse(model: Model) -> Model:
+    """Make a causal language model compute its training loss without holding its logits.
+
+    A call with `labels` in training mode then returns `logits=None`. Other calls are unchanged.
+    The model is changed in place, and returned. It is first called on a few tokens: if the fused
+    loss is not its own, `ValueError` says why, and it is left unfused.
+
+    Args:
+        model: A transformers model, bare or wrapped by PEFT, DDP, FSDP2 or `torch.compile`.
+    """
+    inner = _layer.language_model(unfuse(model))
+    opening = f"This {type(inner).__name__} cannot be fused"
+    with _layer.explaining(opening, "Train it unfused."), _probe.probing(model) as probe:
+        tail = _checked_tail(probe)
+    if not _is_wrapped(inner):
+        vars(inner)[_STATE] = {"forward": vars(inner).get("forward")}
+        inner.forward = _wrapper_for(inner)
+    vars(inner)[_STATE].update(tail=tuple(tail), settings=_probe.settings_of(inner))
+    return model
+
+
+def unfuse(model: Model) -> Model:
+    """Undo `fuse`, in place, and return the model. One that is not fused is left as it is."""
+    inner = _layer.language_model(model)
+    attributes = vars(inner)
+    if not _is_wrapped(inner):
+        attributes.pop(_STATE, None)
+    elif getattr(getattr(inner.forward, "__func__", None), "__code__", None) is _WRAPPER_CODE:
+        del attributes["forward"]
+        if (earlier := attributes.pop(_STATE)["forward"]) is not None:
+            inner.forward = earlier
+    else:  # another library has wrapped ours since, so it stays and passes calls on
+        attributes[_STATE]["tail"] = None
+    return model
+
+
+def _is_wrapped(model: Any) -> bool:
+    """A pickled model comes back with its state, but with its class's own method."""
+    function = getattr(model.forward, "__func__", None)
+    return _STATE in vars(model) and function is not type(model).forward
+
+
+def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
+    model, run = probe.model, partial(probe.run, with_labels=True)
+    model.training = True  # its own branches for training, without its parts' dropout
+    tail = _probe.tail_of_loss(probe)
+    require_usual_loss(model)
+    own = run()
+    if not torch.isfinite(own.loss):
+        raise _layer.InexactError("its own loss on a few tokens is not finite")
+    if fused_call(model, tail, run, _not_numbers).loss.isnan():
+        raise _layer.InexactError("its loss makes a second use of the logits")
+    found, expected = float(fused_call(model, tail, run).loss), float(own.loss)
+    rounding = _ROUNDINGS * torch.finfo(probe.layer.weight.dtype).eps
+    if torch.is_autocast_enabled(model.device.type):
+        rounding = _ROUNDINGS * torch.finfo(torch.get_autocast_dtype(model.device.type)).eps
+    slack = _TOLERANCE * expected + rounding * float(own.logits.abs().max())
+    if not abs(found - expected) <= slack:
+        raise _layer.InexactError(f"on a few tokens its loss is {expected:.6g}, not {found:.6g}")
+    return tail
+
+
+def _not_numbers(features: Tensor, classes: int) -> Tensor:
+    return features.new_full((*features.shape[:-1], classes), math.nan)
+
+
+def _wrapper_for(model: Any) -> MethodType:
+    """A method, which `deepcopy` binds to the copy, with the signature that `Trainer` reads."""
+    forward = _new_wrapper()
+    forward.__signature__ = inspect.signature(type(model).forward)
+    forward.__doc__ = type(model).forward.__doc__
+    return MethodType(forward, model)
+
+
+def _new_wrapper() -> Any:
+    def forward(self: Any, *arguments: Any, **options: Any) -> Any:
+        return _forward(self, arguments, options)
+
+    return forward
+
+
+_WRAPPER_CODE = _new_wrapper().__code__
+
+
+# `torch.compile` takes up the model's own `forward` below this, with the stand-in in place.
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _forward(model: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    state = vars(model).get(_STATE, {})
+    own = state.get("forward") or MethodType(type(model).forward, model)
+    call = partial(own, *arguments, **options)
+    if not (model.training and state.get("tail") and _has_labels(model, arguments, options)):
+        return call()
+    opening = f"This {type(model).__name__} can no longer be fused"
+    with _layer.explaining(opening, "Call fuse again, or unfuse."):
+        if changed := _probe.settings_of(model).items() ^ state["settings"].items():
+            raise _layer.InexactError(f"its {min(changed)[0]} has changed")
+        return fused_call(model, _probe.Tail(*state["tail"]), call)
+
+
+def _has_labels(model: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    if len(arguments) > 1:
+        given = inspect.signature(type(model).forward).bind(model, *arguments, **options)
+        options = options | given.arguments
+    return options.get("labels") is not None

@@ -1,0 +1,92 @@
+"""Finds a model's output layer, and checks that it is no more than a weight and a bias."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class InexactError(ValueError):
+    """A `Linear` would not give the model's own result. The message is a clause that says why."""
+
+
+@contextmanager
+def explaining(opening: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except InexactError as reason:
+        raise ValueError(f"{opening}: {reason}. {fix}") from reason.__cause__
+
+
+def language_model(model: Any) -> Any:
+    """The model itself, inside any wrappers of PEFT, DDP or `torch.compile`."""
+    for part in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(part, PreTrainedModel):
+            return part
+    raise TypeError(
+        f"model must be a transformers model, not {type(model).__name__}. "
+        "Load one with AutoModelForCausalLM.from_pretrained."
+    )
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def output_layer(model: Any) -> nn.Linear:
+    """Under FSDP2, its weight is whole only while the layer is being called."""
+    layer = model.get_output_embeddings()
+    if layer is None:
+        raise InexactError("it has no output layer over a vocabulary")
+    if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        raise InexactError(f"its output layer is a {kind}, not a plain torch.nn.Linear")
+    # `device_map` replaces `forward`, but only to move tensors.
+    if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
+        raise InexactError("its output layer's forward has been replaced")
+    for hook in (hook for kind in _HOOKS for hook in getattr(layer, kind).values()):
+        if not _is_fsdp_hook(hook):
+            name = getattr(hook, "__qualname__", type(hook).__name__)
+            raise InexactError(f"its output layer has a hook ({name}), which would see no logits")
+    if layer.weight.is_meta:
+        raise InexactError("its output layer's weight is offloaded or not yet loaded")
+    if not any(map(is_fully_sharded, _enclosing(model, layer))):
+        require_plain_weight(layer)
+    return layer
+
+
+def require_plain_weight(layer: nn.Linear) -> None:
+    weight = layer.weight
+    if type(weight) not in (nn.Parameter, torch.Tensor):
+        raise InexactError(f"its output layer's weight is a {type(weight).__name__}")
+    if not weight.is_floating_point() or weight.itemsize < 2:
+        raise InexactError(f"its output layer's weight is quantised to {weight.dtype}")
+
+
+def _enclosing(model: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:
+    yield layer
+    while layer is not model:
+        layer = place_of(layer, model)[0]
+        yield layer
+
+
+def place_of(layer: nn.Module, model: nn.Module) -> tuple[nn.Module, str]:
+    """The layer's parent, and its name there."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if child is layer:
+                return parent, name
+    raise InexactError("its output layer is not one of its modules")
+
+
+def _is_fsdp_hook(hook: Callable[..., Any]) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")

@@ -1,0 +1,83 @@
+"""One call of a model whose loss goes through `Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from natloss._distributions import Labels
+from natloss._linear import Linear
+from natloss._measures.loss import cross_entropy
+from natloss.transformers import _layer
+from natloss.transformers._interception import no_logits, patched, replacing_loss, standing_in
+from natloss.transformers._probe import Tail
+
+
+def require_usual_loss(model: Any) -> None:
+    if model.loss_function is not ForCausalLMLoss:
+        name = getattr(model.loss_function, "__name__", type(model.loss_function).__name__)
+        raise _layer.InexactError(f"its loss_function is {name}, not ForCausalLMLoss")
+
+
+def fused_call(
+    model: Any,
+    tail: Tail,
+    call: Callable[[], Any],
+    answer: Callable[[Tensor, int], Tensor] = no_logits,
+) -> Any:
+    """What `call` returns, with None for the logits."""
+    require_usual_loss(model)
+    layer = _layer.output_layer(model)
+
+    # The parameters are those of `ForCausalLMLoss`.
+    def loss_function(
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **others: Any,
+    ) -> Tensor:
+        if shift_labels is None:
+            shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+        is_mean = num_items_in_batch is None
+        loss = _layer_loss(layer, stand_in.features, tail, shift_labels, ignore_index, is_mean)
+        if isinstance(num_items_in_batch, Tensor):
+            num_items_in_batch = num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    with standing_in(model, layer, answer) as stand_in, replacing_loss(model, loss_function):
+        output = call()
+    if not isinstance(output, tuple):
+        return type(output)(**{**output, "logits": None})
+    shape = no_logits(stand_in.features, stand_in.out_features).shape
+    return tuple(None if getattr(part, "shape", None) == shape else part for part in output)
+
+
+def _layer_loss(
+    layer: nn.Linear, features: Tensor, tail: Tail, labels: Tensor, ignore: int, is_mean: bool
+) -> Tensor:
+    """The loss is the output of a call of the layer, so FSDP2 gathers the weight in both passes."""
+    if labels.numel() != features.shape[:-1].numel():
+        raise ValueError(
+            f"labels have shape {tuple(labels.shape)}, but the model predicts "
+            f"{tuple(features.shape[:-1])} tokens. Give one label for each token of the input."
+        )
+
+    def forward(features: Tensor) -> Tensor:
+        _layer.require_plain_weight(layer)
+        device = layer.weight.device
+        loss: Tensor = cross_entropy(
+            Labels(labels.reshape(features.shape[:-1]).to(device), ignore=ignore),
+            Linear(features.to(device), layer.weight, layer.bias, **tail._asdict()),
+            reduction="mean" if is_mean else "sum",
+        )
+        return loss
+
+    with patched(vars(layer), "forward", forward):
+        loss: Tensor = layer(features)
+    return loss
