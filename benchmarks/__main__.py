@@ -1,4 +1,4 @@
-"""With "arrays", "tensors", "classifier" or "files" as an argument, it runs that part alone."""
+"""With "arrays", "tensors", "classifier", "files" or "language", it runs that part alone."""
 
 import os
 import sys
@@ -69,7 +69,16 @@ def files() -> None:
     report.write("scoring.md", "coverage", report.markdown(coverage.table()))
 
 
-PARTS = {"arrays": arrays, "tensors": tensors, "classifier": classifier, "files": files}
+def language() -> None:
+    from benchmarks import language as models  # noqa: PLC0415 - transformers is slow to import
+
+    page, libraries = "language-models.md", ("numba", "scipy", "torch", "transformers")
+    report.write(page, "machine", report.machine(libraries))
+    report.write(page, "times", report.markdown(models.table()))
+    report.write(page, "real run", report.markdown(models.real_run()))
+
+
+PARTS = {part.__name__: part for part in (arrays, tensors, classifier, files, language)}
 nl.set_num_threads(contests.THREADS)
 torch.set_num_threads(contests.THREADS)
 for part in sys.argv[1:] or PARTS:

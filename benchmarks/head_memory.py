@@ -33,6 +33,13 @@ def _resident(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def peak_growth(call) -> int:
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _resident("VmRSS")
+    call()
+    return _resident("VmHWM") - before
+
+
 def _extra_bytes(library: str, rows: int) -> int:
     torch.set_num_threads(THREADS)
     loss = training.fused_loss if library == "natloss" else training.head_peers()[library]
@@ -41,10 +48,7 @@ def _extra_bytes(library: str, rows: int) -> int:
     first = slice(None if library == "torch.compile" else 2)
     training.with_backward(loss, [features[first], weight], y[first])()
     call = training.with_backward(loss, [features, weight], y)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _resident("VmRSS")
-    call()
-    return _resident("VmHWM") - before - features.nbytes - weight.nbytes
+    return peak_growth(call) - features.nbytes - weight.nbytes
 
 
 if __name__ == "__main__":

@@ -50,13 +50,14 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
     script = "import natloss as nl; print(nl.__file__, nl.entropy([0.5, 0.5], base=2))"
     printed = run(sys.executable, "-c", script, cwd=site).strip()
     assert printed == f"{site / 'natloss' / '__init__.py'} 1.0"
-    assert (site / "natloss/py.typed").exists() and (site / "natloss/scoring/page.html").exists()
+    for name in ("py.typed", "page.html", "scoring/page.html", "lm/page.html"):
+        assert (site / "natloss" / name).exists()
     assert (site / "bin/natloss").exists()
 
 
 def test_the_reference_gives_every_public_signature():
     reference = (ROOT / "docs/api.md").read_text()
-    modules = {"cli", "plot", "scoring", "sklearn", "torch"}
+    modules = {"cli", "lm", "plot", "scoring", "sklearn", "torch", "transformers"}
     assert {name for name in dir(nl) if not name.startswith("_")} - modules == set(nl.__all__)
     for name in nl.__all__:
         signature = inspect.signature(getattr(nl, name))

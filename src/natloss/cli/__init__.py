@@ -32,7 +32,7 @@ _Json = Annotated[bool, Option("--json", help="Print one JSON object, in nats.")
 def main() -> None:
     # The libraries make many objects and little garbage: looking for it costs a fifth of a second.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     for stream in (sys.stdout, sys.stderr):
         # A file's text may not fit the terminal's encoding.
         if isinstance(stream, io.TextIOWrapper):
@@ -42,6 +42,12 @@ def main() -> None:
     except (Refusal, MissingExtraError) as error:
         print(f"natloss: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _skip_last_collection() -> None:
+    # Triton, which torch imports if it can, would list its objects as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _show_version(is_asked: bool) -> None:

@@ -25,23 +25,24 @@ def sample(corpus: Corpus, tally: Tally) -> list[range]:
     return [s[: 1 + np.flatnonzero(tally.is_scored[s.start : s.stop])[-1]] for s in starts]
 
 
-def worst_passages(corpus: Corpus, tally: Tally) -> list[range]:
-    """Around the tokens of highest KL, but none around a token that an earlier passage shows."""
-    kl = np.where(tally.is_scored, tally.kl, 0)
-    kl[np.isnan(kl)] = 0
-    found: list[range] = []
+def peaks(corpus: Corpus, tally: Tally) -> list[int]:
+    """The tokens of highest KL, but none that is close to a higher one."""
+    kl = np.where(tally.is_scored & ~np.isnan(tally.kl), tally.kl, 0)
+    found: list[int] = []
     while len(found) < _PASSAGES and kl[peak := int(kl.argmax())] > 0:
-        document = corpus.document_at(peak)
-        start = max(peak - _BEFORE, corpus.starts[document])
-        found.append(range(start, min(peak + _AFTER + 1, corpus.starts[document + 1])))
-        # Nor around one whose passage would hold this peak.
-        kl[start : min(peak + _BEFORE + 1, corpus.starts[document + 1])] = 0
+        found.append(peak)
+        near = around(corpus, peak, after=_BEFORE + _AFTER, before=_BEFORE + _AFTER)
+        kl[near.start : near.stop] = 0
     return found
 
 
-def described(corpus: Corpus, tally: Tally, passage: range) -> dict[str, Any]:
-    document = corpus.document_at(passage.start)
-    peak = passage[int(np.nanargmax(tally.kl[passage.start : passage.stop]))]
+def around(corpus: Corpus, peak: int, before: int = _BEFORE, after: int = _AFTER) -> range:
+    start, stop = corpus.starts[corpus.document_at(peak) :][:2]
+    return range(max(peak - before, start), min(peak + after + 1, stop))
+
+
+def described(corpus: Corpus, tally: Tally, peak: int) -> dict[str, Any]:
+    document, passage = corpus.document_at(peak), around(corpus, peak)
     return {
         "document": corpus.names[document],
         "position": peak - int(corpus.starts[document]),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,9 @@ def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]
     )
     in_bits = units.mean(tally.loss[scored] / math.log(2), per=sizes) if sizes.any() else None
     agreement = units.mean(tally.agrees[scored]) if has_reference else None
-    passages = _excerpts.worst_passages(corpus, tally) if has_reference else []
+    peaks = _excerpts.peaks(corpus, tally) if has_reference else []
+    passages = [_excerpts.described(corpus, tally, peak) for peak in peaks]
+    shaded = partial(_excerpts.shaded, corpus, tally)
     if tokens < corpus.to_score:
         notices.insert(0, f"Stopped after {tokens:,} of {counted(corpus.to_score, 'token')}.")
     notices += _doubts(corpus, tally, heading, units, len(lengths))
@@ -50,18 +53,14 @@ def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]
         top_agreement=agreement and agreement.mean,
         top_agreement_interval=agreement and within(agreement, high=1.0),
         comparison=_comparison(tally, units, heading["names"][1]) if has_reference else None,
-        worst_passages=[_excerpts.described(corpus, tally, some) for some in passages]
-        if has_reference
-        else None,
+        worst_passages=passages if has_reference else None,
         partial=tokens < corpus.to_score,
         notices=notices,
         _presentation=Presentation(
             **heading,
             unit=units.kind,
-            sample=[
-                _excerpts.shaded(corpus, tally, some) for some in _excerpts.sample(corpus, tally)
-            ],
-            passages=[_excerpts.shaded(corpus, tally, some) for some in passages],
+            sample=list(map(shaded, _excerpts.sample(corpus, tally))),
+            passages=[shaded(_excerpts.around(corpus, peak)) for peak in peaks],
         ),
     )
 

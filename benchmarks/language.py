@@ -1,0 +1,152 @@
+"""`natloss.lm` and `fuse` on distilgpt2, beside the loops that people write with transformers."""
+
+import ctypes
+import math
+import subprocess
+import sys
+from functools import cache, partial
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+from benchmarks import timing
+from benchmarks.contests import THREADS
+from benchmarks.head_memory import peak_growth
+from examples import rounding
+from natloss import lm
+from natloss.transformers import fuse
+
+NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
+#: For each piece of work, its peers and the speed-up that natloss aims for over each.
+PEERS = {
+    "Perplexity": {"usual loop": 1.2, "trimmed loop": None},
+    "KL": {"usual loop": 1.5, "trimmed loop": None},
+    "Training step": {"unfused": 1.15},
+}
+
+
+def table() -> list[list[str]]:
+    found = [["Work", "natloss", "Its memory", "Peer", "Its time", "Its memory", "Speed-up"]]
+    found[0].append("Target")
+    for work, peers in PEERS.items():
+        calls = [_call(work, way, TOKENS) for way in ("natloss", *peers)]
+        expected, *others = (call() for call in calls)
+        if not all(math.isclose(other, expected, rel_tol=1e-4) for other in others):
+            raise SystemExit(f"{work}: natloss gives {expected}, and its peers {others}")
+        print(f"{work}: within {max(abs(other / expected - 1) for other in others):.1e}")
+        own, *times = timing.in_turns(calls, fewest=3, pause=0.2)
+        del calls
+        cells = [work, f"{own:.2f} s", _memory(work, "natloss", TOKENS)]
+        for (peer, target), taken in zip(peers.items(), times, strict=True):
+            aim = f"{target:g}×" + ", missed" * (taken / own < target) if target else ""
+            theirs = [peer, f"{taken:.2f} s", _memory(work, peer, TOKENS)]
+            found.append([*cells, *theirs, f"**{taken / own:.2f}×**", aim])
+            cells = [""] * 3
+    longer = _memory("Perplexity", "natloss", 10 * TOKENS)
+    return [*found, ["Perplexity, ten times the text", "", longer, *[""] * 5]]
+
+
+def real_run() -> list[list[str]]:
+    def spanned(value: float, interval: list[float]) -> str:
+        return f"{value:.2g} ({interval[0]:.2g} to {interval[1]:.2g})"
+
+    heading = ["Weights", "Perplexity", "Change in loss", "Mean KL", "99th percentile"]
+    found = [[*heading, "Same top token"]]
+    for bits, report in rounding.reports():
+        kl, paired = report.kl, report.comparison
+        change = spanned(paired["difference"], paired["difference_interval"])
+        spread = [spanned(kl["mean"], kl["mean_interval"]), f"{kl['p99']:.2g}"]
+        perplexity, agreement = f"{report.perplexity:.2f}", f"{report.top_agreement:.1%}"
+        found.append([f"{bits} bits", perplexity, change, *spread, agreement])
+    return [found[0], ["float32", f"{paired['perplexity']:.2f}", *[""] * 4], *found[1:]]
+
+
+def _model():
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+
+
+@cache
+def _tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(NAME)
+
+
+def _ids(text: str) -> torch.Tensor:
+    return _tokenizer()(text, return_tensors="pt", verbose=False)["input_ids"]
+
+
+@cache
+def _text(tokens: int) -> str:
+    return _tokenizer().decode(_ids("".join(topics.values())[: 8 * tokens])[0, :tokens])
+
+
+def _call(work: str, way: str, tokens: int):
+    """It takes the number of tokens, for a short first call."""
+    model = _model()
+    if work == "Training step":
+        optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+        return partial(_step, fuse(model) if way == "natloss" else model, optimiser)
+    other = rounding.rounded(model, 4) if work == "KL" else None
+    run = _natloss if way == "natloss" else partial(_loop, is_trimmed=way == "trimmed loop")
+    return lambda tokens=tokens: run(model, other, _text(tokens))
+
+
+def _natloss(model, other, text: str) -> float:
+    options = {"tokenizer": _tokenizer(), "context": CONTEXT, "stride": STRIDE}
+    if other is None:
+        return lm.evaluate(model, text, **options).perplexity
+    return lm.evaluate(other, text, reference=model, **options).kl["mean"]
+
+
+@torch.inference_mode()
+def _loop(model, other, text: str, is_trimmed: bool) -> float:
+    """The usual loop makes all logits. The trimmed one asks only for those that it scores."""
+    ids, total, done = _ids(text), 0.0, 1
+    for start in range(0, ids.shape[1], STRIDE):
+        window = ids[:, start : start + CONTEXT]
+        new = start + window.shape[1] - done
+        options = {"use_cache": False, "logits_to_keep": new + 1 if is_trimmed else 0}
+        if other is not None:
+            log_p, log_q = (
+                each(window, **options).logits[0, -new - 1 : -1].log_softmax(1)
+                for each in (model, other)
+            )
+            total += (log_p.exp() * (log_p - log_q)).sum().item()
+            del log_p, log_q
+        else:
+            labels = window[:, -options["logits_to_keep"] :].clone()
+            labels[:, :-new] = -100
+            total += new * model(window, labels=labels, **options).loss.item()
+        if (done := done + new) == ids.shape[1]:
+            break
+    return math.exp(total / (done - 1)) if other is None else total / (done - 1)
+
+
+def _step(model, optimiser, tokens: int = BATCH * CONTEXT) -> float:
+    ids = _ids(_text(TOKENS))[0, :tokens].view(BATCH, -1)
+    torch.manual_seed(0)
+    loss = model(ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    return loss.item()
+
+
+def _memory(work: str, way: str, tokens: int) -> str:
+    command = [sys.executable, "-m", __name__, work, way, str(tokens)]
+    return f"{int(subprocess.check_output(command)) / 2**20:.0f} MiB"
+
+
+def _extra_bytes(work: str, way: str, tokens: int) -> int:
+    torch.set_num_threads(THREADS)
+    call = _call(work, way, tokens)
+    call(16)
+    _text(tokens)
+    ctypes.CDLL(None).malloc_trim(0)  # or what was freed since loading would hide part of the peak
+    return peak_growth(call)
+
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+if __name__ == "__main__":
+    print(_extra_bytes(sys.argv[1], sys.argv[2], int(sys.argv[3])))
