@@ -1,15 +1,21 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-large search bench clean
+.PHONY: demo test mypy pytest test-large search bench clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
 	.venv-demo/bin/natloss score examples/weather.csv --against examples/weather_rival.csv --cluster week
 
+# mypy has one thread, so it runs beside the tests.
 test: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 mypy pytest
+
+mypy: .venv/.installed-dev
 	.venv/bin/mypy
+
+pytest: .venv/.installed-dev
 	.venv/bin/pytest -n auto --maxprocesses 4
 
 # Arrays past 2^31 elements. Needs about 5 GB of memory.

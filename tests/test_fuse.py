@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 
+import accelerate.hooks
 import peft
 import pytest
 import torch
@@ -12,6 +13,8 @@ from language_models import ARCHITECTURES, CLASSES, assert_same_gradients, batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import natloss as nl
+from natloss._engine import heads
+from natloss._kernels.protocol import Schedule
 from natloss.transformers import fuse, head, unfuse
 
 
@@ -89,7 +92,7 @@ def test_a_scale_is_found_to_full_precision_in_a_half_precision_model():
     assert head(tiny("cohere").bfloat16(), states)._temperature == pytest.approx(1 / 0.3, 1e-14)
 
 
-def test_no_tensor_the_size_of_the_logits_is_made():
+def test_only_a_block_of_the_logits_is_made_at_a_time(monkeypatch):
     class Largest(TorchDispatchMode):
         size = 0
 
@@ -104,7 +107,11 @@ def test_no_tensor_the_size_of_the_logits_is_made():
             step(model, batch(rows=4, length=30))
         return mode.size
 
-    assert largest(fuse(tiny("gemma2"))) < 4 * 30 * CLASSES <= largest(tiny("gemma2"))
+    model, made, forward = fuse(tiny("gemma2")), [], heads.Layer.forward
+    monkeypatch.setattr(heads.Layer, "forward", lambda s, h: made.append(len(h)) or forward(s, h))
+    monkeypatch.setattr("natloss._kernels.cpu.algebra.schedule", lambda *a, **k: Schedule(10))
+    assert largest(model) == 32 * CLASSES and largest(tiny("gemma2")) == 4 * 30 * CLASSES
+    assert made == [10] * 11
 
 
 @pytest.mark.parametrize(
@@ -303,6 +310,27 @@ def with_own_forward():
     return model
 
 
+def with_accelerate_hook(hook):
+    model = tiny()
+    accelerate.hooks.add_hook_to_module(model.lm_head, hook)
+    return model
+
+
+class Halving(accelerate.hooks.ModelHook):
+    def post_forward(self, module, output):
+        return output / 2
+
+
+def with_weight(change):
+    model = tiny()
+    model.lm_head.weight = torch.nn.Parameter(change(model.lm_head.weight.data), False)
+    return model
+
+
+class Packed(torch.Tensor):
+    pass
+
+
 def bamba(z_loss):
     sizes = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 4}
     return tiny("bamba", attn_layer_indices=[1], z_loss_coefficient=z_loss, **sizes)
@@ -316,6 +344,10 @@ INEXACT_HEADS = {
     "not yet loaded": lambda: tiny().to("meta"),
     "does more to its logits": lambda: with_tail(lambda z: z.clamp(-50, 50)),
     "than scale and cap them": lambda: with_tail(lambda z: z + torch.arange(CLASSES)),
+    "layer's forward has": lambda: with_accelerate_hook(Halving()),
+    "weight is a Packed": lambda: with_weight(lambda weight: weight.as_subclass(Packed)),
+    "quantised to torch.int8": lambda: with_weight(lambda weight: weight.char()),
+    "parameters after": lambda: with_tail(lambda z: z + torch.zeros(1, requires_grad=True)),
     "no output layer": lambda: tiny().model,
 }
 INEXACT_LOSSES = {
@@ -339,6 +371,21 @@ def test_what_cannot_be_exact_is_refused_with_the_reason(reason, make):
 def test_a_head_that_cannot_be_exact_is_refused_with_the_reason(reason, make):
     with pytest.raises(ValueError, match=f"is not a Linear: .*{reason}"):
         head(make(), torch.zeros(2, 32))
+
+
+def test_a_hook_that_only_moves_tensors_is_no_obstacle():
+    assert_fused_like(fuse(with_accelerate_hook(accelerate.hooks.AlignDevicesHook("cpu"))), tiny())
+
+
+def test_a_head_is_checked_against_the_models_own_logits():
+    layer = (model := tiny()).lm_head
+    with (
+        torch.nn.modules.module.register_module_forward_hook(
+            lambda module, given, output: output * 1.01 if module is layer else None
+        ),
+        pytest.raises(ValueError, match="not those of its output layer's weight"),
+    ):
+        head(model, torch.zeros(2, 32))
 
 
 def test_a_layer_between_the_body_and_the_head_suits_fuse_but_not_head():

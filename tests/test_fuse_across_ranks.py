@@ -123,6 +123,17 @@ def test_a_sharded_model_is_evaluated_by_its_full_logits():
         assert "Full logits" in report.notices[0]
 
 
+def evaluate_on_first_rank_alone():
+    model = torch.nn.parallel.DistributedDataParallel(tiny())
+    if torch.distributed.get_rank() == 0:
+        return lm.evaluate(model, prose(40), tokenizer=tokenizer()).cross_entropy
+
+
+def test_one_rank_can_evaluate_a_ddp_model_while_the_others_wait():
+    expected = lm.evaluate(tiny(), prose(40), tokenizer=tokenizer()).cross_entropy
+    assert ranks.run(2, evaluate_on_first_rank_alone, timeout=60) == [expected, None]
+
+
 def test_torchrun_shares_out_the_text_and_prints_one_result(tmp_path):
     for seed, name in enumerate(("model", "original")):
         tiny(seed=seed).save_pretrained(tmp_path / name)

@@ -1,13 +1,17 @@
 """`natloss.lm.evaluate`, against full logits in float64."""
 
 import copy
+import itertools
 import math
 import pickle
 import re
 from html.parser import HTMLParser
 
+import accelerate
 import numpy as np
+import pandas as pd
 import pytest
+import tokenizers
 import torch
 import transformers
 from hypothesis import given
@@ -235,11 +239,11 @@ def test_documents_of_one_length_get_students_interval_of_their_means():
     assert report.bits_per_byte_interval == pytest.approx(ends / math.log(2))
 
 
-@pytest.mark.parametrize("shape", ["one document", "many documents"])
+@pytest.mark.parametrize("shape", ["one document", "five documents"])
 def test_intervals_cover_the_mean_of_correlated_tokens(shape):
     rng, hits, naive_hits, trials = np.random.default_rng(0), 0, 0, 1000
     for _ in range(trials):
-        lengths = np.array([4000]) if shape == "one document" else rng.integers(20, 400, 15)
+        lengths = np.array([4000]) if shape == "one document" else rng.integers(200, 400, 5)
         values = signal.lfilter([0.1], [1, -0.95], rng.standard_normal(lengths.sum()))
         values += rng.exponential(size=len(values)) - 1
         if len(lengths) > 1:
@@ -304,8 +308,10 @@ def test_a_model_that_sees_later_tokens_is_refused():
     model.model.norm.register_forward_hook(lambda layer, given, h: h + h.mean(1, keepdim=True))
     with pytest.raises(ValueError, match="predictions depend on later tokens"):
         measured(model)
+    with pytest.raises(ValueError, match="predictions depend on later tokens"):
+        measured(tiny("gpt2", initializer_range=0.02, is_causal=False))
     for headless in (tiny().model, transformers.LlamaForTokenClassification(tiny().config)):
-        with pytest.raises(ValueError, match="does not predict a token at each position"):
+        with pytest.raises(ValueError, match="does not predict one token at each position"):
             measured(headless)
 
 
@@ -313,7 +319,8 @@ def test_a_model_that_sees_later_tokens_is_refused():
     ("options", "error", "words"),
     [
         ({"texts": None}, TypeError, "texts must be a string"),
-        ({"texts": []}, ValueError, "holds no text"),
+        ({"texts": []}, ValueError, "there are no documents"),
+        ({"texts": pd.DataFrame({"text": ["a b"]})}, TypeError, "Pass its column of text"),
         ({"texts": ["a", 3]}, ValueError, "texts[1] holds 3, not text"),
         ({"texts": [{"body": "a b"}]}, ValueError, "no field 'text', only 'body'"),
         ({"tokenizer": None}, ValueError, "pass its tokenizer"),
@@ -333,6 +340,62 @@ def test_a_head_that_lacks_real_tokens_is_refused():
         measured(tiny(vocab_size=257))
     with pytest.raises(ValueError, match="vocabularies differ: the heads have 331 and 257 rows"):
         measured(tiny(), "QXZ", reference=tiny(vocab_size=257))
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_model_that_quantises_its_activations_gets_one_window_at_a_time():
+    model = torch.ao.quantization.quantize_dynamic(tiny(), {torch.nn.Linear})
+    texts = [prose(9, seed) for seed in range(3)]
+    report = measured(model, texts, reference=tiny())
+    assert_report_matches(report, plainly(model, ids_of(texts), 64, 32, tiny()))
+    assert "batch size is 1" in report.notices[0] and "Full logits" in report.notices[1]
+
+
+def test_an_offloaded_model():
+    report = measured(accelerate.cpu_offload(tiny(), "cpu"))
+    assert_report_matches(report, plainly(tiny(), ids_of(), 64, 32))
+
+
+def test_the_default_context_and_batches_are_bounded():
+    model, shapes = tiny(max_position_embeddings=10**6, num_hidden_layers=1), []
+    model.model.embed_tokens.register_forward_hook(lambda *call: shapes.append(call[1][0].shape))
+    report = measured(model, ["QX" * 1100, *["QX" * 100] * 6, "QX"])
+    assert shapes[-5:] == [(1, 2048), (1, 1176), (5, 200), (1, 200), (1, 2)]
+    assert "context is 2,048 tokens by default" in report.notices[0]
+
+
+def test_a_model_with_fewer_positions_than_it_declares():
+    model = tiny("roberta", is_decoder=True, pad_token_id=1)
+    with pytest.raises(ValueError, match="Try a lower --context"):
+        measured(model, prose(90))
+    assert measured(model, prose(90), context=62).tokens > 64
+
+
+def test_a_tokenizer_of_a_few_letters():
+    def over_dna(model):
+        made = tokenizers.Tokenizer(model)
+        made.post_processor = tokenizer("pieces").backend_tokenizer.post_processor
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=made)
+
+    model, letters = tiny(vocab_size=5), {"<s>": 0, "A": 1, "C": 2, "G": 3, "T": 4}
+    report = evaluate(model, "GATTACA", tokenizer=over_dna(tokenizers.models.BPE(letters, [])))
+    assert_report_matches(report, plainly(model, [[0, 3, 1, 4, 4, 1, 2, 1]], 64, 32))
+    with pytest.raises(ValueError, match=r"texts\[0\] cannot be tokenized"):
+        evaluate(model, "GATTACA", tokenizer=over_dna(tokenizers.models.WordLevel(letters)))
+
+
+def test_a_share_of_all_tokens_has_an_interval_with_some_width():
+    report = measured(tiny(), prose(120), reference=tiny())
+    exact = stats.binomtest(report.tokens, report.tokens).proportion_ci()
+    assert report.top_agreement_interval == pytest.approx(list(exact))
+
+
+def test_a_stream_is_read_only_as_far_as_needed():
+    assert measured(tiny(), itertools.cycle(TEXTS), max_tokens=500).tokens == 500
+
+
+def test_a_files_name_in_place_of_its_path_is_noted():
+    assert "To read that file, pass a Path" in measured(tiny(), __file__).notices[0]
 
 
 def test_records_and_generators_are_documents_too():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
 import transformers
 from commands import natloss, refusal, write
 from language_models import CLASSES, prose, tiny, tokenizer
@@ -115,7 +116,7 @@ def test_text_cannot_drive_the_terminal():
         ("a.json", LINES.rstrip(), []),
         ("a.jsonl", "\n".join(json.dumps(text, ensure_ascii=False) for text in TEXTS).encode(), []),
         ("a", LINES.replace(b'"text"', b'"body"'), ["--field", "body"]),
-        ("-", LINES, []),
+        ("-", b"\n " + LINES, []),
     ],
     ids=range(6),
 )
@@ -130,6 +131,14 @@ def test_a_text_file_is_one_document_exactly_as_stored():
     assert as_json("model", stdin=TEXTS[0].encode()) == expected(TEXTS[0])
     line = write("b.jsonl", json.dumps({"text": text}, ensure_ascii=False).encode())
     assert as_json("model", "a.txt", line, "-", stdin=b"a b") == expected([text, text, "a b"])
+
+
+def test_what_may_have_been_meant_as_json_lines_is_noted():
+    for found in (
+        as_json("model", stdin=b"# a comment\n" + LINES),
+        as_json("model", write("a.txt", LINES), "--field", "text"),
+    ):
+        assert found["documents"] == 1 and "as one plain text" in found["notices"][0]
 
 
 def test_a_folder_without_a_tokenizer_borrows_the_other_models():
@@ -170,7 +179,7 @@ def test_an_adapter_is_measured_against_its_base():
         ("model texts.jsonl --html nowhere/a.html", "its folder does not exist"),
         ("model texts.jsonl absent.txt", "absent.txt cannot be read"),
         ("model bare", "Name the files in it"),
-        ("model", "standard input holds no text"),
+        ("model", "standard input is empty"),
     ],
 )
 def test_bad_input_is_refused_before_any_weights_are_read(arguments, words):
@@ -182,8 +191,8 @@ def test_bad_input_is_refused_before_any_weights_are_read(arguments, words):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.txt", b"", "'a.txt' holds no text"),
-        ("a.txt", b" \n", "holds no text"),
+        ("a.txt", b"", "a.txt is empty"),
+        ("a.txt", b" \n", "a.txt is empty"),
         ("a.txt", b"a", "a.txt has only one token"),
         ("a.txt", "a\nnaïve".encode("latin-1"), "line 2 holds the byte 0xef. Save it as UTF-8"),
         ("a.txt", "the loss".encode("utf-16-le"), "holds a zero byte"),
@@ -202,6 +211,11 @@ def test_bad_text(name, content, words):
 
 def test_missing_or_damaged_weights():
     assert "which would be random: 'lm_head.weight'" in refusal("lm", "headless", "texts.jsonl")
+    config = json.loads(Path("original/config.json").read_text())
+    write("original/config.json", json.dumps(config | {"num_hidden_layers": 1}))
+    assert "go unused: 'model.layers.1." in as_json("original", "texts.jsonl")["notices"][0]
+    write("foreign/tokenizer.json", b"cut short")
+    assert "tokenizer of foreign" in refusal("lm", "model", "texts.jsonl", "--reference", "foreign")
     write("model/model.safetensors", b"cut short")
     assert "The model model cannot be loaded" in refusal("lm", "model", "texts.jsonl")
 
@@ -242,10 +256,7 @@ def test_a_log_gets_lines_of_progress(monkeypatch):
 
 
 def test_running_out_of_memory_names_the_flags(monkeypatch):
-    def measure(*arguments):
-        raise _evaluation.torch.OutOfMemoryError
-
-    monkeypatch.setattr(_evaluation, "measure", measure)
+    monkeypatch.setattr(_evaluation, "measure", lambda *arguments: torch.empty(2**60))
     assert "Lower --context or --batch-size" in refusal("lm", "model", "texts.jsonl")
 
 

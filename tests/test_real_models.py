@@ -43,6 +43,7 @@ def test_a_distilled_model_against_its_teacher():
     # In float32, the bodies' own rounding adds to natloss's.
     report = evaluate(SMALL, TEXTS, reference=LARGE, context=64, stride=48, device="cpu")
     assert_report_matches(report, expected, 1e-4)
+    assert len(report.notices) == 1 and "too few documents" in report.notices[0]
     assert report.bytes == sum(len(text.encode()) for text in TEXTS) - len("MIT") - 2
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from natloss._display import counted
+from natloss._display import counted, printable
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
 from natloss.lm._texts import Document
@@ -39,16 +40,16 @@ class Corpus:
 
 
 def corpus_of(
-    documents: list[Document], tokenizer: Any, max_tokens: int | None, notices: list[str]
+    documents: Iterable[Document], tokenizer: Any, max_tokens: int | None, notices: list[str]
 ) -> Corpus:
     encoder, left = Tokenizer(tokenizer), math.inf if max_tokens is None else max_tokens
     names, text, ids, offsets = [], bytearray(), [], [np.zeros(1, np.int64)]
     skipped = []
     for name, content in documents:
         # One for the first, which is not scored, and one to see whether any are left over.
-        tokens, ends = encoder.encode(content, left + 2)
+        tokens, ends = _encoded(encoder, name, content, left + 2)
         if len(tokens) < 2 or not content.strip():
-            skipped.append(name)
+            skipped.append(f"{name} {'has only one token' if content.strip() else 'is empty'}")
             continue
         is_cut = len(tokens) - 1 > left
         if is_cut:
@@ -64,13 +65,13 @@ def corpus_of(
             break
     if not names:
         raise Refusal(
-            f"There is nothing to score: {_all_of(skipped)} only one token, and a document's first "
-            "token is not scored. Give a longer text."
+            f"There is nothing to score: {skipped[0] if skipped else 'there are no documents'}. "
+            "Give a text of two tokens or more, as the first is not scored."
         )
     if skipped:
         notices.append(
-            f"Skipped {counted(len(skipped), 'document')} with no token to score. The first is "
-            f"{skipped[0]}."
+            f"Skipped {counted(len(skipped), 'document')} with no token to score: {skipped[0]}"
+            + (", for one." if len(skipped) > 1 else ".")
         )
     if not encoder.has_offsets:
         notices.append(
@@ -83,13 +84,15 @@ def corpus_of(
     return corpus
 
 
-def require_text(documents: list[Document], sources: str) -> None:
-    if not any(text.strip() for _, text in documents):
-        raise Refusal(f"There is nothing to score: {sources} holds no text. Give some.")
-
-
-def _all_of(names: list[str]) -> str:
-    return f"{names[0]} has" if len(names) == 1 else "each document has at most"
+def _encoded(encoder: Tokenizer, name: str, text: str, most: float) -> tuple[Array, Array]:
+    try:
+        return encoder.encode(text, most)
+    except Exception as error:
+        if type(error) is not Exception:  # which is what the tokenizers library raises
+            raise
+        raise Refusal(
+            f"{name} cannot be tokenized: {printable(error, 200)}. Give text that suits the model."
+        ) from error
 
 
 def _note_unknown_tokens(corpus: Corpus, tokenizer: Any, notices: list[str]) -> None:

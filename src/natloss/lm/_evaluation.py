@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 import torch
 
 from natloss import _extras, _output
-from natloss._display import listed
+from natloss._display import printable
 from natloss._refusal import Refusal
 from natloss.lm import _corpus, _figures, _options, _texts, _vocabulary, _windows
-from natloss.lm._loading import Source
+from natloss.lm._loading import Source, is_out_of_memory
 from natloss.lm._measuring import Tally, measure
 from natloss.lm._predictor import Predictor
 from natloss.lm._ranks import Share
@@ -64,7 +65,8 @@ def evaluate(
         html: A file to write the page to.
         trust_remote_code: Let a model given by name run code of its own.
     """
-    report = watched_evaluation(lambda passed, total: None, Share(), **locals())
+    arguments = dict(locals())
+    report = watched_evaluation(lambda passed, total: None, Share(), **arguments)
     assert report is not None
     return report
 
@@ -84,7 +86,7 @@ def watched_evaluation(
 ) -> Report | None:
     """Only the first rank has a report."""
     options, files, notices = _options.options_of(**given), _texts.sources_of(texts), list[str]()
-    paths = [os.fspath(file) for file in files if isinstance(file, os.PathLike)]
+    paths = _texts.paths_among(files)
     if html is not None and share.rank == 0:
         _output.check_destination(Path(html), paths)
         _extras.require("jinja2", needed_by="--html")
@@ -94,22 +96,20 @@ def watched_evaluation(
     sources += [] if reference is None else [Source(reference, "reference", options)]
     limits = {source.name: limit for source in sources if (limit := source.longest_context)}
     context, stride = _options.context_and_stride(options, limits, notices)
-    documents = _texts.read(files, field)
-    _corpus.require_text(
-        documents, "standard input" if paths == ["-"] else listed(paths) or "texts"
-    )
     tokenizer = _vocabulary.tokenizer_for(tokenizer, sources, notices)
+    documents = _texts.read(files, field, notices)
     corpus = _corpus.corpus_of(documents, tokenizer, options.max_tokens, notices)
     del documents
 
-    with ExitStack() as restoring, torch.no_grad():
+    with ExitStack() as restoring, torch.no_grad(), _explaining_limits(context):
         predictors = []
         for source in sources:
-            restoring.enter_context(in_evaluation_mode(loaded := source.model()))
+            restoring.enter_context(in_evaluation_mode(loaded := source.model(notices)))
             predictors.append(Predictor(loaded, source.name, context, notices))
         shared = _vocabulary.shared_classes(tokenizer, corpus, predictors, notices)
         windows = _windows.windows_of(corpus.starts, context, stride)
-        batches = _windows.batches_of(windows, options.batch_size)
+        mixes_rows = any(predictor.mixes_rows for predictor in predictors)
+        batches = _windows.batches_of(windows, options.batch_size or (1 if mixes_rows else None))
         tally = Tally.blank(len(corpus.ids), reference is not None)
         try:
             for batch in islice(batches, share.rank, None, share.ranks):
@@ -118,9 +118,6 @@ def watched_evaluation(
         except KeyboardInterrupt:
             if share.ranks == 1 and not tally.is_scored.any():
                 raise
-        except torch.OutOfMemoryError as error:
-            fix = "Lower --context or --batch-size, or pass --dtype bfloat16."
-            raise Refusal(f"The device ran out of memory. {fix}") from error
 
     share.gather(tally)
     if share.rank:
@@ -133,3 +130,20 @@ def watched_evaluation(
     if html is not None:
         _output.write(Path(html), report.to_html().encode())
     return report
+
+
+@contextmanager
+def _explaining_limits(context: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError, MemoryError) as error:
+        if is_out_of_memory(error):
+            fix = "Lower --context or --batch-size, or pass --dtype bfloat16."
+            raise Refusal(f"The device ran out of memory. {fix}") from error
+        # Some models keep positions for padding or for a learned prefix.
+        if re.search("index.* out of (bounds|range)", str(error)):
+            raise Refusal(
+                f"A model ran past one of its tables in a window of up to {context:,} tokens "
+                f"({printable(error, 100)}). Try a lower --context."
+            ) from error
+        raise

@@ -24,11 +24,10 @@ def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]
     lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
     lengths = lengths[lengths > 0]
     tokens, units, sizes = int(lengths.sum()), Units(lengths), np.diff(corpus.offsets)[scored]
-    loss, entropy, accuracy = (
-        units.mean(values[scored]) for values in (tally.loss, tally.entropy, tally.is_correct)
-    )
+    loss, entropy = units.mean(tally.loss[scored]), units.mean(tally.entropy[scored])
+    accuracy = units.share(tally.is_correct[scored])
     in_bits = units.mean(tally.loss[scored] / math.log(2), per=sizes) if sizes.any() else None
-    agreement = units.mean(tally.agrees[scored]) if has_reference else None
+    agreement = units.share(tally.agrees[scored]) if has_reference else None
     peaks = _excerpts.peaks(corpus, tally) if has_reference else []
     passages = [_excerpts.described(corpus, tally, peak) for peak in peaks]
     shaded = partial(_excerpts.shaded, corpus, tally)
@@ -104,8 +103,8 @@ def _doubts(
         found.append("The text is too short for intervals.")
     elif units.kind == "block" and documents > 1:
         found.append(
-            "Too few documents make up the text to treat each as a unit, so the intervals are by "
-            "block. They leave out how much other documents would differ."
+            "There are too few documents to treat each as a unit, so the intervals are by block. "
+            "They leave out how much other documents would differ."
         )
     return found
 

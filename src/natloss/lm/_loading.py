@@ -20,6 +20,7 @@ from natloss.lm._options import Options
 from natloss.transformers._layer import language_model
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_DECODER_FLAGS = ("is_decoder", "causal")
 CAUSAL_ONLY = "Give one that predicts the next token, such as GPT-2 or Llama."
 
 
@@ -43,6 +44,15 @@ class Source:
         limits = (getattr(text_config, name, None) for name in _LIMITS)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
+    def tokenizer_if_any(self) -> Any:
+        """Only one that is stored with a model given by name has to load."""
+        try:
+            return self.tokenizer()
+        except Refusal:
+            if self._model is None and any(Path(self.origin).glob("tokenizer*")):
+                raise
+            return None
+
     def tokenizer(self) -> Any:
         """Raises `Refusal` if there is none."""
         if not self.origin:
@@ -56,7 +66,7 @@ class Source:
             raise Refusal(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
         return tokenizer
 
-    def model(self) -> Any:
+    def model(self, notices: list[str]) -> Any:
         if self._model is not None:
             return self._model
         device = self._options.device or _default_device()
@@ -74,6 +84,8 @@ class Source:
                 f"{self.name} lacks weights of a causal language model, which would be random: "
                 f"{listed(sorted(found['missing_keys']))}. {CAUSAL_ONLY}"
             )
+        if unused := found["unexpected_keys"]:
+            notices.append(f"{self.name} has weights that go unused: {listed(sorted(unused))}.")
         return model
 
     def _read_config(self) -> Any:
@@ -106,6 +118,8 @@ class Source:
             raise Refusal(f"{subject} {self.name} cannot be loaded: {self._why(error)}") from error
 
     def _why(self, error: Exception) -> str:
+        if is_out_of_memory(error):
+            return "it does not fit in memory. Try --dtype bfloat16, or another --device."
         if "trust_remote_code" in str(error):
             return "it needs code of its own. Read that, then pass --trust-remote-code to run it."
         said = printable(str(error).strip().partition("\n")[0] or type(error).__name__, 240)
@@ -124,7 +138,7 @@ class Source:
             or kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
             or "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
         )
-        is_encoder = is_masked and not getattr(config, "is_decoder", False)
+        is_encoder = is_masked and not any(getattr(config, flag, False) for flag in _DECODER_FLAGS)
         if getattr(config, "is_encoder_decoder", False) or is_encoder or not has_class:
             raise Refusal(
                 f"{self.name} is a {printable(kind)} model, not a causal language model. "
@@ -142,6 +156,13 @@ class Source:
                 f"{self.name} is already loaded, as {model.dtype} on {model.device}. Convert it "
                 "with .to(), and leave out device and dtype."
             )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, torch raises a plain `RuntimeError`."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "t allocate memory" in str(
+        error
+    )
 
 
 def _default_device() -> torch.device:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from natloss._display import listed, printable, quoted
 from natloss._refusal import Refusal
 
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
+_LIKE_JSON = re.compile(r'\A\s*"|^[\s[]*{\s*"', re.MULTILINE)
 
 
 class Document(NamedTuple):
@@ -21,29 +24,44 @@ class Document(NamedTuple):
     text: str
 
 
-def sources_of(texts: Any) -> list[Any]:
-    """A string is a document, and a `Path` a file."""
+def sources_of(texts: Any) -> Iterable[Any]:
+    """A string is a document, and a `Path` a file. A stream of documents is left as a stream."""
     if isinstance(texts, str | os.PathLike):
         return [texts]
-    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping):
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping) or _is_frame(texts):
         raise TypeError(
             f"texts must be a string, a Path, or a list of strings, Paths or records, not "
-            f"{type(texts).__name__}."
+            f"{type(texts).__name__}." + " Pass its column of text." * _is_frame(texts)
         )
-    return list(texts)
+    if isinstance(texts, list | tuple):
+        return list(texts)
+    rest = iter(texts)
+    first = list(islice(rest, 1))
+    return [*first, *rest] if paths_among(first) else chain(first, rest)
 
 
-def read(sources: list[Any], field: str | None) -> list[Document]:
-    found: list[Document] = []
+def paths_among(sources: Iterable[Any]) -> list[str]:
+    listed_sources = sources if isinstance(sources, list) else []
+    return [os.fspath(source) for source in listed_sources if isinstance(source, os.PathLike)]
+
+
+def _is_frame(texts: Any) -> bool:
+    return hasattr(texts, "columns")
+
+
+def read(sources: Iterable[Any], field: str | None, notices: list[str]) -> Iterator[Document]:
     for place, source in enumerate(sources):
         if isinstance(source, os.PathLike):
-            found += _documents_in(Path(source), field)
-        else:
-            found.append(_document(f"texts[{place}]", source, field))
-    return found
+            yield from _documents_in(Path(source), field, notices)
+            continue
+        if place == 0 and isinstance(source, str) and os.path.isfile(source):
+            notices.append(
+                f"{quoted(source)} is scored as it stands. To read that file, pass a Path."
+            )
+        yield _document(f"texts[{place}]", source, field)
 
 
-def _documents_in(path: Path, field: str | None) -> Iterator[Document]:
+def _documents_in(path: Path, field: str | None, notices: list[str]) -> Iterator[Document]:
     is_piped = str(path) == "-"
     name = "standard input" if is_piped else printable(path)
     try:
@@ -52,18 +70,20 @@ def _documents_in(path: Path, field: str | None) -> Iterator[Document]:
         fix = "Name the files in it." if os.path.isdir(path) else "Check the path."
         raise Refusal(f"{name} cannot be read: {error.strerror}. {fix}") from None
     suffix = path.suffix.lower()
-    if suffix in _PLAIN or not (suffix in _JSON_LINES or field or _starts_with_record(text)):
-        if suffix == ".json":
-            raise Refusal(
-                f"{name} is not JSON Lines. Write one object on each line, or to score the JSON "
-                "itself, name it .txt."
-            )
-        yield Document(name, text)
+    if suffix not in _PLAIN and (suffix in _JSON_LINES or field or _starts_with_record(text)):
+        # Not `splitlines`: JSON lets a string hold Unicode's other line ends.
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                yield _document(f"{name}, line {number}", _parsed(name, number, line), field)
         return
-    # Not `splitlines`: JSON lets a string hold Unicode's other line ends.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield _document(f"{name}, line {number}", _parsed(name, number, line), field)
+    if suffix == ".json":
+        raise Refusal(
+            f"{name} is not JSON Lines. Write one object on each line, or to score the JSON "
+            "itself, name it .txt."
+        )
+    if field or (suffix not in _PLAIN and _LIKE_JSON.search(text, 0, 1000)):
+        notices.append(f"{name} is scored as one plain text, not as JSON Lines.")
+    yield Document(name, text)
 
 
 def _decoded(name: str, content: bytes) -> str:
@@ -85,7 +105,7 @@ def _decoded(name: str, content: bytes) -> str:
 
 def _starts_with_record(text: str) -> bool:
     try:
-        return text.startswith("{") and isinstance(json.loads(text.partition("\n")[0]), dict)
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
     except (ValueError, RecursionError):
         return False
 

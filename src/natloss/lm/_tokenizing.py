@@ -24,14 +24,13 @@ class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self.has_offsets = bool(getattr(tokenizer, "is_fast", False))
-        bare, whole = self._ids("a"), tokenizer("a")["input_ids"]
-        start = next(k for k in range(len(whole) + 1) if whole[k : k + len(bare)] == bare)
-        self._before, self._after = whole[:start], whole[start + len(bare) :]
+        self._special: tuple[list[int], list[int]] | None = None
 
     def encode(self, text: str, most: float) -> tuple[Array, Array]:
         """At most so many tokens, the default special ones included, and where each ends."""
-        size, count = len(text.encode()), len(self._before)
-        ids, ends = [np.array(self._before, np.int32)], [np.zeros(count, np.int64)]
+        before, after = self._special_tokens(text[:_PIECE])
+        size, count = len(text.encode()), len(before)
+        ids, ends = [np.array(before, np.int32)], [np.zeros(count, np.int64)]
         for some, their_ends in self._located(text) if self.has_offsets else self._shared(text):
             ids.append(some.astype(np.int32))
             ends.append(their_ends)
@@ -39,10 +38,18 @@ class Tokenizer:
                 break
         else:
             ends[-1][-1:] = size  # with any white space that the tokenizer dropped
-            ids.append(np.array(self._after, np.int32))
-            ends.append(np.full(len(self._after), size))
-        kept = slice(int(min(most, count + len(self._after))))
+            ids.append(np.array(after, np.int32))
+            ends.append(np.full(len(after), size))
+        kept = slice(int(min(most, count + len(after))))
         return np.concatenate(ids)[kept], np.maximum.accumulate(np.concatenate(ends)[kept])
+
+    def _special_tokens(self, sample: str) -> tuple[list[int], list[int]]:
+        """Those that go before and after a text. It takes a text with a token to tell which."""
+        if self._special is None and (bare := self._ids(sample)):
+            whole = self._tokenizer(sample, verbose=False)["input_ids"]
+            start = next(k for k in range(len(whole)) if whole[k : k + len(bare)] == bare)
+            self._special = whole[:start], whole[start + len(bare) :]
+        return self._special or ([], [])
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

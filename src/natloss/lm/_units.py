@@ -14,7 +14,6 @@ from natloss import _intervals
 from natloss._intervals import Estimate
 from natloss._kernels.protocol import Array
 
-# Counted as documents of equal length, so that a book beside a few notes counts as one.
 _FEWEST_DOCUMENTS = 5
 _BLOCKS, _SHORTEST_BLOCK = 20, 64
 
@@ -24,7 +23,7 @@ class Units:
         """`lengths` has the number of scored tokens in each document that has any."""
         total = int(lengths.sum())
         self._edges, self.kind = lengths.cumsum() - lengths, "document"
-        if total**2 < _FEWEST_DOCUMENTS * np.square(lengths, dtype=float).sum():
+        if len(lengths) < _FEWEST_DOCUMENTS:
             counts = np.minimum(lengths * _BLOCKS // total, lengths // _SHORTEST_BLOCK).clip(1)
             cuts = zip(self._edges, lengths, counts, strict=True)
             self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
@@ -37,6 +36,14 @@ class Units:
         weights = self._tokens if per is None else np.maximum(self._sums(per), 1e-100)
         with np.errstate(all="ignore"):
             return _intervals.estimate(self._sums(values) / weights, weights, None)
+
+    def share(self, happened: Array) -> Estimate:
+        found = self.mean(happened)
+        if found.interval is None or 0 < found.mean < 1:
+            return found
+        # Units that all agree show no spread. This is the exact bound for independent tokens.
+        least = 0.025 ** (1 / len(happened))
+        return found._replace(interval=(least, 1.0) if found.mean else (0.0, 1 - least))
 
     def _sums(self, values: Array) -> Array:
         return np.add.reduceat(values, self._edges, dtype=float)

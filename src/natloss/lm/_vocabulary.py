@@ -22,16 +22,9 @@ def tokenizer_for(given: Any, sources: list[Source], notices: list[str]) -> Any:
         )
     if reference.origin == model.origin:
         return model.tokenizer() if given is None else given
-    try:
-        other = reference.tokenizer()
-    except Refusal:
-        other = None
-    try:
-        own = model.tokenizer() if given is None else given
-    except Refusal:
-        if other is None:
-            raise
-        own = None
+    own, other = model.tokenizer_if_any() if given is None else given, reference.tokenizer_if_any()
+    if own is None and other is None:
+        return model.tokenizer()  # which says why there is none
     if own is not None and other is not None:
         _require_same(own.get_vocab(), model.name, other.get_vocab(), reference.name)
     elif given is None:

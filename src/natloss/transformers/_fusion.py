@@ -21,8 +21,6 @@ from natloss.transformers._loss import fused_call, require_usual_loss
 Model = TypeVar("Model", bound=nn.Module)
 
 _STATE = "_natloss_fusion"
-# The model's own loss comes from logits that are rounded to the layer's type, or to TF32.
-_TOLERANCE, _ROUNDINGS = 1e-3, 4
 
 
 def fuse(model: Model) -> Model:
@@ -78,10 +76,8 @@ def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
     if fused_call(model, tail, run, _not_numbers).loss.isnan():
         raise _layer.InexactError("its loss makes a second use of the logits")
     found, expected = float(fused_call(model, tail, run).loss), float(own.loss)
-    rounding = _ROUNDINGS * torch.finfo(probe.layer.weight.dtype).eps
-    if torch.is_autocast_enabled(model.device.type):
-        rounding = _ROUNDINGS * torch.finfo(torch.get_autocast_dtype(model.device.type)).eps
-    slack = _TOLERANCE * expected + rounding * float(own.logits.abs().max())
+    rounding = _probe.rounding_of(probe.layer.weight.dtype, own.logits.device)
+    slack = rounding * (expected + float(own.logits.abs().max()))
     if not abs(found - expected) <= slack:
         raise _layer.InexactError(f"on a few tokens its loss is {expected:.6g}, not {found:.6g}")
     return tail

@@ -37,6 +37,12 @@ def language_model(model: Any) -> Any:
     )
 
 
+def input_device(model: Any) -> torch.device:
+    """Where the first weights are offloaded, their hook moves the input."""
+    device: torch.device = model.device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def is_fully_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
@@ -50,8 +56,7 @@ def output_layer(model: Any) -> nn.Linear:
     if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         raise InexactError(f"its output layer is a {kind}, not a plain torch.nn.Linear")
-    # `device_map` replaces `forward`, but only to move tensors.
-    if "forward" in vars(layer) and not hasattr(layer, "_hf_hook"):
+    if "forward" in vars(layer) and not _only_moves_tensors(layer):
         raise InexactError("its output layer's forward has been replaced")
     for hook in (hook for kind in _HOOKS for hook in getattr(layer, kind).values()):
         if not _is_fsdp_hook(hook):
@@ -86,6 +91,16 @@ def place_of(layer: nn.Module, model: nn.Module) -> tuple[nn.Module, str]:
             if child is layer:
                 return parent, name
     raise InexactError("its output layer is not one of its modules")
+
+
+def _only_moves_tensors(layer: Any) -> bool:
+    """As the `forward` does that accelerate gives a layer under `device_map`."""
+    wrapper = getattr(layer.forward, "func", None)
+    return (
+        getattr(wrapper, "__module__", None) == "accelerate.hooks"
+        and type(layer._hf_hook).__name__ == "AlignDevicesHook"
+        and getattr(layer._old_forward, "__func__", None) is nn.Linear.forward
+    )
 
 
 def _is_fsdp_hook(hook: Callable[..., Any]) -> bool:

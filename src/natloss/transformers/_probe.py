@@ -18,6 +18,7 @@ from natloss._kernels.portable import devices
 from natloss.transformers._interception import replacing_loss, standing_in
 from natloss.transformers._layer import (
     InexactError,
+    input_device,
     is_fully_sharded,
     language_model,
     output_layer,
@@ -28,7 +29,7 @@ _ROWS, _POSITIONS = 2, 8
 _TINY, _HUGE = 2.0**-30, 2.0**40
 # What follows the layer may round to float32.
 _TOLERANCE = 2e-6
-_SETTING = re.compile("logit|cap|scal|multipl|z_loss")
+_SETTING = re.compile("logit|cap|scal|multipl|temp|z_loss")
 
 
 class Tail(NamedTuple):
@@ -36,6 +37,30 @@ class Tail(NamedTuple):
 
     temperature: float
     softcap: float | None
+
+    def apply(self, logits: Tensor) -> Tensor:
+        cap = self.softcap
+        return (logits if cap is None else cap * torch.tanh(logits / cap)) / self.temperature
+
+
+def trial_tokens(model: Any, rows: int, positions: int) -> Tensor:
+    """Unlike each other, and from the start of the vocabulary, where no image's token is."""
+    count = min(getattr(model.get_input_embeddings(), "num_embeddings", 256), 1000)
+    tokens = torch.arange(3, 3 + rows * positions, device=input_device(model)) * 37 % count
+    return tokens.view(rows, positions)
+
+
+def call(model: nn.Module, tokens: Tensor, mask: Tensor, **options: Any) -> Any:
+    return model(
+        input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **options
+    )
+
+
+def rounding_of(dtype: torch.dtype, device: torch.device) -> float:
+    """The relative error to allow in a layer's result. A GPU may multiply float32 as TF32."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+    return max(4 * torch.finfo(dtype).eps, 1e-4 if device.type == "cpu" else 2e-3)
 
 
 class Probe:
@@ -46,10 +71,7 @@ class Probe:
         # FSDP2 must be entered at its root, but no other wrapper need be.
         self._entry = next(m for m in wrapped.modules() if m is model or is_fully_sharded(m))
         self.layer = output_layer(model)
-        embedding = model.get_input_embeddings()
-        count = min(len(self.layer.weight), getattr(embedding, "num_embeddings", math.inf), 1000)
-        tokens = torch.arange(3, 3 + _ROWS * _POSITIONS, device=model.device) * 37 % count
-        self._tokens = tokens.view(_ROWS, _POSITIONS)
+        self._tokens = trial_tokens(model, _ROWS, _POSITIONS)
         self._mask = torch.ones_like(self._tokens)
         self._mask[-1, -2:] = 0
 
@@ -57,9 +79,7 @@ class Probe:
         if with_labels:
             options["labels"] = self._tokens.masked_fill(self._mask == 0, -100)
         try:
-            return self._entry(
-                input_ids=self._tokens, attention_mask=self._mask, return_dict=True, **options
-            )
+            return call(self._entry, self._tokens, self._mask, **options)
         except InexactError:
             raise
         except Exception as error:  # a model's own code may raise anything
@@ -71,7 +91,7 @@ class Probe:
 def probing(wrapped: nn.Module) -> Iterator[Probe]:
     """Without dropout, and leaving no trace in the model or the random number generators."""
     probe = Probe(wrapped)
-    device = probe.model.device
+    device = input_device(probe.model)
     others = [] if device.type == "cpu" else [device]
     with (
         in_evaluation_mode(wrapped),
@@ -99,8 +119,13 @@ def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
 def tail_of_logits(probe: Probe) -> Tail:
     """The one before the logits that the model returns."""
     tail = _fit_tail(probe, lambda: probe.run().logits)
-    with standing_in(probe.model, probe.layer):
+    with standing_in(probe.model, probe.layer) as stand_in:
         probe.run()
+    weight, own = probe.layer.weight, probe.run().logits
+    product = nn.functional.linear(stand_in.features.to(weight), weight, probe.layer.bias)
+    gap = (tail.apply(product.float()) - own.to(weight.device)).abs().max()
+    if gap > rounding_of(weight.dtype, weight.device) * product.abs().max() / tail.temperature:
+        raise InexactError("its logits on a few tokens are not those of its output layer's weight")
     return tail
 
 
@@ -123,8 +148,15 @@ def tail_of_loss(probe: Probe) -> Tail:
 
 def _fit_tail(probe: Probe, logits_of: Callable[[], Tensor]) -> Tail:
     """Natural logits are too small to show a cap, so a ramp takes their place."""
-    with standing_in(probe.model, probe.layer, _ramp) as stand_in:
+
+    def answer(features: Tensor, classes: int) -> Tensor:
+        torch.set_grad_enabled(True)  # from here on, to show any parameter that the ramp meets
+        return _ramp(features, classes)
+
+    with torch.no_grad(), standing_in(probe.model, probe.layer, answer) as stand_in:
         found = logits_of()
+    if found.requires_grad:
+        raise InexactError("it has parameters after its output layer")
     features = stand_in.features
     given = _ramp(features, stand_in.out_features)
     if features.shape[:-1] != (_ROWS, _POSITIONS) or found.shape != given.shape:
@@ -133,9 +165,9 @@ def _fit_tail(probe: Probe, logits_of: Callable[[], Tensor]) -> Tail:
     scale, limit = float(found[0]) / _TINY, float(found[1])
     if 0 < scale < math.inf and limit > 0:
         softcap = limit / scale if limit < scale * _HUGE / 2 else None
-        capped = given if softcap is None else softcap * torch.tanh(given / softcap)
-        if torch.allclose(found, scale * capped, rtol=_TOLERANCE, atol=0):
-            return Tail(1.0 if math.isclose(scale, 1, rel_tol=1e-14) else 1 / scale, softcap)
+        tail = Tail(1.0 if math.isclose(scale, 1, rel_tol=1e-14) else 1 / scale, softcap)
+        if torch.allclose(found, tail.apply(given), rtol=_TOLERANCE, atol=0):
+            return tail
     raise InexactError("it does more to its logits than scale and cap them")
 
 
