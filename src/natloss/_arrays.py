@@ -28,6 +28,13 @@ def any_tensor(values: Iterable[Any]) -> bool:
     return torch is not None and any(isinstance(v, torch.Tensor) for v in values if v is not None)
 
 
+def any_distributed(values: Iterable[Any]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(
+        isinstance(v, module.DTensor) for v in values if v is not None
+    )
+
+
 def is_compiling() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_compiling())

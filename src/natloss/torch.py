@@ -79,7 +79,9 @@ def cross_entropy(
     dtype = _promoted(logits, *([target, weight] if is_soft else []))
     job = _job("cross_entropy", truth, logits, batch, classes, dtype, how)
     job.class_weight = weight
-    if how == "mean" and weight is not None and smoothing and not is_soft:
+    is_smoothed_mean = how == "mean" and smoothing and not is_soft
+    # Over ranks, the engine finds this denominator itself.
+    if is_smoothed_mean and weight is not None and not _engine.is_distributed(job):
         job.reduction = "sum"
         loss = _over_label_weights(_engine.evaluate(job)[0], truth, weight)
     else:

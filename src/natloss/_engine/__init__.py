@@ -18,13 +18,27 @@ def holds_tensor(job: Job) -> bool:
     return _arrays.any_tensor(jobs.arrays_of(job))
 
 
+def is_distributed(job: Job) -> bool:
+    return _arrays.any_distributed(jobs.arrays_of(job))
+
+
 def evaluate(job: Job) -> tuple[Any, ...]:
     """Each output of the measure, reduced as the job asks."""
-    if holds_tensor(job):
-        from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
+    arrays = jobs.arrays_of(job)
+    if not _arrays.any_tensor(arrays):
+        return _evaluate_arrays(job)
+    if _arrays.any_distributed(arrays):
+        return _evaluate_shards(job)
+    from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
 
-        return tensors.evaluate(job)
-    return _evaluate_arrays(job)
+    return tensors.evaluate(job)
+
+
+@_arrays.untraced
+def _evaluate_shards(job: Job) -> tuple[Any, ...]:
+    from natloss._engine.tensors import sharded  # noqa: PLC0415 - it imports torch.distributed
+
+    return sharded.evaluate(job)
 
 
 @_arrays.untraced
@@ -55,6 +69,8 @@ def evaluate_with_gradient(job: Job) -> tuple[Any, list[Array]]:
 
 def one_hot(job: Job) -> AnyArray:
     """The job's labels as rows."""
+    if is_distributed(job):
+        raise NotImplementedError("one_hot does not take a DTensor. Pass y.to_local().")
     if holds_tensor(job):
         from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
 

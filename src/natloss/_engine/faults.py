@@ -10,7 +10,15 @@ import numpy as np
 from natloss import _arrays
 from natloss._engine import jobs
 from natloss._kernels import labels
-from natloss._kernels.protocol import SUM_TOLERANCE, UNLIMITED_CLASSES, Array, Job, Operand, Result
+from natloss._kernels.protocol import (
+    SUM_TOLERANCE,
+    UNLIMITED_CLASSES,
+    Array,
+    Job,
+    Kind,
+    Operand,
+    Result,
+)
 
 _SHOWN = 6
 
@@ -39,7 +47,7 @@ def check_class_weight(job: Job) -> None:
 
 def explain(job: Job, flat_row: int) -> str:
     job = jobs.with_row_arrays(job, _arrays.as_numpy)
-    index = tuple(int(position) for position in np.unravel_index(flat_row, job.batch))
+    index = _index_of(job, flat_row)
     if job.sample_weight is not None and job.reduction == "mean" and job.sample_weight[index] < 0:
         return (
             f"{_place(job, index, 'sample_weight')} is {_show(job.sample_weight[index])}, and a "
@@ -78,18 +86,20 @@ def _explain_operand(
         return f"{place} is {_show(row)}, which is not a probability: {fix}"
     if (negative := row < 0).any():
         column = int(negative.argmax())
-        noun = "probability" if operand.kind == "probs" else "count"
-        return (
-            f"{place} has a negative {noun}, {_show(row[column])} for class {column}: "
-            "wrap logits or log-probabilities in Logits."
-        )
+        return negative_mass(place, operand.kind, f"{_show(row[column])} for class {column}")
     total = float(row.sum(dtype=np.float64))
     if operand.kind == "counts" or not abs(total - 1) > tolerance:
         return None
-    return (
-        f"{place} sums to {total:.6g}: wrap logits in Logits, or counts in Counts."
-        + _other_readings(job, operand, row, is_batched=bool(own_index))
-    )
+    return wrong_sum(place, total) + _other_readings(job, operand, row, is_batched=bool(own_index))
+
+
+def negative_mass(place: str, kind: Kind, found: str) -> str:
+    noun = "probability" if kind == "probs" else "count"
+    return f"{place} has a negative {noun}, {found}: wrap logits or log-probabilities in Logits."
+
+
+def wrong_sum(place: str, total: float) -> str:
+    return f"{place} sums to {total:.6g}: wrap logits in Logits, or counts in Counts."
 
 
 def _other_readings(job: Job, operand: Operand, row: Array, *, is_batched: bool) -> str:
@@ -142,6 +152,14 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
     if job.q is None and operand.name == "y":  # one_hot takes no wrapper
         fix = "List every label in classes."
     return f"{found} {problem}. {fix}"
+
+
+def place_of(job: Job, flat_row: int, name: str) -> str:
+    return _place(job, _index_of(job, flat_row), name)
+
+
+def _index_of(job: Job, flat_row: int) -> tuple[int, ...]:
+    return tuple(int(position) for position in np.unravel_index(flat_row, job.batch))
 
 
 def _place(job: Job, index: tuple[int, ...], name: str) -> str:

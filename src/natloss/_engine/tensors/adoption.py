@@ -47,14 +47,14 @@ def _common_device(job: Job, arrays: list[AnyArray | None]) -> torch.device:
             first, device = position, array.device
         elif array.device != device:
             raise ValueError(
-                f"{_name(job, first)} is on {device}, but {_name(job, position)} is on "
+                f"{name_of(job, first)} is on {device}, but {name_of(job, position)} is on "
                 f"{array.device}. Move one of them with .to(device)."
             )
     assert device is not None
     return device
 
 
-def _name(job: Job, position: int) -> str:
+def name_of(job: Job, position: int) -> str:
     if position >= jobs.DIFFERENTIABLE:
         by_class = "pos_weight" if job.classes is None else "class_weight"
         return ("sample_weight", by_class)[position - jobs.DIFFERENTIABLE]

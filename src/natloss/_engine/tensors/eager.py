@@ -29,7 +29,7 @@ class _Measure(torch.autograd.Function):
         ctx.has_early = records and any(wanted) and _starts_early(call, tensors, wanted)
         results, early = execution.forward(call, tensors, wanted if ctx.has_early else ())
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
-        ctx.save_for_backward(*_savable(ctx, tensors), *early)
+        ctx.save_for_backward(*savable(ctx, tensors), *early)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -61,7 +61,7 @@ class _Measure(torch.autograd.Function):
         raise NotImplementedError(execution.FORWARD_MODE)
 
 
-def _savable(ctx: Any, tensors: Tensors) -> Tensors:
+def savable(ctx: Any, tensors: Tensors) -> Tensors:
     """Autograd refuses to save a teacher's output from `inference_mode`, so that is just kept."""
     ctx.unsaved = {k: t for k, t in enumerate(tensors) if t is not None and t.is_inference()}
     if not ctx.unsaved:
