@@ -108,6 +108,8 @@ def held(array: AnyArray) -> AnyArray:
     """
     if not _arrays.is_tensor(array) or sys.modules["torch"].is_grad_enabled():
         return array
+    if _arrays.any_distributed([array]) and sys.modules["torch"].is_inference_mode_enabled():
+        return array.data  # there, torch cannot make a view of a sharded parameter
     return array if _has_tangent(array) else array.detach()
 
 

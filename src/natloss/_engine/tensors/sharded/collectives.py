@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from natloss._engine.tensors import execution
+from natloss._kernels.portable import devices
 from natloss._kernels.protocol import Shape
 
 
@@ -81,7 +82,7 @@ def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
     They also raise if their shapes differ. An accelerator would have to be waited on to find out,
     so there this does nothing, and bad data gives NaN.
     """
-    if mesh.device_type != "cpu":
+    if not devices.is_host(torch.device(mesh.device_type)):
         yield
         return
     fault = None
@@ -89,7 +90,8 @@ def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
         yield
     except ValueError as error:
         fault = str(error)
-    states = gathered(torch.tensor([fault is not None, hash(shape)]), mesh, range(mesh.ndim))
+    state = torch.tensor([fault is not None, hash(shape)], device="cpu")
+    states = gathered(state, mesh, range(mesh.ndim))
     if states[:, 0].any() or (states != states[0]).any():
         raise ValueError(_explain(mesh, shape, fault))
 

@@ -167,4 +167,7 @@ class Gradient:
         is_possible, slopes = log_p > -math.inf, torch.zeros_like(log_p)
         for factor, term in terms:
             slopes += weighted(where(is_possible | term.isfinite(), term, 0), factor[rows])
-        return slopes.mul_((-joined.p.logsumexp[rows]).exp() if is_masses else log_p.exp_())
+        if is_masses:
+            return slopes.mul_((-joined.p.logsumexp[rows]).exp())
+        root = log_p.mul_(0.5).exp_()  # a probability that underflows may still weigh a huge slope
+        return slopes.mul_(root).mul_(root)

@@ -129,7 +129,7 @@ class _Shard:
 
     def _disagreements(self, checks: Tensor) -> Tensor:
         differs = (checks != checks[:, :1]).any(1, keepdim=True)
-        if (row := _first(differs)) is not None:
+        if (row := weighing.first_of_marked(differs)) is not None:
             raise ValueError(
                 f"{faults.place_of(self.task.job, row, 'the batch')} has another label or weight "
                 "on a rank that holds its other classes. Give those ranks the same rows. An FSDP2 "
@@ -144,17 +144,12 @@ class _Shard:
         p, lowest = job.side("p"), joined.figures["p_lowest"].amin(1, keepdim=True)
         total = where(joined.p.top == -math.inf, 0, joined.p.logsumexp.exp())
         bad = counted & ((lowest < 0) | ((total - 1).abs() > SUM_TOLERANCE) & (p.kind == "probs"))
-        if (row := _first(bad)) is not None:
+        if (row := weighing.first_of_marked(bad)) is not None:
             place = faults.place_of(job, row, p.name)
             if lowest[row] < 0:
                 raise ValueError(faults.negative_mass(place, p.kind, f"{lowest[row].item():.6g}"))
             raise ValueError(faults.wrong_sum(place, total[row].item()))
         return bad
-
-
-def _first(mask: Tensor) -> int | None:
-    """The first row that it marks, where finding that does not wait on a device."""
-    return int(mask.nonzero()[0, 0]) if mask.is_cpu and mask.any() else None
 
 
 class _Rows(torch.autograd.Function):

@@ -14,6 +14,7 @@ from natloss._engine import faults, jobs
 from natloss._engine.tensors.sharded import collectives
 from natloss._engine.tensors.sharded.layout import Layout
 from natloss._kernels.blocks import Block
+from natloss._kernels.portable import devices
 from natloss._kernels.portable.batch import Batch
 from natloss._kernels.protocol import Job
 
@@ -45,8 +46,8 @@ def weigh(job: Job, device: torch.device) -> Weighing:
         return Weighing(label.bool(), label.bool(), share, label, share)
     batch = Batch(job, Block((...,), 0, rows), torch.float64, device)
     bad = batch.bad & batch.counted
-    if bad.is_cpu and bad.any():
-        raise ValueError(faults.explain(job, int(bad.nonzero()[0, 0])))
+    if (row := first_of_marked(bad)) is not None:
+        raise ValueError(faults.explain(job, row))
     if labels is not None:
         label = batch.label
         if class_weight is not None:
@@ -54,6 +55,11 @@ def weigh(job: Job, device: torch.device) -> Weighing:
             smoothing, weights = 0 if job.is_drop_in else labels.smoothing, class_weight.double()
             share = (1 - smoothing) * weights[label] + smoothing * weights.mean()
     return Weighing(batch.counted, bad, where(batch.counted, batch.weight, 0), label, share)
+
+
+def first_of_marked(mask: Tensor) -> int | None:
+    """The first row that it marks, where finding that does not wait on a device."""
+    return int(mask.nonzero()[0, 0]) if devices.is_host(mask.device) and mask.any() else None
 
 
 def denominator(weight: Tensor, share: Tensor) -> Tensor:
