@@ -6,9 +6,9 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from cases import as_kind, logit_pairs
+from cases import as_kind, assert_close, logit_pairs
 from oracle import Row
-from sharding import on_ranks
+from sharding import make, on_ranks
 from test_accuracy import conversion_allowance
 from test_tensor_gradients import (
     of_cross_entropy_by_p,
@@ -162,3 +162,16 @@ def test_identical_rows_give_exactly_0():
     call = "nl.kl_divergence(nl.Logits(p, softcap=30.0), nl.Logits(q, softcap=30.0))"
     found = on_ranks((3,), AXES, call, {"p": logits, "q": logits}, ["p", "q"], backend="portable")
     assert not any(part.any() for part in (*found.results, *found.gradients.values()))
+
+
+@pytest.mark.parametrize("classes", [8, 3000])
+def test_heads_that_nearly_agree(classes):
+    """The identity as features makes each product exact. One process is the reference."""
+    names, p, q = logit_pairs(classes, np.float32)
+    chosen = [k for k, name in enumerate(names) if "near" in name or "noise" in name]
+    tensors = {"p": torch.tensor(p[chosen].T), "q": torch.tensor(q[chosen].T)}
+    call = "nl.kl_divergence(nl.Linear(h, p), nl.Linear(h, q))"
+    axes, tensors["h"] = {"p": [0], "q": [0]}, torch.eye(len(chosen))
+    found = on_ranks((3,), axes, call, tensors, backend="portable").results[0]
+    wide = {name: tensor.double() for name, tensor in tensors.items()}
+    assert_close(found, make(call, wide, [], backend="portable").results[0], oracle.BOUND[4])

@@ -1,8 +1,10 @@
 """What a sharded loss costs in traffic, products and memory, and how it sits in a training step."""
 
 import math
+import re
 import tracemalloc
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -68,6 +70,8 @@ def traffic(call, classes, mesh, wrt):
         (SUMMARY, "W", 6, 0),
         ("nl.cross_entropy(nl.Logits(t), nl.Logits(z))", "t z", 7, 0),
         (HEADS_KL, "g h W", 9, 2 * ROWS * WIDTH),
+        ("nl.cross_entropy(nl.Labels(y.abs() % 9, smoothing=0.1), nl.Logits(z))", "z", 6, 0),
+        ("nl.decompose(probs, nl.Logits(z))[0]", "probs z", 13, 0),
     ],
 )
 def test_a_few_numbers_travel_for_each_row(call, wrt, by_row, backward, classes):
@@ -212,3 +216,21 @@ def compiled_and_eager():
 def test_a_compiled_function_steps_out_for_the_call():
     for compiled, eager in ranks.run(2, compiled_and_eager):
         torch.testing.assert_close(compiled, eager, rtol=0, atol=0)
+
+
+def run_example(code):
+    names = {}
+    exec(code, names)
+    loss, weight = names["loss"], names["weight"].full_tensor().detach()
+    return loss.item(), names["hidden"].grad, names["hidden"].detach(), weight, names["tokens"]
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[1] / "docs/scale.md").read_text()
+    code = re.search(r"## Several ranks.*?```python(.*?)```", page, re.DOTALL)[1]
+    for loss, gradient, hidden, weight, tokens in ranks.run(2, run_example, code):
+        wide = hidden.double().requires_grad_()
+        true = torch.nn.functional.cross_entropy(wide @ weight.double().T, tokens)
+        true.backward()
+        assert loss == pytest.approx(true.item(), rel=1e-5, abs=0)
+        assert (gradient - wide.grad).abs().max() <= 1e-5 * wide.grad.abs().max()

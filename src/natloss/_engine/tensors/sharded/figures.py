@@ -94,13 +94,17 @@ def of_piece(task: Task, piece: Piece) -> Tensor:
     if task.has_soft_p:
         p_top_class = _add_side(found, piece, "p", with_entropy="p_entropy" in names)
         if "kl" in names:
-            _add_divergence(found, piece, p_top_class)
+            _add_divergence(found, task, piece, p_top_class)
     return torch.cat([found[name] for name in names], 1)
 
 
-def differences(piece: Piece, centre_high: Tensor, centre_low: Tensor) -> Tensor:
+def differences(task: Task, piece: Piece, centre_high: Tensor, centre_low: Tensor) -> Tensor:
     """q's logits less p's and the centre. No offset between the rows costs them any digits."""
-    high, low = two_sum(piece.logits("q").double(), -piece.logits("p").double())
+    p, q = piece.logits("p"), piece.logits("q").double()
+    if p.dtype == torch.float32 and task.job.side("p").head and task.job.side("q").head:
+        # Their products have rounded away far more than float64 will.
+        return q.sub_(p).sub_(centre_high + centre_low)
+    high, low = two_sum(q, -p.double())
     return (high - centre_high).add_(low.nan_to_num_(0)).sub_(centre_low)
 
 
@@ -136,7 +140,7 @@ def _add_cross_entropy(found: Figures, task: Task, piece: Piece) -> None:
     found["share"] = share * part
 
 
-def _add_divergence(found: Figures, piece: Piece, p_top_class: Tensor) -> None:
+def _add_divergence(found: Figures, task: Task, piece: Piece, p_top_class: Tensor) -> None:
     """The shard's KL, and q's logsumexp less p's, as a centre in two parts and what is past it.
 
     Where the rows are close, that difference is found directly, as KL plus the mean under p of the
@@ -149,7 +153,7 @@ def _add_divergence(found: Figures, piece: Piece, p_top_class: Tensor) -> None:
     is_typical = is_close & ((q_logit - q_top - surprisals).abs() < 1)
     high, low = two_sum(where(is_typical, q_logit, q_top), -p_top)
     low = where(is_typical, low, low + surprisals)
-    mean = _expectation(piece, differences(piece, high, low))
+    mean = _expectation(piece, differences(task, piece, high, low))
     found["kl"] = where(q_top == -math.inf, math.inf, kl)
     found |= {"centre_high": high, "centre_low": low, "past_centre": where(is_close, mean + kl, 0)}
 

@@ -161,7 +161,7 @@ class Gradient:
                 for name in ("centre_high", "centre_low", "past_centre")
             )
             shift = past - self._at(piece, joined.log_ratio) - joined.kl[rows]
-            terms.append((kl, shift - figures.differences(piece, high, low)))
+            terms.append((kl, shift - figures.differences(self._task, piece, high, low)))
         if self._by_share is not None and weights is not None:
             terms.append((self._by_share, weights - joined.soft_share[rows]))
         is_possible, slopes = log_p > -math.inf, torch.zeros_like(log_p)
