@@ -97,7 +97,9 @@ def test_on_the_cpu_kernels(call):
 
 @pytest.mark.parametrize("call", [LOSS, HEAD_LOSS, HEADS_KL])
 def test_half_precision_is_rounded_once(call):
-    found = check(*MESHES["classes in 3"], call, inputs(dtype=torch.bfloat16))
+    tensors = inputs(dtype=torch.bfloat16)
+    tensors["W"] += 64  # it cancels in the features' gradient, but only over all the shards
+    found = check(*MESHES["classes in 3"], call, tensors)
     assert found.results[0].dtype == torch.float32
 
 

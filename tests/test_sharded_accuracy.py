@@ -141,6 +141,7 @@ BUILT_PAIRS = {
     "a shard that underflows in p": ([0, 0, -110, -110], [0, 0, -68.5, -70]),
     "a tiny mass times a huge divergence": ([0, 0, -110, -111], [0, 0, 0, -1e38]),
     "the same, beyond float64": ([0, 0, -800, -801], [0, 0, 0, -1e300]),
+    "a divergence that swamps the shard's mass": ([0, 0, -200, -200], [0, 0, -(2.0**100), 0]),
     "a shard masked in p": ([0, 1, MASKED, MASKED], [0, 1, -30, -31]),
     "a shard masked in q": ([0, 1, -1e4, MASKED], [0, 1, MASKED, MASKED]),
     "a shard masked in both": ([0, 1, MASKED, MASKED], [1e-6, 1, MASKED, MASKED]),

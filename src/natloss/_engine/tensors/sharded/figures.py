@@ -148,11 +148,9 @@ def _add_divergence(found: Figures, task: Task, piece: Piece, p_top_class: Tenso
     """
     (kl,) = piece.run("kl_divergence", piece.job.p, "q")
     p_top, q_top, q_logit = found["p_top"], found["q_top"], _logit_at(piece, "q", p_top_class)
-    surprisals = found["q_surprisal"] - found["p_surprisal"]
     is_close = kl < 1
-    is_typical = is_close & ((q_logit - q_top - surprisals).abs() < 1)
-    high, low = two_sum(where(is_typical, q_logit, q_top), -p_top)
-    low = where(is_typical, low, low + surprisals)
+    high, low = two_sum(where(is_close, q_logit, q_top), -p_top)
+    low = where(is_close, low, low + (found["q_surprisal"] - found["p_surprisal"]))
     mean = _expectation(piece, differences(task, piece, high, low))
     found["kl"] = where(q_top == -math.inf, math.inf, kl)
     found |= {"centre_high": high, "centre_low": low, "past_centre": where(is_close, mean + kl, 0)}
