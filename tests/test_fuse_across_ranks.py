@@ -12,6 +12,7 @@ import torch
 from commands import natloss
 from language_models import assert_same_gradients, batch, prose, tiny, tokenizer
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from natloss import lm
 from natloss.transformers import fuse, head
@@ -110,6 +111,15 @@ def head_of_sharded_model():
 def test_head_refuses_a_weight_that_is_only_stored_in_shards():
     for error in ranks.errors(2, head_of_sharded_model):
         assert "FSDP2 gathers its weight only while the model runs" in str(error)
+
+
+def fuse_tensor_parallel_model():
+    fuse(parallelize_module(tiny(), ranks.mesh(2), {"lm_head": ColwiseParallel()}))
+
+
+def test_a_tensor_parallel_head_is_refused():
+    for error in ranks.errors(2, fuse_tensor_parallel_model):
+        assert "cannot be fused: its output layer has a hook" in str(error)
 
 
 def evaluate_sharded_model():

@@ -160,9 +160,8 @@ class Source:
 
 def is_out_of_memory(error: Exception) -> bool:
     """On the CPU, torch raises a plain `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "t allocate memory" in str(
-        error
-    )
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or "can't allocate memory" in str(error)
 
 
 def _default_device() -> torch.device:

@@ -104,4 +104,4 @@ def _only_moves_tensors(layer: Any) -> bool:
 
 
 def _is_fsdp_hook(hook: Callable[..., Any]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
