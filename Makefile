@@ -10,6 +10,7 @@ demo: .venv-demo/.installed
 test: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache --no-logo
 	$(MAKE) --no-print-directory --jobs 2 mypy pytest
 
 mypy: .venv/.installed-dev
