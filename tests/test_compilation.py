@@ -74,6 +74,7 @@ def test_a_second_process_hits_the_cache_until_a_helper_changes(own_copy):
         return python("-c", REPORT, PYTHONPATH=own_copy, NUMBA_CACHE_DIR=own_copy / "cache")
 
     assert report() == "0.25 compiled"
+    (own_copy / "natloss/_kernels/portable/rows.py").write_text("")  # no CPU kernel reads it
     assert report() == "0.25 hit"
     helper = own_copy / "natloss/_kernels/cpu/formulas/rows.py"
     helper.write_text(helper.read_text().replace("self.top_mass + self.rest_mass", "self.top_mass"))

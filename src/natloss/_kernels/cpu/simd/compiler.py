@@ -85,7 +85,7 @@ def _entry_point(name: str, body: Any) -> FunctionType:
     """A copy of `_template` that has a cache file of its own.
 
     Numba never finds a closure in its cache, so the body is a global. It watches only this file
-    for edits, so the function's name carries a digest of all the kernels' source.
+    for edits, so the function's name carries a digest of the kernels' source.
     """
     identity = f"{name} {target.vector_bytes()} {_source_digest()}"
     function = FunctionType(_template.__code__, {"__name__": __name__, "body": body})
@@ -95,7 +95,8 @@ def _entry_point(name: str, body: Any) -> FunctionType:
 
 @cache
 def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+    """Of the CPU back end and the modules that all back ends share."""
+    digest, cpu = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
