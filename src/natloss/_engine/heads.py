@@ -47,15 +47,15 @@ class Layer:
         assert operand.head is not None
         self._algebra, self._dtype, self._head = algebra, dtype, operand.head
         weight, bias = operand.head.weight, operand.head.bias
-
-        def zeros(*shape: int) -> AnyArray:
-            return algebra.zeros(shape, dtype, weight)
-
         self._bias = None if bias is None else algebra.converted(bias, dtype)
-        self._logits = zeros(most_rows, len(weight))
+        self._logits = self._new_block(most_rows)
         self._features_gradient = features_gradient
         self._weight_gradient = algebra.zeros_like(weight, dtype) if wanted[0] else None
-        self._bias_gradient = zeros(len(weight)) if wanted[1] else None
+        self._bias_gradient = algebra.zeros((len(weight),), dtype, weight) if wanted[1] else None
+
+    def room_for_gradient(self, *, may_overwrite: bool) -> AnyArray:
+        """Where a kernel is to write the gradient by the logits."""
+        return self._logits if may_overwrite else self._new_block(len(self._logits))
 
     def forward(self, features: AnyArray) -> AnyArray:
         """A block's logits, which stay valid until the next call."""
@@ -89,6 +89,9 @@ class Layer:
     def gradients(self) -> list[AnyArray | None]:
         """By the weight and the bias."""
         return [self._weight_gradient, self._bias_gradient]
+
+    def _new_block(self, rows: int) -> AnyArray:
+        return self._algebra.zeros((rows, len(self._head.weight)), self._dtype, self._head.weight)
 
     def _weight_parts(self) -> Iterator[tuple[slice, AnyArray]]:
         weight = self._head.weight

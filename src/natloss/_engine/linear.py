@@ -13,11 +13,11 @@ from itertools import pairwise
 import numpy as np
 
 from natloss._engine import jobs, rows
-from natloss._engine.backends import algebra_for, backend_for
+from natloss._engine.backends import algebra_for, backend_for, uses_triton
 from natloss._engine.counting import Counted, counted_rows
 from natloss._engine.heads import Layer, RowGradient
 from natloss._engine.passes import run_passes
-from natloss._kernels.protocol import Algebra, AnyArray, Job, Result, Schedule, Side
+from natloss._kernels.protocol import Algebra, AnyArray, Job, Operand, Result, Schedule, Side
 
 _NOTHING = (False,) * jobs.DIFFERENTIABLE
 
@@ -140,15 +140,16 @@ class _Sides:
         for side, parts in jobs.SIDES:
             operand = job.p if side == "p" else job.q
             if operand is not None and operand.head is not None:
-                self._layers[side] = Layer(
+                self._layers[side] = _layer_type(operand, job)(
                     algebra, operand, job.dtype, most_rows, by_row.get(side), wanted[parts][1:]
                 )
-        self._differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
+        differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
         # Every gradient but the last needs room of its own, as the next still reads the scores.
-        self._spares = {
-            side: algebra.zeros((most_rows, _classes(job)), job.dtype, job.side(side).array)
-            for side in self._differentiated
-            if side != self._differentiated[-1] or side not in self._layers
+        self._outs = {
+            side: self._layers[side].room_for_gradient(may_overwrite=side == differentiated[-1])
+            if side in self._layers
+            else algebra.zeros((most_rows, _classes(job)), job.dtype, job.side(side).array)
+            for side in differentiated
         }
 
     def forward(self, block: Job, mask: AnyArray | None) -> dict[Side, AnyArray]:
@@ -159,8 +160,7 @@ class _Sides:
                 operand.array if mask is None else self._algebra.zero_rows(operand.array, mask)
             )
             operand.array, operand.head = layer.forward(features), None
-        outs = {side: block.side(side).array for side in self._differentiated}
-        return outs | {side: spare[: block.batch[0]] for side, spare in self._spares.items()}
+        return {side: out[: block.batch[0]] for side, out in self._outs.items()}
 
     def backward(self, index: rows.Index, gradients: dict[Side, AnyArray]) -> None:
         for side, gradient in gradients.items():
@@ -188,6 +188,14 @@ class _Sides:
             for place, gradient in enumerate(self.gradients):
                 if gradient is not None:
                     totals[place] += gradient
+
+
+def _layer_type(operand: Operand, job: Job) -> type[Layer]:
+    if job.dtype.itemsize == 4 and uses_triton(operand.array):
+        from natloss._engine import half_heads  # noqa: PLC0415 - it imports torch
+
+        return half_heads.layer_type(operand)
+    return Layer
 
 
 def _classes(job: Job) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from natloss import _arrays
-from natloss._engine import evaluation
+from natloss._engine import backends, evaluation
 from natloss._engine.tensors.adoption import from_numpy
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
 from natloss._kernels import threads
@@ -35,10 +34,7 @@ def working_type(call: Call) -> torch.dtype:
 
 
 def uses_numba(tensors: Tensors) -> bool:
-    chosen = os.environ.get("NATLOSS_BACKEND", "")
-    if chosen not in ("", "portable"):
-        raise ValueError(f'NATLOSS_BACKEND is {chosen!r}: set it to "portable", or unset it.')
-    return not chosen and first_of(tensors).is_cpu
+    return not backends.chosen_name() and first_of(tensors).is_cpu
 
 
 def can_start_early(call: Call) -> bool:

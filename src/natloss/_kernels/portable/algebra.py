@@ -14,7 +14,7 @@ from natloss._kernels.portable import devices
 from natloss._kernels.protocol import Job, Schedule, Shape
 
 # An accelerator's product runs at full speed only on blocks of a thousand rows or so.
-_HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**29, 128
+_HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**30, 128
 
 
 def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:

@@ -64,7 +64,7 @@ _MATRICES: dict[tuple[Measure, Side | None], Callable[[Batch], Tensor]] = {
 
 
 def run(job: Job) -> Result:
-    device = _device(job)
+    device = devices.device_of(job)
     rows, dtype = math.prod(job.batch), _arithmetic_type(job, device)
     collector = _Collector(job, rows, device)
     if rows == 0:
@@ -103,13 +103,6 @@ def _apply_formula(batch: Batch) -> tuple[list[Tensor], Tensor | None]:
         return [], _MATRICES[job.measure, job.by](batch)
     p, q = measures.read_truth(batch), rows_of(batch, "q")
     return [measures.cross_entropy_of(batch, p, q)], gradients.cross_entropy_by_q(batch, p, q)
-
-
-def _device(job: Job) -> torch.device:
-    operand = job.q or job.p
-    arrays: list[Any] = [*job.upstream, job.sample_weight] if operand is None else [operand.array]
-    device: torch.device = arrays[0].device
-    return device
 
 
 def _arithmetic_type(job: Job, device: torch.device) -> torch.dtype:

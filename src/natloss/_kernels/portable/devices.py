@@ -7,6 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from natloss._kernels.protocol import Job
+
+
+def device_of(job: Job) -> torch.device:
+    operand = job.q or job.p
+    arrays: list[Any] = [*job.upstream, job.sample_weight] if operand is None else [operand.array]
+    device: torch.device = arrays[0].device
+    return device
+
 
 def has_float64(device: torch.device) -> bool:
     if device.type == "xpu":

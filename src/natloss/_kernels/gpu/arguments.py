@@ -1,0 +1,102 @@
+"""What a kernel is given. Triton compiles a variant for each `Plan`, and for each field of None."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+#: A number or a tensor on the host, and in a kernel, Triton's value for it.
+Value: TypeAlias = Any
+
+Family = Literal["single", "pair", "binary", "counting"]
+#: These sweep along rows of classes. The others work element by element.
+BY_ROW: tuple[Family, ...] = ("single", "pair")
+
+
+class Plan(NamedTuple):
+    measure: str
+    #: The side that is differentiated, or "".
+    by: str
+    #: The kind of p, or "".
+    truth: str
+    #: The shape of a tile. Both are powers of two.
+    rows: int
+    columns: int
+    #: Whether a row takes several tiles in turn.
+    loops: bool
+    is_mean: bool
+    is_drop_in: bool
+
+
+class Extent(NamedTuple):
+    """A batch has an outer and an inner axis, and then its columns."""
+
+    inner: Value
+    columns: Value
+    #: How many programs share each of those axes.
+    inner_programs: Value
+    column_programs: Value
+
+
+class Strided(NamedTuple):
+    data: Value
+    outer: Value
+    inner: Value
+    column: Value
+
+
+class Number(NamedTuple):
+    """A positive float64 as the sum of two float32s, which is all that a tuple can pass."""
+
+    high: Value
+    low: Value
+
+
+class Scores(NamedTuple):
+    """Logits are gain · z, or with a cap, gain · tanh(sharpness · z)."""
+
+    array: Value
+    gain: Value
+    sharpness: Value
+
+
+class Counting(NamedTuple):
+    """All that decides whether a row counts, and for how much."""
+
+    labels: Value
+    ignore: Value
+    classes: Value
+    sample_weight: Value
+    #: By class, and already checked. Element-wise, it is `Strided` and not checked.
+    class_weight: Value
+    upstream: Value
+    #: A gradient is scaled by both: a number from the host, and one on the device.
+    host_scale: Value
+    device_scale: Value
+
+
+class Settings(NamedTuple):
+    z_loss: Value
+    #: Smoothing turns a target t into kept · t + spread.
+    kept: Value
+    spread: Value
+    baseline: Value
+
+
+class Outputs(NamedTuple):
+    #: A `Strided` for each output, or None under a reduction.
+    rows: Value
+    #: Under a reduction, each program's sum of each output and of the denominator.
+    sums: Value
+    per_unit: Value
+    #: For a gradient or a softmax.
+    matrix: Value
+
+
+class Work(NamedTuple):
+    #: `Scores`, or None where the measure has no such side, or that side is labels.
+    p: Value
+    q: Value
+    counting: Counting
+    settings: Settings
+    outputs: Outputs
+    extent: Extent

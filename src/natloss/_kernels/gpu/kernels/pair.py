@@ -1,0 +1,158 @@
+"""Two distributions, of which q is logits: cross-entropy, KL and both, and their gradients."""
+
+from __future__ import annotations
+
+from natloss._kernels.gpu.arguments import Settings, Work
+from natloss._kernels.gpu.kernels.centred_kl import centred_kl
+from natloss._kernels.gpu.kernels.counting import (
+    Rows,
+    count,
+    finished,
+    scale_of,
+    store_denominator,
+    store_values,
+)
+from natloss._kernels.gpu.kernels.elementary import exp, is_finite, is_nan, nan_where, weighted
+from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
+from natloss._kernels.gpu.kernels.ratios import half_log_ratio, kl_divergence, mean_half_log_ratio
+from natloss._kernels.gpu.kernels.targets import (
+    Masses,
+    Sums,
+    by_class,
+    masses_of,
+    read_truth,
+    sweep_pair,
+    times,
+)
+from natloss._kernels.gpu.kernels.tiles import (
+    Tile,
+    columns_from,
+    open_rows,
+    read_logits,
+    sweep_end,
+    write,
+)
+from natloss._kernels.gpu.kernels.totals import entropy_of, entropy_slope, half_log
+
+
+@jit
+def pair_kernel(work: Work, plan: constexpr) -> None:
+    tile = open_rows(work.extent, plan)
+    rows = count(work.counting, tile, plan)
+    if plan.measure == "kl_divergence" and plan.by == "":
+        kl = centred_kl(work, rows, tile, plan)
+        if tl.max((is_nan(kl) & rows.counted).to(tl.int32)) > 0:
+            sums = sweep_pair(work, rows, tile, plan)
+            general = kl_divergence(work, sums.p, sums.q, rows, tile, plan)
+            kl = tl.where(is_nan(kl), nan_where(sums.is_undefined, general), kl)
+        store_values((kl,), work.outputs, rows, tile)
+    else:
+        _from_sums(work, rows, tile, plan)
+
+
+@jit
+def _from_sums(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> None:
+    sums, share = sweep_pair(work, rows, tile, plan), rows.share
+    # Targets that are taken as given leave the denominator alone.
+    if work.counting.class_weight is not None and plan.truth != "values":
+        share = sums.share
+    rows = Rows(rows.counted, rows.spoilt | sums.is_undefined, rows.weight, rows.label, share)
+
+    if plan.measure == "denominator":
+        store_denominator(0, work.outputs, rows)
+    elif plan.measure == "cross_entropy" and plan.by != "p":
+        store_values((_cross_entropy(sums, work.settings),), work.outputs, rows, tile)
+    elif plan.measure == "decompose" and plan.by == "":
+        kl = kl_divergence(work, sums.p, sums.q, rows, tile, plan)
+        parts = (_cross_entropy(sums, work.settings), entropy_of(sums.p), kl)
+        store_values(parts, work.outputs, rows, tile)
+    if plan.by == "q":
+        _write_by_q(work, sums, rows, tile, plan)
+    elif plan.by == "p":
+        _write_by_p(work, sums, rows, tile, plan)
+
+
+@jit
+def _cross_entropy(sums: Sums, settings: Settings) -> Tensor:
+    loss = sums.share * sums.q.top_surprisal - 2 * sums.half_cross
+    if settings.z_loss is not None:
+        logsumexp = sums.q.top + sums.q.top_surprisal
+        loss += settings.z_loss * logsumexp * logsumexp
+    return loss
+
+
+@jit
+def _write_by_q(work: Work, sums: Sums, rows: Rows, tile: Tile, plan: constexpr) -> None:
+    """share · q - class_weight · p. Equal rows make both terms alike, and so give exactly 0."""
+    scale, share = scale_of(0, work.counting, rows, tile), sums.share
+    if plan.measure == "decompose":
+        scale += scale_of(2, work.counting, rows, tile)
+    if work.settings.z_loss is not None:
+        share += 2 * work.settings.z_loss * (sums.q.top + sums.q.top_surprisal)
+    push, pull = share * scale / sums.q.total, scale / sums.total
+    tl.debug_barrier()  # the gradient may overwrite logits, which other threads must have read
+    for first in range(0, sweep_end(work.extent, plan), plan.columns):
+        part = columns_from(tile, first, work.extent, plan)
+        logits, slope = read_logits(work.q, part, rows.counted)
+        scores, _p_slope = read_truth(work, rows, part, plan)
+        targets = by_class(masses_of(scores, sums.p.top, plan).value, work.counting, part)
+        root = exp(half_log(logits, sums.q.top))
+        gradient = root * root * push - targets * pull
+        if plan.truth == "values":
+            # As exact for a one-hot row as for its label: the top's share is 1 less the rest's.
+            confident = (share - targets) * scale - push * sums.q.rest
+            gradient = tl.where((logits == sums.q.top) & (sums.q.rest < 1), confident, gradient)
+        write(work.outputs.matrix, part, finished(gradient * slope, rows))
+
+
+@jit
+def _write_by_p(work: Work, sums: Sums, rows: Rows, tile: Tile, plan: constexpr) -> None:
+    scale = scale_of(0, work.counting, rows, tile) / sums.total
+    kl_scale = scale
+    if plan.measure == "decompose":
+        entropy_scale = scale_of(1, work.counting, rows, tile) / sums.total
+        kl_scale = scale_of(2, work.counting, rows, tile) / sums.total
+    if plan.measure != "cross_entropy":
+        mean_ratio = mean_half_log_ratio(work, sums.p, sums.q, rows, tile, plan)
+    tl.debug_barrier()  # the gradient may overwrite scores, which other threads must have read
+    for first in range(0, sweep_end(work.extent, plan), plan.columns):
+        part = columns_from(tile, first, work.extent, plan)
+        logits, _q_slope = read_logits(work.q, part, rows.counted)
+        scores, slope = read_truth(work, rows, part, plan)
+        masses = masses_of(scores, sums.p.top, plan)
+        gradient = tl.zeros((plan.rows, plan.columns), tl.float32)
+        # An output that was not used must not bring its infinities.
+        if plan.measure != "kl_divergence":
+            half = _half_cross_slope(work, masses, logits, sums, part, plan)
+            gradient += weighted(half, 2 * scale)
+        if plan.measure != "cross_entropy":
+            ratio = half_log_ratio(scores, sums.p.top, logits, sums.q.top, 0.0)
+            half = times(masses, mean_ratio, plan) - times(masses, ratio, plan)
+            gradient += weighted(half, 2 * kl_scale)
+        if plan.measure == "decompose":
+            own_slope = entropy_slope(sums.p, half_log(scores, sums.p.top))
+            gradient += masses.value * own_slope * entropy_scale
+        write(work.outputs.matrix, part, finished(gradient * slope, rows))
+
+
+@jit
+def _half_cross_slope(
+    work: Work, masses: Masses, logits: Tensor, sums: Sums, part: Tile, plan: constexpr
+) -> Tensor:
+    """Half of the cross-entropy's derivative by p's scores, times p's total."""
+    lift = sums.q.top_surprisal * 0.5
+    if work.settings.baseline is not None:
+        lift -= tl.load(work.settings.baseline).to(tl.float32) * 0.5
+    surprisal, mean = lift - half_log(logits, sums.q.top), lift * sums.share - sums.half_cross
+    if plan.truth == "logits":
+        # The mass comes first, as a weight could take the logarithm of a finite mask out of range.
+        slope = by_class(times(masses, surprisal, plan), work.counting, part)
+        slope -= times(masses, mean, plan)
+    else:
+        slope = by_class(surprisal, work.counting, part)
+        if plan.truth == "probs":
+            slope -= mean
+        if work.settings.kept is not None:
+            slope *= work.settings.kept
+        slope = tl.where(masses.possible | is_finite(slope), slope, 0.0)
+    return slope

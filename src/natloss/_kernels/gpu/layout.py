@@ -1,0 +1,54 @@
+"""Brings a job's arrays, whatever their strides, to the three axes that a kernel walks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from natloss._kernels.gpu.arguments import BY_ROW, Family, Strided
+from natloss._kernels.protocol import Job
+
+
+class Layout:
+    """An outer axis, an inner one and the columns: the classes, or else the batch's last axis."""
+
+    def __init__(self, job: Job, family: Family) -> None:
+        runs = _evenly_spaced_runs(job.batch, _row_arrays(job))
+        if family in BY_ROW:
+            runs.append((job.classes or 0, len(job.batch)))
+        self.fits = len(runs) <= 3
+        padded = [(1, None)] * (3 - len(runs)) + runs
+        self.sizes, self._axes = [size for size, _ in padded], [axis for _, axis in padded]
+
+    def strided(self, array: Tensor) -> Strided:
+        """An array with one number for each row has a column stride of 0."""
+        array = array.resolve_neg()
+        strides = array.stride()
+        steps = [0 if axis is None or axis >= array.ndim else strides[axis] for axis in self._axes]
+        return Strided(array, *steps)
+
+
+def _row_arrays(job: Job) -> list[Tensor]:
+    arrays = [side.array for side in (job.p, job.q) if side] + [job.sample_weight, job.out]
+    if job.classes is None:
+        arrays.append(job.class_weight)
+    return [array for array in (*arrays, *job.upstream) if array is not None]
+
+
+def _evenly_spaced_runs(
+    batch: Sequence[int], arrays: Sequence[Tensor]
+) -> list[tuple[int, int | None]]:
+    """Neighbouring axes that every array can walk as one: their joint size, and the last axis."""
+    runs: list[tuple[int, int | None]] = []
+    strides = [array.stride() for array in arrays]
+    last = None
+    for axis, size in enumerate(batch):
+        if size == 1:
+            continue
+        if last is not None and all(steps[last] == size * steps[axis] for steps in strides):
+            runs[-1] = (runs[-1][0] * size, axis)
+        else:
+            runs.append((size, axis))
+        last = axis
+    return runs
