@@ -17,8 +17,8 @@ torch.set_num_threads(1)
 
 def choose(name, monkeypatch):
     """For calls on tensors. The last stands for a device such as Apple's."""
-    assert name in ("numba", "portable", "portable without float64")
-    monkeypatch.setenv("NATLOSS_BACKEND", "" if name == "numba" else "portable")
+    assert name in ("numba", "triton", "portable", "portable without float64")
+    monkeypatch.setenv("NATLOSS_BACKEND", "" if name == "numba" else name.split()[0])
     if name == "portable without float64":
         monkeypatch.setattr(devices, "has_float64", lambda device: False)
 

@@ -1,4 +1,8 @@
 import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,26 +21,80 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# On Linux a missing Triton fails the tests. Elsewhere it has no releases.
+NEEDS_TRITON = sys.platform == "linux" or find_spec("triton") is not None
+
+
+def _has_gpu():
+    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi", "amd-smi"))):
+        return False
+    import torch  # noqa: PLC0415 - torch is slow to import
+
+    return torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "also_on_gpu(**values): on the Triton kernels too, with these parameters"
+    )
+    # Triton reads this once, when it is first imported.
+    os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
+    if not NEEDS_TRITON:
+        root = Path(__file__).parents[1]
+        unusable = [root / "src/natloss/_kernels/gpu/kernels", *root.glob("tests/*gpu*.py")]
+        config.option.ignore = [*(config.option.ignore or ()), *map(str, unusable)]
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not _is_needless_on_triton(item)]
+
+
+def _is_needless_on_triton(item):
+    """The kernels leave many jobs to the portable back end, so a test must ask for them."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if "triton" not in (given.get("every_backend"), given.get("tensor_backend")):
+        return False
+    return not NEEDS_TRITON or not any(
+        all(given[name] in values for name, values in mark.kwargs.items())
+        for mark in item.iter_markers("also_on_gpu")
+    )
+
 
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr("natloss._kernels.threads._chosen_count", 2)
 
 
-@pytest.fixture(params=["numpy", "portable"])
+@pytest.fixture
+def kernels(monkeypatch):
+    """Sends tensors to the Triton kernels, and lists their launches."""
+    import gpus  # noqa: PLC0415 - torch is slow to import
+
+    return gpus.Kernels(monkeypatch)
+
+
+@pytest.fixture(params=["numpy", "portable", "triton"])
 def every_backend(request, monkeypatch):
     """For tests on NumPy arrays."""
-    if request.param != "numpy":
-        import backends  # noqa: PLC0415 - torch is slow to import
+    if request.param == "numpy":
+        yield request.param
+        return
+    import backends  # noqa: PLC0415 - torch is slow to import
 
-        backends.choose(request.param, monkeypatch)
-        backends.reroute(monkeypatch)
+    backends.reroute(monkeypatch)
+    yield from _using(request, monkeypatch)
 
 
-@pytest.fixture(params=["numba", "portable"])
+@pytest.fixture(params=["numba", "portable", "triton"])
 def tensor_backend(request, monkeypatch):
     """For tests on tensors."""
+    yield from _using(request, monkeypatch)
+
+
+def _using(request, monkeypatch):
     import backends  # noqa: PLC0415 - torch is slow to import
 
     backends.choose(request.param, monkeypatch)
-    return request.param
+    kernels = request.getfixturevalue("kernels") if request.param == "triton" else None
+    yield request.param
+    assert kernels is None or kernels.families - {"counting"}, "no Triton kernel ran"

@@ -75,6 +75,7 @@ def check_two_distributions(p_kind, p_scores, q_kind, q_scores, names):
 @pytest.mark.parametrize("classes", CLASS_COUNTS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
 def test_one_distribution(dtype, kind, classes):
     names, _, logits = logit_pairs(classes, dtype)
     scores = as_kind(kind, logits)
@@ -87,6 +88,7 @@ def test_one_distribution(dtype, kind, classes):
 @pytest.mark.parametrize("classes", [1, 2, 3, 17, 96, 97])
 @pytest.mark.parametrize(("p_kind", "q_kind"), PAIRINGS)
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], p_kind=["logits", "probs"], q_kind=["logits"])
 def test_two_distributions(dtype, p_kind, q_kind, classes):
     names, p, q = logit_pairs(classes, dtype)
     check_two_distributions(p_kind, as_kind(p_kind, p), q_kind, as_kind(q_kind, q), names)
@@ -102,6 +104,7 @@ def test_two_distributions_over_several_chunks(kind):
 @pytest.mark.parametrize("classes", [1, 3, 101])
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
 def test_labels_as_a_distribution(dtype, kind, classes, smoothing):
     names, _, logits = logit_pairs(classes, dtype)
     scores = as_kind(kind, logits)
@@ -122,6 +125,7 @@ def test_labels_as_a_distribution(dtype, kind, classes, smoothing):
 
 @pytest.mark.parametrize("classes", [1, 3, 48, 127])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32])
 def test_functions_on_plain_arrays(dtype, classes):
     names, _, logits = logit_pairs(classes, dtype)
     softmax, log_softmax = nl.softmax(logits), nl.log_softmax(logits)
@@ -148,6 +152,7 @@ def test_expectation(dtype, kind, classes):
 
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.also_on_gpu
 def test_half_precision_is_exact_for_the_values_as_stored(dtype, classes):
     names, p, q = logit_pairs(classes, np.float32)
     with np.errstate(over="ignore"):
@@ -168,6 +173,7 @@ def test_every_half_precision_number_is_read_exactly(dtype):
 
 @pytest.mark.parametrize(("temperature", "softcap"), [(0.7, None), (1.0, 30.0), (2.5, 3.0)])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32])
 def test_temperature_and_cap_cost_one_rounding(dtype, temperature, softcap):
     z = np.random.default_rng(0).normal(0, 10, 200).astype(dtype)
     z[:4] = [0, 1e-20, -1e30, 1e30]
@@ -189,6 +195,7 @@ def grouped_row(kind, values, counts):
 @pytest.mark.parametrize("classes", [2**18, 2**20 + 77])
 @pytest.mark.parametrize("kind", ["logits", "counts"])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"], classes=[2**18])
 def test_long_rows_of_equal_terms(dtype, kind, classes):
     """Equal terms round the same way every time, the worst case for a sum."""
     deep = -88.0 if dtype == np.float32 else -680.0
@@ -269,6 +276,7 @@ TIE = 2.0**-24  # half a float32 step of 2, the other logit
         ("probs", [0.999, 1e-20], [1.001, 2e-20]),
     ],
 )
+@pytest.mark.also_on_gpu(kind=["logits"])
 def test_rows_built_against_each_safeguard(kind, p, q):
     check_two_distributions(kind, np.float32([p]), kind, np.float32([q]), [f"{p[:3]} {q[:3]}"])
 

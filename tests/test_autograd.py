@@ -188,6 +188,7 @@ def test_nothing_counted(measure, rows):
     "name", ["cross_entropy of labels", "kl_divergence", "binary_cross_entropy"]
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.also_on_gpu
 def test_a_half_precision_gradient_is_the_float32_one_rounded(dtype, name):
     found = []
     for working in (dtype, torch.float32):

@@ -34,6 +34,7 @@ def check_binary(p_kind, p_scores, q_kind, q_scores):
 @pytest.mark.parametrize("q_kind", SCORES)
 @pytest.mark.parametrize("p_kind", SCORES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, bfloat16])
+@pytest.mark.also_on_gpu(dtype=[np.float32, bfloat16], q_kind=["logits"])
 def test_binary_measures_are_exact(dtype, p_kind, q_kind):
     p, q = np.array(list(itertools.product(SCORES[p_kind], SCORES[q_kind]))).T.astype(dtype)
     check_binary(p_kind, p, q_kind, q)
@@ -42,6 +43,7 @@ def test_binary_measures_are_exact(dtype, p_kind, q_kind):
 @pytest.mark.parametrize("smoothing", [0.0, 1e-9, 0.2, 1.0])
 @pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
 def test_binary_labels_are_exact(dtype, kind, smoothing):
     labels, scores = np.array(list(itertools.product([0, 1], SCORES[kind]))).T.astype(dtype)
     p, q = nl.Labels(labels, smoothing=smoothing), WRAPPERS[kind](scores)

@@ -139,7 +139,7 @@ def test_older_processors_meet_the_same_bounds(processor):
             "no:cacheprovider",
             "tests",
             "-k",
-            f"({chosen}) and not portable",
+            f"({chosen}) and not (portable or triton)",
         ),
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=PROCESSORS[processor],

@@ -155,6 +155,7 @@ def test_the_modules(name, options, target):
     )
 
 
+@pytest.mark.also_on_gpu
 def test_where_torch_gives_nan_for_a_defined_value():
     masked, soft = torch.tensor([[2, 0, -math.inf]]), torch.tensor([[0.75, 0.25, 0]])
     infinite, sure = torch.tensor([-math.inf, math.inf]), torch.tensor([0.0, 1.0])
@@ -168,6 +169,7 @@ def test_where_torch_gives_nan_for_a_defined_value():
         assert getattr(drop_in, name)(logits, target, **options) == pytest.approx(expected)
 
 
+@pytest.mark.also_on_gpu
 def test_an_ignored_row_that_holds_nan_has_a_gradient_of_zero():
     logits = torch.tensor([[2, 0], [math.nan, 0]], requires_grad=True)
     for library, is_clean in ((drop_in, True), (functional, False)):
@@ -177,6 +179,7 @@ def test_an_ignored_row_that_holds_nan_has_a_gradient_of_zero():
         assert (found[1] == 0).all() == is_clean
 
 
+@pytest.mark.also_on_gpu
 def test_a_confident_one_hot_target_has_the_gradient_of_its_label():
     logits = torch.tensor([[25.0, 0.0]], requires_grad=True)
     for target in (torch.tensor([0]), torch.tensor([[1.0, 0.0]])):

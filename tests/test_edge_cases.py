@@ -43,6 +43,7 @@ def test_zeros():
     assert nl.kl_divergence([0.25, 0.75, 0], [0, 0.5, 0.5]) == np.inf
 
 
+@pytest.mark.also_on_gpu
 def test_underflowing_p():
     def kl(p, q):
         return nl.kl_divergence(nl.Logits(single(*p)), nl.Logits(single(*q)))
@@ -82,6 +83,7 @@ def test_kl_order_and_mean():
     assert_close(nl.kl_divergence([[0.9, 0.1]], [[0.5, 0.5]], reduction="mean"), 0.368064207168)
 
 
+@pytest.mark.also_on_gpu
 def test_confident():
     assert_close(nl.cross_entropy(0, nl.Logits(single(25, 0, 0))), 2.77758877295e-11, 1e-6)
     assert_close(nl.entropy(nl.Logits(single(25, 0, 0))), 7.22173080958e-10, 1e-6)
@@ -89,6 +91,7 @@ def test_confident():
     assert_close(nl.cross_entropy(0, single(1, 1e-10)), 1e-10, 1e-6)
 
 
+@pytest.mark.also_on_gpu
 def test_large_offset():
     assert_close(nl.cross_entropy(0, nl.Logits(single(3e8, 3e8, 3e8))), math.log(3), 1e-6)
 
@@ -104,6 +107,7 @@ def test_half_precision_sum():
     assert_close(nl.cross_entropy(np.zeros(100_000, int), q, reduction="mean"), math.log(4), 1e-6)
 
 
+@pytest.mark.also_on_gpu
 def test_coarse_result():
     loss = nl.cross_entropy(7, nl.Logits((np.arange(1000) == 7).astype(bfloat16)))
     assert loss.dtype == np.float32

@@ -23,6 +23,7 @@ def check_gradient(found, terms, *, hard, note):
 @pytest.mark.parametrize("q_kind", ["logits", "probs", "counts"])
 @pytest.mark.parametrize("p_kind", ["top label", "any label", "smoothed", "logits", "probs"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
 def test_loss_and_gradient_are_exact(dtype, p_kind, q_kind, classes, weighted):
     rng = np.random.default_rng(0)
     names, p_logits, q_logits = logit_pairs(classes, dtype)
@@ -66,6 +67,7 @@ def test_the_oracles_gradient_is_the_derivative(kind):
 @pytest.mark.parametrize(("temperature", "softcap"), [(0.5, None), (1.0, 2.0), (3.0, 0.25)])
 @pytest.mark.parametrize("classes", [4, 110])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.also_on_gpu(dtype=[np.float32])
 def test_the_chain_rule_for_temperature_and_cap(dtype, classes, temperature, softcap):
     z = np.random.default_rng(0).normal(0, 3, (6, classes)).astype(dtype)
     z[0, 1] = -np.inf
@@ -111,6 +113,7 @@ def test_the_gradient_is_that_of_the_reduced_weighted_loss(classes, truth, reduc
 
 @pytest.mark.parametrize("order", ["C", "F"])
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.also_on_gpu
 def test_a_half_precision_gradient_is_the_float32_one_rounded(dtype, order):
     z = np.random.default_rng(0).normal(0, 4, (40, 70)).astype(dtype, order=order)
     z[3, 3] = np.nan

@@ -92,6 +92,7 @@ def test_the_oracles_gradients_are_the_derivatives(kind, value, gradient):
 @pytest.mark.parametrize("classes", [1, 3, 101])
 @pytest.mark.parametrize("kind", ["logits", "probs", "counts"])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
 def test_one_distribution(dtype, kind, classes):
     names, _, logits = logit_pairs(classes, dtype)
     scores, rng = as_kind(kind, np.tile(logits, (2, 1))), np.random.default_rng(0)
@@ -127,6 +128,7 @@ def test_one_distribution(dtype, kind, classes):
     [("logits", "logits"), ("counts", "probs"), ("probs", "logits"), ("logits", "counts")],
 )
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
 def test_two_distributions(dtype, p_kind, q_kind, classes):
     names, p_logits, q_logits = logit_pairs(classes, dtype)
     check_two(p_kind, as_kind(p_kind, p_logits), q_kind, as_kind(q_kind, q_logits), names)
@@ -167,6 +169,7 @@ def check_two(p_kind, p_scores, q_kind, q_scores, names):
 
 @pytest.mark.parametrize("classes", [3, 101, 2**18 + 3])
 @pytest.mark.parametrize("kind", ["logits", "probs", "counts"])
+@pytest.mark.also_on_gpu(kind=["logits"], classes=[3, 101])
 def test_identical_rows_have_a_gradient_of_exactly_zero(kind, classes):
     logits = (
         logit_pairs(classes, np.float32)[1]
@@ -189,6 +192,7 @@ def test_so_do_identical_subnormal_counts():
 
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32])
 def test_functions_on_plain_arrays(dtype, classes):
     names, _, logits = logit_pairs(classes, dtype)
     z, upstream = leaf(logits), np.random.default_rng(0).standard_normal(logits.shape).astype(dtype)
@@ -218,6 +222,7 @@ def check_binary(found, row, terms, note):
 @pytest.mark.parametrize("q_kind", SCORES)
 @pytest.mark.parametrize("p_kind", SCORES)
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
 def test_binary_measures(dtype, p_kind, q_kind):
     pairs = np.array(list(itertools.product(SCORES[p_kind], SCORES[q_kind]))).astype(dtype)
     leaves = leaf(pairs[:, 0]), leaf(pairs[:, 1])

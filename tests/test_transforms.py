@@ -176,6 +176,7 @@ OPCHECKED = {
 
 
 @pytest.mark.parametrize("name", OPCHECKED)
+@pytest.mark.also_on_gpu(name=["other axis"])
 def test_opcheck(name, tensor_backend):
     *inputs, y = data()
     with Record() as record:
@@ -196,6 +197,7 @@ def test_opcheck(name, tensor_backend):
 @pytest.mark.usefixtures("tensor_backend")
 @pytest.mark.parametrize("loss", [from_logits, fused])
 class TestModes:
+    @pytest.mark.also_on_gpu
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
     def test_autocast(self, loss, dtype):
         _, h, w, y = data(dtype=torch.float32)
@@ -207,6 +209,7 @@ class TestModes:
         assert_close(rounded, expected[0], 1e-6)
         assert_close(found, expected, 0, 4 * torch.finfo(dtype).eps)
 
+    @pytest.mark.also_on_gpu
     def test_float16_loss_scaling_saves_a_gradient_that_would_underflow(self, loss):
         """Each logit's gradient is near 1e-9, and the least float16 is 6e-8."""
         h, y = torch.ones(64, 1), torch.zeros(64, dtype=torch.int64)

@@ -1,0 +1,167 @@
+"""Compiles kernels for GPUs that are not here, and prints each compiler's report as JSON.
+
+Run it without TRITON_INTERPRET: `python tests/gpu_compilation.py some`, or `every`. The launches
+come from public calls, and go through Triton's own specialisation of their arguments.
+"""
+
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import natloss as nl
+import natloss.torch
+from natloss._engine.tensors import eager
+from natloss._engine.tensors.call import has_head
+from natloss._kernels.gpu import backend
+from natloss._kernels.gpu.kernels import launching
+from natloss._kernels.gpu.trust import Trust
+from natloss._kernels.portable import devices
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+TYPES = [torch.bfloat16, torch.float16, torch.float32]
+LAYOUTS = {
+    "long": lambda dtype: torch.empty(2, 131072, dtype=dtype),
+    "odd": lambda dtype: torch.empty(2, 50257, dtype=dtype),
+    "middling": lambda dtype: torch.empty(48, 1000, dtype=dtype),
+    "short": lambda dtype: torch.empty(4096, 10, dtype=dtype),
+    "strided": lambda dtype: torch.empty(2, 150, 1024, dtype=dtype).transpose(1, 2),
+    "lone": lambda dtype: torch.empty(1, 1, dtype=dtype),  # Triton makes a constant of any 1
+}
+
+
+def labels(z, **options):
+    return nl.Labels(torch.zeros(z.shape[:-1], dtype=torch.int64), ignore=-100, **options)
+
+
+def weights(z):
+    return {"sample_weight": torch.ones(z.shape[:-1]), "class_weight": torch.ones(z.shape[-1])}
+
+
+def capped(z):
+    return nl.Logits(z, temperature=2.0, softcap=30.0)
+
+
+CALLS = {
+    "loss": lambda p, z: nl.cross_entropy(labels(z), nl.Logits(z), reduction="mean"),
+    "kl": lambda p, z: nl.kl_divergence(nl.Logits(p.detach()), nl.Logits(z, temperature=2.0)),
+    "binary loss": lambda p, z: natloss.torch.binary_cross_entropy_with_logits(z, p.detach()),
+    "head": lambda p, z: nl.cross_entropy(
+        labels(z), nl.Linear(z[..., :1], z.new_empty(z.shape[-1], 1)), reduction="mean"
+    ),
+    "summary": lambda p, z: nl.summarize(labels(z), capped(z)).entropy,
+    "smoothed loss": lambda p, z: nl.cross_entropy(
+        labels(z, smoothing=0.1), nl.Logits(z), z_loss=1e-4, **weights(z)
+    ),
+    "decomposition": lambda p, z: sum(nl.decompose(nl.Logits(p), capped(z), reduction="sum")),
+    "binary kl": lambda p, z: nl.binary_kl_divergence(nl.Logits(p), nl.Logits(z)),
+    "soft loss": lambda p, z: nl.cross_entropy(p, nl.Logits(z), reduction="mean", **weights(z)),
+    "drop-in": lambda p, z: natloss.torch.cross_entropy(
+        z.movedim(-1, 1), p.movedim(-1, 1), label_smoothing=0.1
+    ),
+    "distillation": lambda p, z: nl.cross_entropy(nl.Logits(p), nl.Logits(z)),
+    "weighted loss": lambda p, z: nl.cross_entropy(labels(z), capped(z), z_loss=1e-4, **weights(z)),
+    "entropy": lambda p, z: nl.entropy(nl.Logits(z)),
+    "likelihood": lambda p, z: nl.log_likelihood(labels(z), nl.Logits(z)),
+    "pmf": lambda p, z: nl.pmf(labels(z), nl.Logits(z)),
+    "label's decomposition": lambda p, z: sum(nl.decompose(labels(z), nl.Logits(z))),
+    "normalisers": lambda p, z: nl.logsumexp(z).sum() + nl.softmax(z.detach()) + nl.log_softmax(z),
+    "binary labels": lambda p, z: nl.binary_cross_entropy(
+        nl.Labels(p.detach(), smoothing=0.1, ignore=-1), capped(z), pos_weight=2, reduction="mean"
+    ),
+    "binary others": lambda p, z: nl.binary_entropy(nl.Logits(z)) + nl.surprisal(nl.Logits(z)),
+}
+
+
+def some():
+    """Every kernel with every type for every target, and every call for at least one."""
+    main, others = list(CALLS)[:3], list(CALLS)[3:]
+    for name, (row, dtype) in itertools.product(main, enumerate(TYPES)):
+        yield name, dtype, ("long", "short", "strided")[row], list(TARGETS)
+    turns = (
+        itertools.cycle(choices) for choices in (TYPES, LAYOUTS, ["sm_90"] * 3 + ["gfx942"] * 2)
+    )
+    for name, dtype, layout, target in zip(others, *turns, strict=False):
+        yield name, dtype, layout, [target]
+
+
+def every():
+    for name, (row, layout) in itertools.product(CALLS, enumerate(LAYOUTS)):
+        yield name, TYPES[(row + len(name)) % 3], layout, list(TARGETS)
+
+
+def launches_of(name, dtype, layout):
+    """Forward and backward. Nothing runs, so the results are whatever memory held."""
+    launches = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NATLOSS_BACKEND", "triton")
+        patch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
+        # As on a GPU, only a head makes its gradient in the forward pass.
+        patch.setattr(eager, "_starts_early", lambda call, tensors, wanted: has_head(tensors))
+        patch.setattr(Trust, "holds", lambda *_: True)
+        patch.setattr(devices, "can_wait", lambda device: False)
+        patch.setattr(backend, "_run_portable", None)
+        patch.setattr(launching, "start", lambda launch, device: launches.append(launch))
+        leaves = [LAYOUTS[layout](dtype).requires_grad_() for _ in "pq"]
+        result = CALLS[name](*leaves)
+        torch.autograd.grad(result, leaves, torch.ones_like(result), allow_unused=True)
+    return launches
+
+
+def compiled(launch, target):
+    driver = SimpleNamespace(
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: TARGETS[target],
+    )
+    triton.runtime.driver.set_active(driver)
+    return launching.call(launch, is_amd=TARGETS[target].backend == "hip", only_compile=True)
+
+
+def usage(kernel):
+    """Registers for each thread, and the bytes that it spills to memory."""
+    if "amdgcn" in kernel.asm:
+        report, patterns = (
+            kernel.asm["amdgcn"],
+            (r"\.vgpr_count:", r"\.private_segment_fixed_size:"),
+        )
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report, patterns = subprocess.check_output(command, text=True), ("REG:", "STACK:")
+    return [int(re.search(pattern + r"\s*(\d+)", report)[1]) for pattern in patterns]
+
+
+def loads_widely(kernel):
+    """Whether it has a load of 16 bytes."""
+    code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    return bool(re.search(r"ld\.global\S*\.v4\.b32|(global|buffer)_load_dwordx4", code))
+
+
+def main(which):
+    for name, dtype, layout, targets in {"some": some, "every": every}[which]():
+        for launch, target in itertools.product(launches_of(name, dtype, layout), targets):
+            kernel, plan = compiled(launch, target), launch.plan
+            registers, spilled = usage(kernel)
+            report = {"call": name, "type": str(dtype), "layout": layout, "target": target}
+            report |= {"family": launch.family, "measure": plan.measure, "by": plan.by}
+            report |= {"registers": registers, "spilled": spilled, "wide": loads_widely(kernel)}
+            print(json.dumps(report), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,94 @@
+"""Makes Triton's interpreter as inexact as a GPU may be, and stricter about addresses.
+
+The interpreter works in NumPy: its `exp2` and division are correctly rounded, it keeps subnormal
+results, and it reads any address. It also truncates to bfloat16, where a GPU rounds.
+"""
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+_TINY = np.finfo(np.float32).smallest_normal
+
+
+class Memory:
+    """The bytes that the current launch may touch, from each tensor's first to its last."""
+
+    def __init__(self):
+        self.spans, self.loaded = [], 0
+
+    def allow(self, tensors):
+        self.spans = []
+        for tensor in tensors:
+            steps = zip(tensor.shape, tensor.stride(), strict=True)
+            last = sum((size - 1) * step for size, step in steps) * tensor.itemsize
+            self.spans.append((tensor.data_ptr(), tensor.data_ptr() + last))
+
+    def check(self, pointers, mask):
+        touched = pointers.data[mask.data]
+        if touched.size:
+            low, high = int(touched.min()), int(touched.max())
+            assert any(first <= low and high <= last for first, last in self.spans), "out of bounds"
+        return touched.size
+
+
+def install(monkeypatch):
+    memory, builder = Memory(), InterpreterBuilder
+    load, store, cast = builder.create_masked_load, builder.create_masked_store, builder.cast_impl
+
+    def checked_load(self, pointers, mask, *rest):
+        memory.loaded += memory.check(pointers, mask)
+        return load(self, pointers, mask, *rest)
+
+    def checked_store(self, pointers, values, mask, *rest):
+        memory.check(pointers, mask)
+        return store(self, pointers, values, mask, *rest)
+
+    def rounding_cast(self, source, target):
+        if source.dtype.scalar == tl.bfloat16:
+            source = TensorHandle(source.data.view(ml_dtypes.bfloat16).astype("f4"), tl.float32)
+        if target.scalar == tl.bfloat16:
+            return TensorHandle(source.data.astype(ml_dtypes.bfloat16).view("u2"), tl.bfloat16)
+        return cast(self, source, target)
+
+    def exp2(self, x):
+        power = _perturbed(np.exp2(x.data.astype("f8")), x.data.dtype, is_exact=x.data == 0)
+        return TensorHandle(np.where(power < _TINY, 0, power), x.dtype.scalar)
+
+    def divide(self, a, b):
+        quotient = a.data.astype("f8") / b.data
+        return TensorHandle(_perturbed(quotient, a.data.dtype, b.data == 1), a.dtype.scalar)
+
+    monkeypatch.setattr(builder, "create_masked_load", checked_load)
+    monkeypatch.setattr(builder, "create_masked_store", checked_store)
+    monkeypatch.setattr(builder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(builder, "create_exp2", exp2)
+    monkeypatch.setattr(builder, "create_fdiv", divide)
+    _speed_up(monkeypatch)
+    return memory
+
+
+def _perturbed(true, dtype, is_exact):
+    """A float32 moves by up to 2 units in the last place, which its own bits choose."""
+    rounded = true.astype(dtype)
+    if dtype != np.float32:
+        return rounded
+    bits = rounded.view(np.int32)
+    moved = (bits + (bits % 5 - 2)).view(np.float32)
+    is_normal = np.isfinite(rounded) & np.isfinite(moved) & (abs(rounded) >= 2 * _TINY)
+    return np.where(is_normal & ~is_exact, moved, rounded)
+
+
+def _speed_up(monkeypatch):
+    """Most of the interpreter's time goes on patching `tl` again for each call within a kernel."""
+    patch_language = interpreter._patch_lang
+
+    def patch_both(function):
+        scopes = patch_language(function), patch_language(tl.standard.zeros.fn)
+        scopes[0]._changes += scopes[1]._changes
+        return scopes[0]
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_both)
+    monkeypatch.setattr(InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k))

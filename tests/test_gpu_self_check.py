@@ -1,0 +1,156 @@
+"""A device's first use checks the kernels, and any failure costs one warning and some speed."""
+
+import sys
+
+import pytest
+import torch
+from cases import assert_close
+from gpus import DEVICE
+from test_compilation import python
+
+import natloss as nl
+from natloss._kernels.gpu import backend, products
+from natloss._kernels.gpu import kernels as kernel_package
+from natloss._kernels.gpu.kernels import launching
+from natloss._kernels.gpu.trust import Trust
+from natloss._kernels.portable import devices
+
+A = 0.126928011043
+CALLS = {
+    "single": lambda z: nl.cross_entropy([0], nl.Logits(z)),
+    "pair": lambda z: nl.cross_entropy(z / 2, nl.Logits(z)),
+    "binary": lambda z: nl.surprisal(nl.Logits(z))[0, :1],
+    "counting": lambda z: nl.cross_entropy(
+        nl.Labels([0], ignore=9), nl.Linear(z, torch.diag(z[0] / 2))
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _new_device(kernels, monkeypatch):
+    for module in (backend, products):
+        monkeypatch.setattr(module, "trust", Trust(module.trust._subject, module.trust._fallback))
+
+
+def check(family="single", dtype=torch.float32):
+    assert_close(CALLS[family](torch.tensor([[2, 0]], dtype=dtype, device=DEVICE)).cpu(), [A], 1e-6)
+
+
+def after_each_launch(monkeypatch, action):
+    def start(launch, device, original=launching.start):
+        original(launch, device)
+        action(launch)
+
+    monkeypatch.setattr(launching, "start", start)
+
+
+def check_one_warning_and_no_more_launches(kernels, words, family="single"):
+    with pytest.warns(RuntimeWarning, match=f"portable back end.*{words}") as warned:
+        check(family)
+    kernels.launches.clear()
+    for other in CALLS:
+        check(other)
+    assert len(warned) == 1 and not kernels.launches
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_a_sound_kernel_is_checked_once_and_then_used(family, kernels):
+    counts = []
+    for _ in range(3):
+        kernels.launches.clear()
+        check(family)
+        counts.append(sum(launch.family == family for launch in kernels.launches))
+    assert counts[0] > counts[1] == counts[2] == 1
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_values_that_are_slightly_wrong_are_caught(family, kernels, monkeypatch):
+    def spoil(launch):
+        (launch.rows[-1] if launch.sums is None else launch.sums).mul_(1 + 1e-4)
+
+    after_each_launch(monkeypatch, spoil)
+    check_one_warning_and_no_more_launches(kernels, "is wrong in", family)
+
+
+@pytest.mark.parametrize("family", ["single", "pair"])
+def test_so_is_one_wrong_entry_of_a_gradient(family, kernels, monkeypatch):
+    def spoil(launch):
+        if launch.plan.by:
+            launch.work.outputs.matrix.data[2, -1] = torch.nan
+
+    after_each_launch(monkeypatch, spoil)
+    check_one_warning_and_no_more_launches(kernels, "gradient of .* wrong in 1 of", family)
+
+
+def test_a_missing_triton_is_such_a_failure(kernels, monkeypatch):
+    monkeypatch.delattr(kernel_package, "launching")
+    monkeypatch.setitem(sys.modules, launching.__name__, None)
+    check_one_warning_and_no_more_launches(kernels, "ModuleNotFoundError")
+
+
+def test_so_is_a_later_variant_that_does_not_compile(kernels, monkeypatch):
+    check()
+    monkeypatch.setattr(launching, "call", lambda launch: 1 / 0)
+    check_one_warning_and_no_more_launches(kernels, "ZeroDivisionError")
+
+
+def test_a_lack_of_memory_is_raised_and_forgotten(kernels, monkeypatch):
+    def run_out(launch):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(launching, "call", run_out)
+        with pytest.raises(torch.OutOfMemoryError):
+            check()
+    kernels.forbid_portable()
+    check()
+
+
+def test_the_check_waits_until_no_graph_is_being_captured(kernels, monkeypatch):
+    for can_wait, is_used in ((False, False), (True, True), (False, True)):
+        kernels.launches.clear()
+        monkeypatch.setattr(devices, "can_wait", lambda device, answer=can_wait: answer)
+        check()
+        assert bool(kernels.launches) == is_used
+
+
+def test_the_check_draws_no_random_numbers_and_ignores_the_default_device():
+    state = torch.get_rng_state()
+    with torch.device("meta"), torch.autocast(DEVICE.type):
+        check()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sound_products_pass(dtype):
+    factor = torch.ones(2, 2, dtype=dtype, device=DEVICE)
+    assert products.suit(factor, factor)
+
+
+def test_products_that_round_their_sums_are_replaced(kernels, monkeypatch):
+    def multiply(a, b, out, *, add):
+        out.copy_(a @ b + out if add else a @ b)
+
+    monkeypatch.setattr(products, "multiply", multiply)
+    with pytest.warns(RuntimeWarning, match="half-precision products failed"):
+        check("counting", torch.bfloat16)
+    kernels.forbid_portable()
+    check("counting", torch.bfloat16)
+
+
+def test_cpu_tensors_need_the_interpreter(monkeypatch):
+    monkeypatch.setattr("natloss._engine.backends._is_interpreting", lambda: False)
+    with pytest.raises(ValueError, match=r"Move them to a GPU.*TRITON_INTERPRET=1"):
+        nl.entropy(nl.Logits(torch.zeros(2)))
+
+
+def test_the_stock_interpreter_passes_the_check_and_runs_a_call():
+    script = (
+        "import sys, torch, natloss as nl;"
+        "loss = nl.cross_entropy(0, nl.Logits(torch.tensor([2.0, 0])));"
+        "print(float(loss), 'natloss._kernels.gpu.kernels.launching' in sys.modules)"
+    )
+    printed = python("-W", "error", "-c", script, NATLOSS_BACKEND="triton", TRITON_INTERPRET=1)
+    loss, has_triton = printed.split()
+    assert_close(float(loss), A, 1e-6)
+    assert has_triton == "True"
