@@ -1,4 +1,4 @@
-"""With "arrays", "tensors", "classifier", "files" or "language", it runs that part alone."""
+"""With the name of one of `PARTS` as an argument, it runs that part alone."""
 
 import os
 import sys
@@ -27,6 +27,7 @@ from benchmarks import (
     timing,
     training,
 )
+from benchmarks import gpu as gpu_contests
 
 
 def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
@@ -78,7 +79,14 @@ def language() -> None:
     report.write(page, "real run", report.markdown(models.real_run()))
 
 
-PARTS = {part.__name__: part for part in (arrays, tensors, classifier, files, language)}
+def gpu() -> None:
+    if torch.cuda.is_available():
+        print(report.markdown(gpu_contests.table()))
+    else:
+        print("There is no GPU to time.")
+
+
+PARTS = {part.__name__: part for part in (arrays, tensors, classifier, files, language, gpu)}
 nl.set_num_threads(contests.THREADS)
 torch.set_num_threads(contests.THREADS)
 for part in sys.argv[1:] or PARTS:

@@ -19,11 +19,15 @@ from natloss._engine.heads import Layer, RowGradient
 from natloss._engine.passes import run_passes
 from natloss._kernels.protocol import Algebra, AnyArray, Job, Operand, Result, Schedule, Side
 
-_NOTHING = (False,) * jobs.DIFFERENTIABLE
+#: Takes a block's positions in the flattened batch, the block with logits in place of its heads,
+#: and where to write each wanted gradient by those logits.
+Visit = Callable[[AnyArray, Job, dict[Side, AnyArray]], None]
+
+NOTHING = (False,) * jobs.DIFFERENTIABLE
 
 
 def run(
-    job: Job, wanted: Sequence[bool] = _NOTHING, *, with_values: bool = True
+    job: Job, wanted: Sequence[bool] = NOTHING, *, with_values: bool = True
 ) -> tuple[Result, list[AnyArray | None]]:
     """The result, and the wanted gradients in the working type."""
     counted = counted_rows(job)
@@ -32,35 +36,24 @@ def run(
     return Loop(job, wanted, counted, with_values=with_values).run()
 
 
-def run_together(job: Job, measure: Callable[[slice, Job], None]) -> None:
-    """Make each head's logits once for several measures, which `measure` takes of each block.
-
-    The rows lie along one axis and all count. Two heads may differ in their number of classes.
-    """
-    algebra, (count,) = algebra_for(job), job.batch
-    plan = algebra.schedule(job, count, in_order=True)
-    (blocks,) = _cut(count, plan)
-    sides = _Sides(algebra, job, _NOTHING, _most_rows([blocks]), {})
-
-    def work(worker: int) -> None:
-        for block in blocks:
-            part = rows.take_range(job, block)[1]
-            sides.forward(part, None)
-            measure(block, part)
-
-    algebra.run_workers(job, plan, work)
-
-
 class Loop:
     """Each worker takes a fixed run of blocks, so the order of all additions is fixed too.
 
-    A caller who knows that all features are finite may give every row as `counted`.
+    A caller who knows that all features are finite may give every row as `counted`. One who
+    takes several measures from one product gives `visit`, which replaces the job's own kernel and
+    may be called from several threads. Two heads may then differ in their number of classes.
     """
 
     def __init__(
-        self, job: Job, wanted: Sequence[bool], counted: Counted, *, with_values: bool = True
+        self,
+        job: Job,
+        wanted: Sequence[bool],
+        counted: Counted,
+        *,
+        with_values: bool = True,
+        visit: Visit | None = None,
     ) -> None:
-        self._job, self._with_values = job, with_values
+        self._job, self._with_values, self._visit = job, with_values and visit is None, visit
         self._positions, self._mask, count = counted.positions, counted.mask, len(counted.positions)
         self._algebra = algebra = algebra_for(job)
         self._by_row = by_row = {
@@ -72,7 +65,7 @@ class Loop:
         self._in_ranges = not is_shared and rows.split_batch(job)[0] == (count,)
         self._plan = algebra.schedule(job, count, in_order=is_shared)
         self._blocks = _cut(count, self._plan)
-        most_rows = _most_rows(self._blocks)
+        most_rows = max((b.stop - b.start for run in self._blocks for b in run), default=0)
         self._sides = [_Sides(algebra, job, wanted, most_rows, by_row) for _ in self._blocks]
         self._has_run = self._has_failed = False
 
@@ -113,6 +106,10 @@ class Loop:
         index, part = rows.take_range(job, block) if self._in_ranges else rows.take(job, positions)
         part.threads = self._plan.threads_each
         outs = sides.forward(part, None if self._mask is None else self._mask[block])
+        if self._visit is not None:
+            self._visit(positions, part, outs)
+            sides.backward(index, outs)
+            return
         result = run_passes(backend_for(part), part, outs, with_values=self._with_values)
         if result.bad_row is not None:
             total.bad_row = rows.in_whole_job(job, positions, result.bad_row)
@@ -208,10 +205,6 @@ def _cut(count: int, plan: Schedule) -> list[list[slice]]:
     edges = [count * k // max(each * plan.workers, 1) for k in range(each * plan.workers + 1)]
     runs = [edges[worker * each : (worker + 1) * each + 1] for worker in range(plan.workers)]
     return [[slice(a, b) for a, b in pairwise(run) if a < b] for run in runs]
-
-
-def _most_rows(runs: list[list[slice]]) -> int:
-    return max((block.stop - block.start for run in runs for block in run), default=0)
 
 
 def _empty_result(algebra: Algebra, job: Job, by_row: bool) -> Result:

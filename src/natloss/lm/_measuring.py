@@ -53,7 +53,7 @@ def measure(
     positions = np.concatenate([np.arange(window.first, window.stop) for window in batch])
     sides = [predictor.predictions(tokens, mask, wanted) for predictor in reversed(predictors)]
 
-    def measure_block(rows: slice, blocks: list[Tensor]) -> None:
+    def measure_block(rows: Array, blocks: list[Tensor]) -> None:
         at = positions[rows]
         labels = ids[at].astype(np.int64)
         found = summarize(labels, _like(sides[-1], blocks[-1]))

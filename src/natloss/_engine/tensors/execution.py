@@ -46,15 +46,15 @@ def forward(
     call: Call, tensors: Tensors, early: Sequence[bool] = ()
 ) -> tuple[list[Tensor], Gradients]:
     """The results, and the gradients that `early` asks for, for an upstream gradient of 1."""
-    job = _job(call, tensors, uses_numba(tensors))
+    job = job_for(call, tensors)
     gradients: list[Any] = []
     if any(early):
         values, gradients = evaluation.gradients(job, early, with_values=True)
     else:
         values = evaluation.values(job)
     if call.reduction == "none":
-        return list(map(_as_tensor, values)), _as_tensors(gradients)
-    return [_rounded(value, job, first_of(tensors)) for value in values], _as_tensors(gradients)
+        return list(map(as_tensor, values)), as_tensors(gradients)
+    return [_rounded(value, job, first_of(tensors)) for value in values], as_tensors(gradients)
 
 
 def backward(
@@ -63,13 +63,12 @@ def backward(
     """`upstream` has an entry for each differentiable result, None if that was not used."""
     used = next(part for part in upstream if part is not None)
     filled: list[Any] = [used.new_zeros(()) if part is None else part for part in upstream]
-    in_numba = uses_numba(tensors)
-    if in_numba:
+    if uses_numba(tensors):
         filled = [
             part.item() if can_start_early(call) else _arrays.as_numpy(part) for part in filled
         ]
-    _, gradients = evaluation.gradients(_job(call, tensors, in_numba), wanted, filled)
-    found = _as_tensors(gradients)
+    _, gradients = evaluation.gradients(job_for(call, tensors), wanted, filled)
+    found = as_tensors(gradients)
     return in_own_types(found, tensors) if has_head(tensors) else found
 
 
@@ -80,21 +79,22 @@ def in_own_types(gradients: Gradients, tensors: Tensors) -> Gradients:
     ]
 
 
-def _job(call: Call, tensors: Tensors, in_numba: bool) -> Job:
-    if not in_numba:
+def job_for(call: Call, tensors: Tensors) -> Job:
+    """With the sort of array that the back end takes."""
+    if not uses_numba(tensors):
         return job_of(call, [None if tensor is None else tensor.detach() for tensor in tensors])
     job = job_of(call, [None if tensor is None else _arrays.as_numpy(tensor) for tensor in tensors])
     job.threads = threads.chosen_count() or torch.get_num_threads()
     return job
 
 
-def _as_tensor(array: Any) -> Tensor:
+def as_tensor(array: Any) -> Tensor:
     """Never a view to autograd, which would forbid changing it in place."""
     return array.data if isinstance(array, Tensor) else from_numpy(array)
 
 
-def _as_tensors(arrays: Sequence[Any]) -> Gradients:
-    return [None if array is None else _as_tensor(array) for array in arrays]
+def as_tensors(arrays: Sequence[Any]) -> Gradients:
+    return [None if array is None else as_tensor(array) for array in arrays]
 
 
 def _rounded(value: Any, job: Job, like: Tensor) -> Tensor:

@@ -6,21 +6,28 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from natloss import _arrays
 from natloss._engine import jobs, linear
+from natloss._engine.backends import algebra_for
+from natloss._engine.counting import Counted
 from natloss._engine.tensors import execution
 from natloss._engine.tensors.adoption import adopt
-from natloss._kernels.protocol import Job
+from natloss._kernels.protocol import AnyArray, Array, Job
 
 
-def run_together(job: Job, measure: Callable[[slice, list[Tensor]], None]) -> None:
-    """`measure` gets some rows and their logits, p's first. No gradient is recorded."""
-    call, tensors = adopt(job)
+def run_together(job: Job, measure: Callable[[Array, list[Tensor]], None]) -> None:
+    """`measure` gets some rows' numbers and their logits, p's first, perhaps on several threads.
 
-    def on_tensors(rows: slice, block: Job) -> None:
-        measure(rows, [execution._as_tensor(side.array) for side in (block.p, block.q) if side])
+    The rows lie along one axis, and all count. No gradient is recorded.
+    """
+    job = execution.job_for(*adopt(job))
+    every_row = algebra_for(job).positions(job.batch[0], job.side("q").array)
 
-    job = execution._job(call, tensors, execution.uses_numba(tensors))
+    def visit(rows: AnyArray, block: Job, outs: object = None) -> None:
+        logits = [execution.as_tensor(side.array) for side in (block.p, block.q) if side]
+        measure(_arrays.as_numpy(rows), logits)
+
     if jobs.has_head(job):
-        linear.run_together(job, on_tensors)
+        linear.Loop(job, linear.NOTHING, Counted(every_row), visit=visit).run()
     else:
-        on_tensors(slice(0, job.batch[0]), job)
+        visit(every_row, job)

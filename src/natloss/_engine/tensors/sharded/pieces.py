@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, where
 
 from natloss import _arrays
-from natloss._engine import jobs, linear, rows
+from natloss._engine import jobs, linear
 from natloss._engine.backends import algebra_for, backend_for
 from natloss._engine.counting import Counted
 from natloss._engine.tensors import execution
@@ -20,7 +20,7 @@ from natloss._engine.tensors.call import Call, Tensors, first_of
 from natloss._engine.tensors.execution import Gradients
 from natloss._kernels.blocks import Blocks
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import AnyArray, Job, Measure, Operand, Result, Side
+from natloss._kernels.protocol import AnyArray, Job, Measure, Operand, Side
 
 # In elements. They bound the float64 temporaries that a comparison of two distributions makes.
 _HOST_PIECE, _DEVICE_PIECE = 2**18, 2**24
@@ -42,10 +42,10 @@ class Piece:
         return devices.as_torch_type(self.job.dtype)
 
     def given(self, side: Side) -> Tensor:
-        return execution._as_tensor(self.job.side(side).array)
+        return execution.as_tensor(self.job.side(side).array)
 
     def out(self, side: Side) -> Tensor:
-        return execution._as_tensor(self.outs[side])
+        return execution.as_tensor(self.outs[side])
 
     def logits(self, side: Side, given: Tensor | None = None) -> Tensor:
         """The side's scores, or some of them, after cap and temperature, as a kernel reads them."""
@@ -85,7 +85,7 @@ class Piece:
         """A kernel's results for this shard alone, as float64 columns."""
         job = replace(self.job, measure=measure, p=p, q=self.job.side(q), **options)
         found = backend_for(job).run(job).rows
-        return [execution._as_tensor(output).double()[:, None] for output in found]
+        return [execution.as_tensor(output).double()[:, None] for output in found]
 
 
 def visit_all(
@@ -93,7 +93,7 @@ def visit_all(
     tensors: Tensors,
     counted: Tensor,
     visit: Callable[[Piece], None],
-    wanted: Sequence[bool] = (False,) * jobs.DIFFERENTIABLE,
+    wanted: Sequence[bool] = linear.NOTHING,
 ) -> Gradients:
     """The wanted gradients, from those by the logits that `visit` writes to each piece's outs.
 
@@ -104,16 +104,17 @@ def visit_all(
             torch.zeros_like(tensor) if wants and tensor is not None else None
             for tensor, wants in zip(tensors, wanted, strict=False)
         ]
-    job = execution._job(call, tensors, execution.uses_numba(tensors))
+    job = execution.job_for(call, tensors)
     size = _HOST_PIECE if first_of(tensors).is_cpu else _DEVICE_PIECE
     most_rows = max(size * (1 if job.p or call.smoothing else _LARGER_FOR_ONE) // call.classes, 1)
 
-    def visit_block(positions: Tensor, block: Job, outs: Mapping[Side, AnyArray]) -> None:
-        for piece in _cut(positions, block, outs, most_rows):
+    def visit_block(positions: AnyArray, block: Job, outs: Mapping[Side, AnyArray]) -> None:
+        for piece in _cut(execution.as_tensor(positions), block, outs, most_rows):
             visit(piece)
 
     if jobs.has_head(job):
-        return execution._as_tensors(_HeadLoop(job, wanted, counted[:, 0], visit_block).run()[1])
+        loop = linear.Loop(job, wanted, _counted(job, counted[:, 0]), visit=visit_block)
+        return execution.as_tensors(loop.run()[1])
     found: list[AnyArray | None] = [None] * jobs.DIFFERENTIABLE
     outs = {}
     for side, parts in jobs.SIDES:
@@ -123,7 +124,7 @@ def visit_all(
             out = array.new_empty(array.shape) if is_tensor else np.empty(array.shape, array.dtype)
             found[parts.start], outs[side] = out, out.reshape(-1, call.classes)
     visit_block(torch.arange(len(counted), device=counted.device), job, outs)
-    return execution._as_tensors(found)
+    return execution.as_tensors(found)
 
 
 def _cut(
@@ -140,30 +141,10 @@ def _cut(
         yield Piece(positions[some], part, {side: out[some] for side, out in outs.items()})
 
 
-class _HeadLoop(linear.Loop):
-    """The block loop, with a function of ours in place of the job's one kernel."""
-
-    def __init__(
-        self,
-        job: Job,
-        wanted: Sequence[bool],
-        counted: Tensor,
-        visit: Callable[[Tensor, Job, Mapping[Side, AnyArray]], None],
-    ) -> None:
-        algebra, like = algebra_for(job), job.side("q").array
-        mask = counted if _arrays.is_tensor(like) else _arrays.as_numpy(counted)
-        positions = algebra.true_positions(mask)
-        if positions is None:
-            chosen = Counted(algebra.positions(math.prod(job.batch), like), mask)
-        else:
-            chosen = Counted(positions)
-        super().__init__(job, wanted, chosen, with_values=False)
-        self._visit = visit
-
-    def _run_block(self, block: slice, sides: Any, total: Result) -> None:
-        job, positions = self._job, self._positions[block]
-        index, part = rows.take_range(job, block) if self._in_ranges else rows.take(job, positions)
-        part.threads = self._plan.threads_each
-        outs = sides.forward(part, None if self._mask is None else self._mask[block])
-        self._visit(execution._as_tensor(positions), part, outs)
-        sides.backward(index, outs)
+def _counted(job: Job, is_counted: Tensor) -> Counted:
+    algebra, like = algebra_for(job), job.side("q").array
+    mask = is_counted if _arrays.is_tensor(like) else _arrays.as_numpy(is_counted)
+    positions = algebra.true_positions(mask)
+    if positions is None:
+        return Counted(algebra.positions(math.prod(job.batch), like), mask)
+    return Counted(positions)
