@@ -76,6 +76,7 @@ def language() -> None:
     page, libraries = "language-models.md", ("numba", "scipy", "torch", "transformers")
     report.write(page, "machine", report.machine(libraries))
     report.write(page, "times", report.markdown(models.table()))
+    report.write(page, "growth", report.markdown(models.growth()))
     report.write(page, "real run", report.markdown(models.real_run()))
 
 

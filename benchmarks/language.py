@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import subprocess
 import sys
 from functools import cache, partial
@@ -43,8 +44,15 @@ def table() -> list[list[str]]:
             theirs = [peer, f"{taken:.2f} s", _memory(work, peer, TOKENS)]
             found.append([*cells, *theirs, f"**{taken / own:.2f}×**", aim])
             cells = [""] * 3
-    longer = _memory("Perplexity", "natloss", 10 * TOKENS)
-    return [*found, ["Perplexity, ten times the text", "", longer, *[""] * 5]]
+    return found
+
+
+def growth() -> list[list[str]]:
+    """glibc keeps some of the body's freed arrays, more in one run than in another."""
+    lengths, found = (TOKENS, 10 * TOKENS), []
+    for name, threshold in (("As it comes", None), ("Returning freed arrays at once", 2**20)):
+        found.append([name, *(_memory("Perplexity", "natloss", n, threshold) for n in lengths)])
+    return [["Allocator", *(f"{tokens:,} tokens" for tokens in lengths)], *found]
 
 
 def real_run() -> list[list[str]]:
@@ -132,9 +140,10 @@ def _step(model, optimiser, tokens: int = BATCH * CONTEXT) -> float:
     return loss.item()
 
 
-def _memory(work: str, way: str, tokens: int) -> str:
+def _memory(work: str, way: str, tokens: int, threshold: int | None = None) -> str:
+    setting = {"MALLOC_MMAP_THRESHOLD_": str(threshold)} if threshold else {}
     command = [sys.executable, "-m", __name__, work, way, str(tokens)]
-    return f"{int(subprocess.check_output(command)) / 2**20:.0f} MiB"
+    return f"{int(subprocess.check_output(command, env=os.environ | setting)) / 2**20:.0f} MiB"
 
 
 def _extra_bytes(work: str, way: str, tokens: int) -> int:

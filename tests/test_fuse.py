@@ -223,6 +223,19 @@ def test_lora_on_the_body(is_first):
     assert_fused_like(model, with_lora(tiny(), "q_proj"))
 
 
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_misaligned_weight_is_moved_unless_another_parameter_shares_it(is_shared):
+    model = tiny()
+    weight = model.lm_head.weight
+    stored = bytearray(b"0" + weight.detach().numpy().tobytes())
+    weight.data = torch.frombuffer(stored, dtype=weight.dtype, offset=1).view_as(weight)
+    if is_shared:
+        model.model.embed_tokens.weight.data = weight.data
+    plain = copy.deepcopy(model)
+    assert_fused_like(fuse(model), plain)
+    assert model.lm_head.weight is weight and weight.data_ptr() % 4 == is_shared
+
+
 def test_a_resized_vocabulary():
     models = [fuse(tiny()), tiny()]
     for model in models:

@@ -32,6 +32,9 @@ class Predictor:
                 self._tail, self._layer = _probe.tail_of_logits(probe), probe.layer
         except _layer.InexactError as reason:
             notices.append(f"Full logits are used for {name}, which takes more memory: {reason}.")
+        else:
+            weight = self._layer.weight
+            self._weight = weight.clone() if _layer.is_misaligned(weight) else weight
 
     def predictions(self, tokens: Tensor, mask: Tensor, wanted: Tensor) -> Scores:
         """A row for each position that `wanted` picks from the flattened batch."""
@@ -42,6 +45,6 @@ class Predictor:
             return Logits(logits.flatten(0, 1)[wanted.to(logits.device)])
         with standing_in(self._inner, self._layer) as stand_in:
             _probe.call(self._model, tokens, mask)
-        weight, features = self._layer.weight, stand_in.features.flatten(0, 1)
+        weight, features = self._weight, stand_in.features.flatten(0, 1)
         features = features.to(weight.device)[wanted.to(weight.device)]
         return Linear(features, weight, self._layer.bias, **self._tail._asdict())

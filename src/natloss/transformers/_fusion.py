@@ -37,6 +37,7 @@ def fuse(model: Model) -> Model:
     opening = f"This {type(inner).__name__} cannot be fused"
     with _layer.explaining(opening, "Train it unfused."), _probe.probing(model) as probe:
         tail = _checked_tail(probe)
+    _align(probe.layer.weight, inner)
     if not _is_wrapped(inner):
         vars(inner)[_STATE] = {"forward": vars(inner).get("forward")}
         inner.forward = _wrapper_for(inner)
@@ -57,6 +58,14 @@ def unfuse(model: Model) -> Model:
     else:  # another library has wrapped ours since, so it stays and passes calls on
         attributes[_STATE]["tail"] = None
     return model
+
+
+def _align(weight: Tensor, model: nn.Module) -> None:
+    """Unless that would untie it from another parameter."""
+    if _layer.is_misaligned(weight):
+        others = (other for other in model.parameters() if other is not weight)
+        if all(other.data_ptr() != weight.data_ptr() for other in others):
+            weight.data = weight.data.clone()
 
 
 def _is_wrapped(model: Any) -> bool:

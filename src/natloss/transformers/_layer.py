@@ -77,6 +77,11 @@ def require_plain_weight(layer: nn.Linear) -> None:
         raise InexactError(f"its output layer's weight is quantised to {weight.dtype}")
 
 
+def is_misaligned(weight: torch.Tensor) -> bool:
+    """As weights are that are mapped from an older safetensors file. Each product would copy it."""
+    return type(weight) is nn.Parameter and weight.data_ptr() % weight.itemsize != 0
+
+
 def _enclosing(model: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:
     yield layer
     while layer is not model:
