@@ -29,6 +29,8 @@ search: .venv/.installed-dev
 
 # Rewrites the tables and the chart in docs/. Run it on an idle machine.
 bench: .venv/.installed-bench
+	-! .venv/bin/python -c "import torch; exit(not torch.cuda.is_available())" || \
+		.venv/bin/python -m pip install --quiet liger-kernel cut-cross-entropy
 	.venv/bin/python -m benchmarks
 
 clean:

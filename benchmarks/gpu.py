@@ -53,20 +53,31 @@ def require_agreement(work: Work, contender: str) -> None:
 
 
 def table() -> list[list[str]]:
-    rows = [["Work", "Library", "Milliseconds", "Floors", "GiB beyond inputs and gradients"]]
+    """For logits, the bandwidth is of reading the inputs once forward, as a share of a copy's."""
+    rows = [["Work", "Library", "Forward, ms", "Bandwidth", "With backward, ms", "Floors", "GiB"]]
     for work in works("cuda", LOGITS, HEAD):
         floor = _seconds(work.floor)
-        rows.append([work.name, work.floor_name, f"{floor * 1e3:.2f}", "1.00", ""])
+        rows.append([work.name, work.floor_name, "", "", f"{floor * 1e3:.2f}", "1.00", ""])
         for contender in work.losses:
             try:
-                require_agreement(work, contender)
-                seconds, extra = _seconds(step := work.step(contender)), _extra_bytes(step)
-                cells = [f"{seconds * 1e3:.2f}", f"{seconds / floor:.2f}", f"{extra / 2**30:.2f}"]
-            except torch.OutOfMemoryError:
-                cells = ["out of memory", "", ""]
-            step = None
+                cells = _cells(work, contender, floor)
+            except Exception as error:
+                if contender == "natloss":
+                    raise
+                cells = [type(error).__name__, *[""] * 4]
             rows.append([work.name, contender, *cells])
     return rows
+
+
+def _cells(work: Work, contender: str, floor: float) -> list[str]:
+    require_agreement(work, contender)
+    seconds, extra = _seconds(step := work.step(contender)), _extra_bytes(step)
+    inputs = [*(tensor.clone() for tensor in work.trained), *work.others]
+    forward = _seconds(partial(work.losses[contender], *inputs))
+    share = sum(tensor.nbytes for tensor in inputs) / forward / (2 * inputs[0].nbytes / floor)
+    bandwidth = f"{share:.0%}" if len(work.trained) == 1 else ""
+    both = [f"{seconds * 1e3:.2f}", f"{seconds / floor:.2f}", f"{extra / 2**30:.2f}"]
+    return [f"{forward * 1e3:.2f}", bandwidth, *both]
 
 
 def _seconds(call: Call) -> float:

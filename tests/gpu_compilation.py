@@ -160,6 +160,8 @@ def main(which):
             report = {"call": name, "type": str(dtype), "layout": layout, "target": target}
             report |= {"family": launch.family, "measure": plan.measure, "by": plan.by}
             report |= {"registers": registers, "spilled": spilled, "wide": loads_widely(kernel)}
+            report["fuses"] = kernel.metadata.enable_fp_fusion
+            report["waits"] = "barrier" in kernel.asm["ttir"]
             print(json.dumps(report), flush=True)
 
 

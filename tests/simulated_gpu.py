@@ -57,6 +57,10 @@ def install(monkeypatch):
         power = _perturbed(np.exp2(x.data.astype("f8")), x.data.dtype, is_exact=x.data == 0)
         return TensorHandle(np.where(power < _TINY, 0, power), x.dtype.scalar)
 
+    def fused_multiply_add(self, a, b, c):
+        exact = a.data.astype("f8") * b.data + c.data
+        return TensorHandle(exact.astype(c.data.dtype), c.dtype.scalar)
+
     def divide(self, a, b):
         quotient = a.data.astype("f8") / b.data
         return TensorHandle(_perturbed(quotient, a.data.dtype, b.data == 1), a.dtype.scalar)
@@ -64,6 +68,10 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_masked_load", checked_load)
     monkeypatch.setattr(builder, "create_masked_store", checked_store)
     monkeypatch.setattr(builder, "cast_impl", rounding_cast)
+    # Triton 3.7's interpreter rounds the product, and lets NaN win.
+    monkeypatch.setattr(builder, "create_fma", fused_multiply_add)
+    monkeypatch.setattr(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+    monkeypatch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     monkeypatch.setattr(builder, "create_exp2", exp2)
     monkeypatch.setattr(builder, "create_fdiv", divide)
     _speed_up(monkeypatch)

@@ -150,6 +150,7 @@ def test_torchrun_shares_out_the_text_and_prints_one_result(tmp_path):
         tokenizer().save_pretrained(tmp_path / name)
     (tmp_path / "a.txt").write_text(prose(300))
     arguments = ["lm", tmp_path / "model", tmp_path / "a.txt", "--json", "--batch-size", "2"]
+    arguments += ["--device", "cpu"]
     arguments += ["--reference", tmp_path / "original"]
     expected = json.loads(natloss(*arguments).out)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]

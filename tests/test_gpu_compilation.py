@@ -19,6 +19,8 @@ def test_kernels_compile_without_spills(tmp_path):
 
     assert [report for report in reports if report["spilled"] or not report["registers"]] == []
     assert {report["measure"] for report in reports} == set(coverage._FAMILIES)
+    assert not any(report["fuses"] for report in reports)
+    assert all(r["waits"] for r in reports if r["by"] and r["family"] in ("single", "pair"))
     plain = [r for r in reports if r["call"] in ("loss", "kl") and r["layout"] == "long"]
     assert all(r["wide"] for r in plain if r["family"] != "counting")
     compiled = {(r["family"], r["by"], r["type"], r["target"]) for r in reports}

@@ -348,6 +348,12 @@ def test_offsets_past_two_to_the_31(strides, compare):
         assert_close(found.cpu(), expected.cpu(), 1e-6)
 
 
+def test_an_outer_axis_past_two_to_the_31(kernels):
+    far = torch.empty(2**31 + 7, dtype=torch.bfloat16, device=DEVICE)
+    far = far.as_strided((3, 2, 3), (2**30, 4, 1)).copy_(near := random(3, 2, 3).bfloat16())
+    assert_close(*(nl.entropy(nl.Logits(z)).cpu() for z in (far, near)), 1e-6)
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("name", REDUCED)
 def test_the_device_is_never_waited_on(name, reduction, monkeypatch, kernels):

@@ -171,3 +171,28 @@ def test_a_large_head_needs_under_four_gibibytes_beyond_its_inputs_and_gradients
         nl.cross_entropy(y, nl.Linear(x.requires_grad_(), w.requires_grad_()), reduction="sum")
     assert min(shape[0] for shape, _ in sizes if len(shape) == 2) > 1024
     assert 4 * math.prod(w.shape) < sum(sizes.values()) < 4 * 2**30
+
+
+def exact_in_half_precision(dtype):
+    generator = torch.Generator().manual_seed(0)
+    features = torch.randint(-4, 4, (2, 4, 3), generator=generator) / 2
+    return [part.to(DEVICE, dtype) for part in (*features, torch.arange(21).view(7, 3) % 4 - 2)]
+
+
+def test_the_first_of_two_gradients_leaves_the_rounded_logits_for_the_second():
+    *features, weight = exact_in_half_precision(torch.bfloat16)
+    leaves = [part.requires_grad_() for part in features]
+    heads = [nl.Linear(part, weight, round_logits=True) for part in leaves]
+    whole = [nl.Logits(part.double() @ weight.double().T) for part in leaves]
+    found, expected = (
+        torch.cat(torch.autograd.grad(nl.kl_divergence(*pair, reduction="sum"), leaves))
+        for pair in (heads, whole)
+    )
+    assert (found - expected).abs().max() <= 2**-6 * expected.abs().max()
+
+
+def test_a_float16_gradient_of_zero_stays_zero():
+    features, _, weight = exact_in_half_precision(torch.float16)
+    p, q = nl.Linear(features.clone(), weight), nl.Linear(features.requires_grad_(), weight)
+    nl.kl_divergence(p, q, reduction="sum").backward()
+    assert (features.grad == 0).all()

@@ -45,6 +45,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _beside_the_models(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("natloss.lm._loading._default_device", lambda: torch.device("cpu"))
     for folder in folders.iterdir():
         shutil.copytree(folder, folder.name)
     write("texts.jsonl", LINES)
@@ -89,6 +90,12 @@ def test_the_flags_reach_the_evaluation():
     assert as_json("model", "texts.jsonl", *flags, "--device", "cpu") == expected(**options)
     rounded = as_json("model", "texts.jsonl", "--dtype", "bfloat16")["cross_entropy"]
     assert 0 < abs(rounded / expected()["cross_entropy"] - 1) < 0.02
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_each_device(device):
+    found = as_json("model", "texts.jsonl", "--device", device, "--dtype", "float32")
+    assert found["cross_entropy"] == pytest.approx(expected()["cross_entropy"], rel=1e-4)
 
 
 def test_the_printed_report_and_the_page():

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import ranks
 import torch
-from sharding import make, on_ranks, placed
+from sharding import assert_as_one_process, make, on_ranks, placed
 from test_sharded import HEAD_LOSS, LOSS, MESHES, WITH_OPTIONS, inputs
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Shard
 
 import natloss as nl
 from natloss._kernels.portable import devices
@@ -123,6 +123,46 @@ def test_on_an_accelerator_a_bad_row_is_nan(name, value, call, mesh):
         assert found.gradients["z"][4, 3].isnan().all() and found.gradients["z"].isnan().sum() == 11
 
 
+@pytest.mark.parametrize("weight", [1e-50, 1e38])
+def test_a_mean_of_sharded_rows_takes_weights_of_any_size(weight):
+    z = torch.arange(48.0).view(8, 6).sin()
+    tensors = {"z": z, "y": torch.arange(8) % 6, "w": weight * z[:, 0].double().abs()}
+    call = "nl.cross_entropy(y, nl.Logits(z), sample_weight=w, reduction='mean')"
+    found = assert_as_one_process((2,), {"z": [0]}, call, tensors, "z")
+    assert 1 < found.results[0] < 3
+
+
+def test_a_rank_with_no_columns_of_a_binary_head_keeps_in_step():
+    tensors = {"h": torch.eye(5, 3), "w": torch.eye(4, 3), "y": torch.eye(5, 4)}
+    call = "nl.binary_cross_entropy(nl.Labels(y, ignore=-100), nl.Linear(h, w), reduction='sum')"
+    assert_as_one_process((3,), {"w": [0]}, call, tensors, "hw")
+
+
+def test_on_an_accelerator_every_rank_refuses_an_unknown_name():
+    call = "nl.cross_entropy(nl.Labels([*'abaz'], classes=[*'ab']), nl.Logits(z), reduction='sum')"
+    arguments = call, {"z": torch.zeros(4, 2)}, "", {"z": [0]}, (2,), "portable"
+    assert_all_raise(2, ValueError, "'z' in row 3", as_on_an_accelerator, *arguments)
+
+
+def labels_of_its_own_on_an_accelerator():
+    with mock.patch.object(devices, "is_host", return_value=False):
+        return labels_of_its_own(2).to_local().isnan().tolist()
+
+
+def test_on_an_accelerator_a_row_whose_labels_differ_is_nan():
+    assert ranks.run(2, labels_of_its_own_on_an_accelerator) == [[False, True]] * 2
+
+
+def a_fault_on_one_rank():
+    fault = MemoryError("full") if torch.distributed.get_rank() else None
+    with mock.patch("natloss._engine.tensors.evaluate", return_value=[], side_effect=fault):
+        nl.entropy(nl.Logits(placed(torch.zeros(2, 4), ranks.mesh(2), [0])))
+
+
+def a_mesh_out_of_order():
+    nl.entropy(nl.Logits(placed(torch.zeros(2, 4), DeviceMesh("cpu", [1, 0]), [1])))
+
+
 def a_partial_sum():
     nl.entropy(nl.Logits(DTensor.from_local(torch.zeros(2, 3), ranks.mesh(2), [Partial()])))
 
@@ -143,7 +183,7 @@ def uneven_shards_of_a_given_shape():
 
 def labels_of_its_own(last):
     y = [0, last if torch.distributed.get_rank() else 1]
-    nl.cross_entropy(y, nl.Logits(placed(torch.zeros(2, 4), ranks.mesh(2), [1])))
+    return nl.cross_entropy(y, nl.Logits(placed(torch.zeros(2, 4), ranks.mesh(2), [1])))
 
 
 def a_parameter_of_fsdp2():
@@ -156,6 +196,8 @@ def a_parameter_of_fsdp2():
     ("count", "call", "words"),
     [
         (2, [a_partial_sum], "p is placed as Partial(sum) on mesh dimension 0"),
+        (2, [a_fault_on_one_rank], "rank 1 holds, MemoryError: full"),
+        (2, [a_mesh_out_of_order], "List them in rising order"),
         (4, [two_meshes], "Put them on one mesh"),
         (2, [uneven_shards], "shape (2, 6) on rank 0, but (2, 10) on rank 1"),
         (2, [uneven_shards_of_a_given_shape], "Cut the shards as torch.chunk does"),

@@ -30,13 +30,14 @@ def counted_rows(job: Job) -> Counted:
     if counting is None:
         return Counted(positions)
     mask = algebra.zeros((count,), np.dtype(bool), like)
-    step = max(_AT_ONCE // math.prod(elements), 1)
+    width = math.prod(elements)
+    step = max(_AT_ONCE // max(width, 1), 1)
     for start in range(0, count, step):
         some = positions[start : start + step]
         result = backend.run(rows.take(counting, some)[1])
         if result.bad_row is not None:
             return Counted(positions, bad_row=rows.in_whole_job(job, some, result.bad_row))
-        mask[start : start + step] = (result.rows[0] != 0).reshape(len(some), -1).any(1)
+        mask[start : start + step] = (result.rows[0] != 0).reshape(len(some), width).any(1)
     counted = algebra.true_positions(mask)
     return Counted(positions, mask) if counted is None else Counted(counted)
 

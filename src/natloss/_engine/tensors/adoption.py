@@ -24,7 +24,7 @@ def adopt(job: Job) -> tuple[Call, Tensors]:
     device = _common_device(job, arrays)
     if p is not None and p.kind == "labels":
         if p.columns is not None:
-            p = _numbered(job, p)
+            p = numbered(job, p)
             arrays[0] = p.array
         elif isinstance(p.ignore, int) and not -_INT64_LIMIT <= p.ignore < _INT64_LIMIT:
             p = replace(p, ignore=float(p.ignore))
@@ -63,7 +63,7 @@ def name_of(job: Job, position: int) -> str:
 
 
 @_arrays.untraced
-def _numbered(job: Job, named: Operand) -> Operand:
+def numbered(job: Job, named: Operand) -> Operand:
     """Names are matched on the host. An unknown one is refused there, if its row is counted."""
     given = _arrays.as_numpy(named.array)
     columns = labels.encode(named, given.reshape(-1), job.classes or 2).reshape(given.shape)

@@ -40,6 +40,7 @@ def compare(
 def require_close(found: Tensor, expected: Tensor, scale: Tensor, name: str) -> None:
     gap = (found.cpu().double() - expected.double()).abs()
     is_close = gap <= _TOLERANCE[found.dtype] * scale.double()
+    is_close |= found.cpu().isnan() & expected.isnan()
     if not is_close.all():
         raise ArithmeticError(
             f"{name} is wrong in {int((~is_close).sum())} of {gap.numel()} places"
@@ -63,6 +64,13 @@ def _jobs(family: Family, device: torch.device) -> Iterator[Job]:
     labels = Operand("p", "labels", tensor(classes, torch.int64), ignore=_IGNORED)
     q = Operand("q", "logits", tensor(z))
     job = Job("cross_entropy", labels, q, (_ROWS,), _CLASSES, _FLOAT32)
+    if family in ("single", "pair"):
+        # Rows that share a program, one of them NaN, and overwritten as a head's are.
+        short = Operand("q", "logits", tensor(noise[0, :400].reshape(40, 10).copy()))
+        short.array[5, 3] = np.nan
+        truth = replace(labels, array=tensor(np.arange(40) % 10, torch.int64))
+        truth.smoothing = 0.1 if family == "pair" else 0.0
+        yield Job("cross_entropy", truth, short, (40,), 10, _FLOAT32, by="q", out=short.array)
     if family == "single":
         yield with_gradient(replace(job, q=replace(q, array=tensor(z, torch.bfloat16))))
     elif family == "pair":
@@ -73,6 +81,7 @@ def _jobs(family: Family, device: torch.device) -> Iterator[Job]:
     elif family == "binary":
         outcomes = Operand("p", "probs", tensor(z > -1))
         odds = replace(q, array=tensor(z * 1.5))
-        yield Job("binary_cross_entropy", outcomes, odds, z.shape, None, _FLOAT32)
+        yield (job := Job("binary_cross_entropy", outcomes, odds, z.shape, None, _FLOAT32))
+        yield with_gradient(job)
     else:
         yield replace(job, measure="denominator", q=None, reduction="mean")

@@ -77,7 +77,7 @@ class _Shared(torch.autograd.Function):
 
 @contextmanager
 def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
-    """If the body, which must not communicate, raises a `ValueError` on one rank, all raise it.
+    """If the body, which must not communicate, raises on one rank, all raise a `ValueError`.
 
     They also raise if their shapes differ. An accelerator would have to be waited on to find out,
     so there this does nothing, and bad data gives NaN.
@@ -85,15 +85,16 @@ def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
     if not devices.is_host(torch.device(mesh.device_type)):
         yield
         return
-    fault = None
+    fault = cause = None
     try:
         yield
-    except ValueError as error:
-        fault = str(error)
+    except Exception as error:  # noqa: BLE001 - or the other ranks would wait for ever
+        fault, cause = str(error), error
+        fault = fault if isinstance(error, ValueError) else f"{type(error).__name__}: {fault}"
     state = torch.tensor([fault is not None, hash(shape)], device="cpu")
     states = gathered(state, mesh, range(mesh.ndim))
     if states[:, 0].any() or (states != states[0]).any():
-        raise ValueError(_explain(mesh, shape, fault))
+        raise ValueError(_explain(mesh, shape, fault)) from cause
 
 
 def _explain(mesh: DeviceMesh, shape: Shape, fault: str | None) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, where
 
+from natloss._engine.tensors import execution
 from natloss._engine.tensors.sharded.pieces import Piece
 from natloss._kernels.portable.elementary import two_sum
 from natloss._kernels.protocol import Job, Operand, Side
@@ -114,7 +115,7 @@ def _logit_at(piece: Piece, side: Side, column: Tensor) -> Tensor:
 
 def _add_side(found: Figures, piece: Piece, side: Side, *, with_entropy: bool) -> Tensor:
     """It gives the top class. A NaN counts as the top, which tells its row from a masked one."""
-    column = torch.as_tensor(piece.job.side(side).array.argmax(1))[:, None]
+    column = execution.as_tensor(piece.job.side(side).array.argmax(1))[:, None]
     found[f"{side}_top"] = top = _logit_at(piece, side, column)
     if with_entropy:
         log_prob, entropy, _, top_class = piece.run("summarize", piece.labels(column), side)

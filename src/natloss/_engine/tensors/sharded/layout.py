@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from natloss._engine import jobs
-from natloss._engine.tensors.adoption import name_of
+from natloss._engine.tensors.adoption import name_of, numbered
 from natloss._engine.tensors.sharded import collectives
 from natloss._kernels.protocol import NORMALISERS, AnyArray, Job, Operand
 
@@ -61,6 +61,10 @@ class Layout:
     def local_job(self, arrays: list[AnyArray | None]) -> Job:
         """On this rank's rows and classes. It keeps the number and weights of all classes."""
         job = self._job
+        if job.p is not None and job.p.columns is not None:
+            # Whole, so that every rank refuses an unknown name.
+            job = replace(job, p=numbered(job, job.p))
+            arrays = [job.side("p").array, *arrays[1:]]
         parts = [
             array if array is None or self._is_kept_whole(position) else self._part(position, array)
             for position, array in enumerate(arrays)
@@ -99,6 +103,8 @@ class Layout:
             raise ValueError(
                 f"this rank is not in {mesh}. Make the call on that mesh's ranks only."
             )
+        if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+            raise ValueError(f"the ranks of {mesh} are out of order. List them in rising order.")
         return mesh
 
     def _read_placements(self, position: int, tensor: DTensor) -> None:

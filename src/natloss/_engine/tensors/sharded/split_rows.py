@@ -22,16 +22,24 @@ def evaluate(whole: Job, layout: Layout) -> list[Tensor]:
         call, parts = adopt(layout.local_job(arrays))
         job = job_of(call, parts)
         rows = weighing.weigh(job, first_of(parts).device) if is_mean else None
-        results = list(tensors.evaluate(replace(job, reduction="sum") if is_mean else job))
-        count = None if rows is None else _count(job, rows)
+        # A drop-in's mean has a denominator of its own.
+        is_summed = is_mean and job.is_drop_in
+        results = list(tensors.evaluate(replace(job, reduction="sum") if is_summed else job))
+        count = None
+        if rows is not None:
+            share = _share(job, rows)
+            count = where(rows.bad.any(), math.nan, weighing.denominator(rows.weight, share))
+            if not is_summed:  # from the mean, as a sum may be outside the working type's range
+                has_mean = (rows.counted & (share != 0)).any()
+                results = [where(has_mean, mean.double(), 0) * count for mean in results]
     if job.reduction == "none":
         return results
     totals = weighing.over_ranks(layout, results, count)
     return [total.to(execution.working_type(call)) for total in totals]
 
 
-def _count(job: Job, rows: weighing.Weighing) -> Tensor:
-    """This rank's part of a mean's denominator."""
+def _share(job: Job, rows: weighing.Weighing) -> Tensor:
+    """What multiplies each row's weight in a mean's denominator."""
     share, p = rows.share, job.p
     is_soft = p is not None and not p.is_labels and p.kind != "values"
     if is_soft and job.classes is not None and job.class_weight is not None:
@@ -41,4 +49,4 @@ def _count(job: Job, rows: weighing.Weighing) -> Tensor:
         shares.sample_weight = rows.counted.reshape(job.batch)
         jobs.broadcast(shares)
         share = tensors.evaluate(shares)[0].reshape(-1, 1)
-    return where(rows.bad.any(), math.nan, weighing.denominator(rows.weight, share))
+    return share
