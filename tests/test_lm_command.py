@@ -110,6 +110,16 @@ def test_the_printed_report_and_the_page():
     assert f"{found['cross_entropy'] / 0.6931471805599453:.4f}" in in_bits
 
 
+def test_a_full_disk_does_not_lose_the_result(monkeypatch):
+    def fail(path, content):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fail)
+    found = as_json("model", "texts.jsonl", "--html", "page.html")
+    assert "page.html cannot be written: No space" in found["notices"].pop()
+    assert found == expected()
+
+
 def test_text_cannot_drive_the_terminal():
     done = natloss("lm", "model", write("a.txt", "a \x1b[2J b [red]"), "--reference", "original")
     assert "\x1b" not in done.out and "\\x1b" in done.out

@@ -128,7 +128,10 @@ def watched_evaluation(
     heading = Heading(names=names, context=context, stride=stride, bits=bits)
     report = _figures.report_of(corpus, tally, heading, notices)
     if html is not None:
-        _output.write(Path(html), report.to_html().encode())
+        try:
+            _output.write(Path(html), report.to_html().encode())
+        except Refusal as failure:  # which must not cost the result of hours
+            report.notices.append(str(failure))
     return report
 
 
