@@ -61,8 +61,8 @@ class Batch:
         return_if: Callable[[Value, Value], None],
     ) -> None:
         self.variant, self.arguments, self.rows = variant, arguments, rows
-        self.p = Scores(arguments.p, variant.p_type, rows.element)
-        self.q = Scores(arguments.q, variant.q_type, rows.element)
+        self.p = Scores(arguments.p, variant.p_type, rows.element, "p" in variant.turned)
+        self.q = Scores(arguments.q, variant.q_type, rows.element, "q" in variant.turned)
         self.weight, self.counted = constant(1, F64, rows.lanes), rows.present
         bad = nowhere = constant(False, BOOL, rows.lanes)
         #: Rows whose value is NaN.
@@ -134,7 +134,8 @@ class Batch:
 
     @property
     def _matrix(self) -> Scores:
-        return Scores(self.arguments.matrix, self.variant.matrix_type, self.rows.element)
+        stored_as, is_turned = self.variant.matrix_type, "matrix" in self.variant.turned
+        return Scores(self.arguments.matrix, stored_as, self.rows.element, is_turned)
 
     @property
     def _is_kept(self) -> Value:

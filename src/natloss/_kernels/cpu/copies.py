@@ -8,22 +8,14 @@ from functools import cache
 import numpy as np
 from numba import types
 
-from natloss._kernels.cpu.formulas.elementary import tanh_and_slope
+from natloss._kernels.cpu.formulas.exponentials import tanh_and_slope
 from natloss._kernels.cpu.scores import STORAGE, Scores
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.compiler import Kernel, array_type, compile_kernel
 from natloss._kernels.cpu.simd.control import each, integer, when
 from natloss._kernels.cpu.simd.memory import Array, first_lanes
-from natloss._kernels.cpu.simd.value import (
-    F32,
-    F64,
-    Value,
-    at_least,
-    at_most,
-    is_finite,
-    transpose,
-    where,
-)
+from natloss._kernels.cpu.simd.square import Square, transpose
+from natloss._kernels.cpu.simd.value import F32, F64, Value, at_least, is_finite, where
 
 
 @cache
@@ -73,14 +65,12 @@ def transposer(dtype: str) -> Kernel:
         lanes = target.register_lanes(source.start.element)
         rows, columns = source.shape
         with each(0, rows, lanes) as row, each(0, columns, lanes) as column:
-            read, written = first_lanes(columns - column, lanes), first_lanes(rows - row, lanes)
-            starts = [source.row(at_most(row + k, rows - 1)) + column for k in range(lanes)]
-            for start in starts:
-                start.plus_bytes(source.row_bytes * lanes).prefetch()
-            square = transpose([start.load(lanes, read) for start in starts])
-            # Backwards, so that the last row overwrites the spare ones that share its address.
-            for k in reversed(range(lanes)):
-                (destination.row(at_most(column + k, columns - 1)) + row).store(square[k], written)
+            start, rows_left, columns_left = source.row(row) + column, rows - row, columns - column
+            read = Square(start, source.row_bytes, rows_left, columns_left, lanes)
+            read.prefetch_below()
+            place = destination.row(column) + row
+            written = Square(place, destination.row_bytes, columns_left, rows_left, lanes)
+            written.store(transpose(read.load()))
         return integer(0)
 
     arguments = [array_type(dtype, 2), array_type(dtype, 2, written=True)]

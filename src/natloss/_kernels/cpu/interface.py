@@ -41,3 +41,5 @@ class Variant(NamedTuple):
     #: The side whose gradient the matrix receives.
     by: Side | None = None
     has_upstream: bool = False
+    #: Which of "p", "q" and "matrix" come as classes × rows, the very form of a narrow tile.
+    turned: tuple[str, ...] = ()

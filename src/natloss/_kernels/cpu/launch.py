@@ -13,7 +13,7 @@ from natloss._kernels.cpu import planning, staging
 from natloss._kernels.cpu.interface import DONE
 from natloss._kernels.cpu.kernel import kernel_for
 from natloss._kernels.cpu.scores import as_stored
-from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand, Side
+from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand, Shape, Side
 
 _NO_INTEGERS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
 _NO_VECTOR = {size: np.empty(0, f"f{size}") for size in (4, 8)}
@@ -77,12 +77,14 @@ class Launcher:
             shape = (1, block.rows) if job.classes is None else (block.rows, width)
             destination = self._destination(job.out, block, columns)
             matrix_type = self.plan.matrix_type
-            if destination is not None and staging.is_ready(destination, matrix_type):
+            if destination is not None and staging.is_ready(
+                self._as_taken(destination, "matrix"), matrix_type
+            ):
                 matrix = destination
             else:
-                matrix = staging.scratch("matrix", shape, matrix_type)
+                matrix = self._scratch("matrix", "matrix", shape, matrix_type)
             if job.by and job.side(job.by).softcap is not None:
-                slopes = staging.scratch("slopes", shape, self.plan.arithmetic)
+                slopes = self._scratch("slopes", job.by, shape, self.plan.arithmetic)
 
         status = self._kernel(
             (
@@ -93,7 +95,7 @@ class Launcher:
                 known,
                 self._results[:, rows],
                 self._top_class[rows],
-                as_stored(matrix),
+                as_stored(self._as_taken(matrix, "matrix")),
                 totals,
                 block.rows,
                 width,
@@ -130,8 +132,19 @@ class Launcher:
         if self._job.measure == "lookup":
             return np.atleast_2d(operand.array)
         scores = self._as_matrix(operand.array[block.selector], block, columns)
-        own_slopes = slopes if side == self._job.by else None
-        return as_stored(staging.load(scores, operand, dtype, side, own_slopes))
+        own_slopes = (
+            None if slopes is None or side != self._job.by else self._as_taken(slopes, side)
+        )
+        return as_stored(
+            staging.load(self._as_taken(scores, side), operand, dtype, side, own_slopes)
+        )
+
+    def _as_taken(self, rows: Array, name: str) -> Array:
+        return rows.T if name in self.plan.variant.turned else rows
+
+    def _scratch(self, slot: str, like: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        order = -1 if like in self.plan.variant.turned else 1
+        return self._as_taken(staging.scratch(slot, shape[::order], dtype), like)
 
     def _as_matrix(self, part: Array, block: Block, columns: slice) -> Array:
         rows: Array = part.reshape(block.rows if self._job.classes else 1, -1)[:, columns]
@@ -186,7 +199,7 @@ class Launcher:
         if destination is matrix:
             return
         if destination is not None:
-            staging.store(matrix, destination)
+            staging.store(self._as_taken(matrix, "matrix"), self._as_taken(destination, "matrix"))
             return
         job = self._job
         assert job.out is not None

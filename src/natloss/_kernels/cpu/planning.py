@@ -25,8 +25,8 @@ _FORMS: dict[Kind, Form] = {
     "values": "values",
 }
 
-# Sizes in elements. Less than the smallest block takes less time than waking a thread.
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
+# Sizes in elements. Half of the smallest block takes less time than waking a thread.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**19, 2**22
 _STAGED_BLOCK = 2**18
 _BLOCKS_WANTED, _SPANS_WANTED = 32, 16
 # Below this it is cheaper to copy scattered rows together than to call the kernel on each run.
@@ -51,10 +51,14 @@ def plan(job: Job) -> Plan:
     # Only AVX-512 can mask 16-bit lanes, as each load of a narrow row must.
     narrowest = 2 if layout != "narrow" or target.has("avx512bw") else 4
 
+    def is_turned(array: Array) -> bool:
+        return layout == "narrow" and staging.is_transposed(array)
+
     def type_of(array: Array) -> np.dtype[Any]:
         """Its own, if the kernel can convert it in passing."""
         widens = narrowest <= array.itemsize < arithmetic.itemsize and type_name(array.dtype)
-        return array.dtype if widens and _has_adjacent_scores(array, job) else arithmetic
+        is_adjacent = widens and (_has_adjacent_scores(array, job) or is_turned(array))
+        return array.dtype if is_adjacent else arithmetic
 
     p, q = job.p, job.q
     p_type = q_type = matrix_type = arithmetic
@@ -78,6 +82,7 @@ def plan(job: Job) -> Plan:
         job.class_weight is not None,
         job.by,
         bool(job.upstream),
+        tuple(name for name, array in _score_arrays(job).items() if is_turned(array)),
     )
     return Plan(variant, arithmetic, p_type, q_type, matrix_type)
 
@@ -133,18 +138,24 @@ def rows_per_block(job: Job, plan: Plan) -> int:
         return rows
 
     run, least = rows, 1
-    for array, _ in _score_arrays(job, plan):
+    for array in _score_arrays(job).values():
         if array is not job.out or not sums_gradient(job):
             run = min(run, evenly_spaced_rows(array, len(job.batch)))
         if job.classes and staging.is_transposed(array):
             least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
     scattered = run < rows and run * width < _SHORTEST_RUN
     copies = one_hot or scattered or _is_staged(job, plan)
-    share = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    limit = max((_STAGED_BLOCK if copies else share) // width, least)
+    limit = max(_STAGED_BLOCK // width if copies else _even_share(rows, width), least)
     if _converts_rows(job):
         limit = min(limit, _CONVERTED_ROWS)
     return limit if scattered else min(limit, run)
+
+
+def _even_share(rows: int, width: int) -> int:
+    """The rows in each of a power of two of blocks, which threads can share out evenly."""
+    size = min(max(rows * width // _BLOCKS_WANTED, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    blocks = 1 << max((rows * width // size).bit_length() - 1, rows * width > size // 2)
+    return -(-rows // blocks)
 
 
 def columns_per_launch(job: Job, plan: Plan) -> int:
@@ -154,12 +165,12 @@ def columns_per_launch(job: Job, plan: Plan) -> int:
     return max(elements // SEGMENT_CLASSES, 1) * SEGMENT_CLASSES
 
 
-def _score_arrays(job: Job, plan: Plan) -> list[tuple[Array, np.dtype[Any]]]:
-    """Those that have a row for each of the job's, with the type that the kernel takes them in."""
-    arrays = [] if job.out is None else [(job.out, plan.matrix_type)]
-    for side, dtype in ((job.p, plan.p_type), (job.q, plan.q_type)):
+def _score_arrays(job: Job) -> dict[str, Array]:
+    """Those that have a row for each of the job's."""
+    arrays = {} if job.out is None else {"matrix": job.out}
+    for name, side in (("p", job.p), ("q", job.q)):
         if side and not side.is_labels and job.measure != "lookup":
-            arrays.append((side.array, dtype))
+            arrays[name] = side.array
     return arrays
 
 
@@ -168,8 +179,9 @@ def _is_staged(job: Job, plan: Plan) -> bool:
         sums_gradient(job)
         or any(side and staging.is_transformed(side) for side in (job.p, job.q))
         or any(
-            array.dtype != dtype or not _has_adjacent_scores(array, job)
-            for array, dtype in _score_arrays(job, plan)
+            array.dtype != getattr(plan, f"{name}_type")
+            or not (name in plan.variant.turned or _has_adjacent_scores(array, job))
+            for name, array in _score_arrays(job).items()
         )
     )
 

@@ -30,11 +30,13 @@ def as_stored(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(np.uint16) if array.itemsize == 2 else array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scores:
     array: Array
     stored_as: str
     element: Type
+    #: The array is classes × rows.
+    is_turned: bool = False
 
     def address(self, row: Value, column: Value) -> Pointer:
         return self.array.row(row) + column

@@ -6,12 +6,9 @@ import math
 from dataclasses import dataclass
 
 from natloss._kernels.cpu.batch import Batch
-from natloss._kernels.cpu.formulas.elementary import (
-    Mass,
-    decay,
-    expm1,
-    frexp,
-    is_small,
+from natloss._kernels.cpu.formulas.exponentials import decay, expm1, is_small
+from natloss._kernels.cpu.formulas.floats import Mass, frexp
+from natloss._kernels.cpu.formulas.logarithms import (
     log,
     log1p,
     log1p_of_fraction,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.binary import Coin, coin_of_p, coin_of_q, pos_weighted
-from natloss._kernels.cpu.formulas.elementary import Mass, frexp
+from natloss._kernels.cpu.formulas.floats import Mass, frexp
 from natloss._kernels.cpu.simd.value import Value, is_finite, where
 
 

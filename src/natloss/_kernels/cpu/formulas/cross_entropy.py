@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
-from natloss._kernels.cpu.formulas.elementary import frexp, ldexp
-from natloss._kernels.cpu.formulas.rows import (
-    Average,
-    Entry,
-    GivenRows,
-    LogitRows,
-    MassRows,
-    Rows,
-    ScoredRows,
-    rows_of_p,
-    rows_of_q,
-    sweep,
-)
-from natloss._kernels.cpu.simd.value import Value, where
+from natloss._kernels.cpu.formulas.average import Average
+from natloss._kernels.cpu.formulas.floats import frexp, ldexp
+from natloss._kernels.cpu.formulas.labelled import LabelledLogits, observe, starts_from_label
+from natloss._kernels.cpu.formulas.rows import Entry, Rows
+from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows, ScoredRows
+from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.formulas.targets import GivenRows
+from natloss._kernels.cpu.simd.value import F64, Value, where
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 
 def cross_entropy(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
-    q = rows_of_q(batch, tile)
-    loss = (_of_labels if batch.variant.p == "labels" else _of_distributions)(batch, tile, q)
+    if batch.variant.p == "labels":
+        q, loss = _of_labels(batch, tile)
+    elif batch.variant.p == "smoothed" and starts_from_label(batch):
+        q, loss = _of_smoothed_labels(batch, tile)
+    else:
+        q, loss = _of_distributions(batch, tile)
     if isinstance(q, LogitRows):
         loss = loss + batch.option(batch.arguments.z_loss) * q.logsumexp * q.logsumexp
     return [loss]
@@ -69,20 +68,32 @@ def _class_share(batch: Batch, tile: Tile, p: Rows) -> Callable[[], Value]:
     return lambda: weighted.value / p.total_mass
 
 
-def _of_labels(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
-    picked = q.pick(batch.label)
-    sweep(batch, tile, q)
-    observed = picked()
+def _of_labels(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
+    q, observed = observe(batch, tile)
     share = batch.rows.constant(1) if batch.class_share is None else batch.class_share
     if batch.variant.by:
         scale = batch.scale()
         z_scale = _z_loss_slope(batch, q) * scale
         batch.write_matrix(label_gradient(batch, tile, q, observed, share * scale, z_scale))
-    return where(share == 0, 0, share * (q.top_surprisal - observed.log))
+    return q, where(share == 0, 0, share * (q.top_surprisal - observed.log))
 
 
-def _of_distributions(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
-    p = rows_of_p(batch, tile)
+def _of_smoothed_labels(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
+    q, smoothing = LabelledLogits(batch, tile), batch.arguments.smoothing
+    if batch.variant.by:
+        scale, spread = batch.scale(), smoothing / batch.arguments.classes.to(F64)
+        z_scale = _z_loss_slope(batch, q) * scale
+        kept = batch.option(smoothing - spread) - missed_mass(q, q.observed) / q.total_mass
+        at_label = kept * scale + q.observed.mass.value / q.total_mass * z_scale
+        push, pull = q.probabilities(scale + z_scale), scale * batch.option(spread)
+        batch.write_matrix(_with_label(batch, tile, at_label, lambda at: push(at) - at.row(pull)))
+    at_label = batch.option(2 * (1 - smoothing)) * q.observed.half_log
+    loss = q.top_surprisal - at_label - q.mean_log_times(smoothing)
+    return q, where(q.has_masked_class, math.inf, loss)
+
+
+def _of_distributions(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
+    q, p = rows_of_q(batch, tile), rows_of_p(batch, tile)
     loss, share = cross_entropy_of(tile, p, q, class_weight_of(batch)), _class_share(batch, tile, p)
     sweep(batch, tile, p, q)
     if _is_shared_out(batch):
@@ -92,7 +103,7 @@ def _of_distributions(batch: Batch, tile: Tile, q: ScoredRows) -> Value:
     elif batch.variant.by:
         push = share() + _z_loss_slope(batch, q)
         batch.write_matrix(soft_gradient(p, q, batch.scale(), push, class_weight_of(batch)))
-    return loss(share())
+    return q, loss(share())
 
 
 def _z_loss_slope(batch: Batch, q: ScoredRows) -> Value:
@@ -110,24 +121,20 @@ def label_gradient(
     batch: Batch, tile: Tile, q: ScoredRows, observed: Entry, scale: Value, z_scale: Value
 ) -> Formula:
     """The gradient of z_scale · logsumexp - scale · log q[label]."""
-    scale, z_push = scale / q.total_mass, z_scale / q.total_mass
-    missed, push, index = missed_mass(q, observed), scale + z_push, tile.index_of(batch.label)
-
+    missed, total = missed_mass(q, observed), q.total_mass
     if isinstance(q, LogitRows):
-        at_label = observed.mass.value * z_push - missed * scale
+        at_label = observed.mass.value / total * z_scale - missed / total * scale
+        return _with_label(batch, tile, at_label, q.probabilities(scale + z_scale))
+    assert isinstance(q, MassRows)
+    scale, z_push, octaves = scale / total, z_scale / total, -q.scale_exponent
+    pull = frexp(missed).over(observed.mass, scale, octaves)
+    at_label = ldexp(z_push, octaves) - where(observed.mass.possible, pull, 0)
+    push = ldexp(scale + z_push, octaves)
+    return _with_label(batch, tile, at_label, lambda at: at.row(push))
 
-        def elsewhere(at: Cursor) -> Value:
-            return q.at(at).mass.value * at.row(push)
-    else:
-        assert isinstance(q, MassRows)
-        octaves = -q.scale_exponent
-        pull = frexp(missed).over(observed.mass, scale, octaves)
-        at_label = ldexp(z_push, octaves) - where(observed.mass.possible, pull, 0)
-        push = ldexp(push, octaves)
 
-        def elsewhere(at: Cursor) -> Value:
-            return at.row(push)
-
+def _with_label(batch: Batch, tile: Tile, at_label: Value, elsewhere: Formula) -> Formula:
+    index = tile.index_of(batch.label)
     return lambda at: where(at.index == at.row(index), at.row(at_label), elsewhere(at))
 
 
@@ -137,11 +144,12 @@ def _given_gradient(batch: Batch, p: GivenRows, q: ScoredRows, share: Value) -> 
     push = share / q.total_mass
     is_confident = q.rest_mass < 1
     whole, rest = where(is_confident, share, push), where(is_confident, push * q.rest_mass, 0)
+    elsewhere = q.probabilities(share)
 
     def gradient(at: Cursor) -> Value:
-        pull, entry = p.at(at).mass.value * (1 if weight is None else weight(at)), q.at(at)
-        at_top, elsewhere = (at.row(whole) - pull) - at.row(rest), entry.mass.value * at.row(push)
-        return where(entry.is_top, at_top, elsewhere - pull) * at.row(scale)
+        pull = p.at(at).mass.value * (1 if weight is None else weight(at))
+        at_top = (at.row(whole) - pull) - at.row(rest)
+        return where(q.at(at).is_top, at_top, elsewhere(at) - pull) * at.row(scale)
 
     return gradient
 
@@ -150,14 +158,15 @@ def soft_gradient(
     p: Rows, q: ScoredRows, scale: Value, push: Value, weight: Formula | None = None
 ) -> Formula:
     """The gradient of scale · (push · logsumexp - Σ w·p·log(q's mass)). Equal rows give exact 0."""
+    if isinstance(q, LogitRows):
+        of_q, of_p = q.probabilities(push * scale), p.probabilities(scale)
+        return lambda at: of_q(at) - (of_p(at) if weight is None else of_p(at) * weight(at))
+    assert isinstance(q, MassRows)
     p_scale, push = scale / p.total_mass, push * scale / q.total_mass
 
     def pull(at: Cursor) -> Value:
         return at.row(p_scale) if weight is None else at.row(p_scale) * weight(at)
 
-    if isinstance(q, LogitRows):
-        return lambda at: q.at(at).mass.value * at.row(push) - p.at(at).mass.value * pull(at)
-    assert isinstance(q, MassRows)
     octaves = -q.scale_exponent
     lifted_push = ldexp(push, octaves)
 

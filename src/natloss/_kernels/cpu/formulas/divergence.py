@@ -10,34 +10,43 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import cross_entropy, cross_entropy_of
-from natloss._kernels.cpu.formulas.elementary import exp, exp_excess, expm1, is_small, log_ratio
+from natloss._kernels.cpu.formulas.exponentials import decay_and_shortfall
+from natloss._kernels.cpu.formulas.logarithms import log_ratio
 from natloss._kernels.cpu.formulas.quick_kl import quick_kl
-from natloss._kernels.cpu.formulas.ratios import Pair, pair_up
-from natloss._kernels.cpu.formulas.rows import Average, LogitRows, Rows, rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.formulas.ratios import Pair, Pairing, kl_term, pair_up
+from natloss._kernels.cpu.formulas.rows import Rows
+from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.single import entropy_of
 from natloss._kernels.cpu.simd.control import Variable, each, leavable, when
-from natloss._kernels.cpu.simd.value import Number, Value, any_lane, at_least, where
-from natloss._kernels.cpu.tiles.base import Tile
+from natloss._kernels.cpu.simd.value import Number, Value, any_lane, at_least, multiply_add, where
+from natloss._kernels.cpu.tiles.base import Cursor, Tile
 
 # Each sweep shrinks x by the type's precision, so ten take it from rounding error to underflow.
 _MOST_SWEEPS = 16
 
+#: The sum of the terms, and x.
+_Sums = tuple[Value, Value]
+
 
 def kl_divergence(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
-    p, q = rows_of_p(batch, tile), rows_of_q(batch, tile)
-    if not (isinstance(p, LogitRows) and isinstance(q, LogitRows)):
+
+    def in_general() -> Value:
+        p, q = rows_of_p(batch, tile), rows_of_q(batch, tile)
         sweep(batch, tile, p, q)
-        return [_kl(batch, tile, p, q)]
-    with tile.sums_postponed():
-        quick, is_sure = quick_kl(tile, p, q)
-    result, undefined = Variable(quick), Variable(batch.undefined)
+        return _kl(batch, tile, p, q)
+
+    if batch.variant.p not in ("logits", "masses"):
+        return [in_general()]
+    quick, is_sure = quick_kl(batch, tile)
+    result, undefined, bad = map(Variable, (quick, batch.undefined, batch.bad))
     with when(any_lane(tile.counted & ~is_sure)), tile.only(~is_sure):
-        sweep(batch, tile, p, q)
-        result.set(where(is_sure, quick, _kl(batch, tile, p, q)))
+        result.set(where(is_sure, quick, in_general()))
         undefined.set(batch.undefined & ~is_sure)
-    batch.undefined = undefined.get()
+        bad.set(batch.bad & ~is_sure)
+    batch.undefined, batch.bad = undefined.get(), bad.get()
     return [result.get()]
 
 
@@ -58,35 +67,39 @@ def js_divergence(batch: Batch) -> list[Value]:
     sweep(batch, tile, p, q)
     p_weight, q_weight = batch.option(batch.arguments.beta), batch.option(1 - batch.arguments.beta)
 
-    def half_term(pair: Pair) -> Value:
-        return _js_term(pair, p_weight, q_weight) * 0.5
+    def sums(pairing: Pairing) -> _Sums:
+        def terms(at: Cursor) -> tuple[Value, Value]:
+            return _js_terms(pairing(at), p_weight, q_weight)
 
-    return [_centred_sum(batch, tile, p, q, half_term, curvature=p_weight * q_weight)]
+        total, surplus = (tile.sum(lambda at, k=k: at.once(terms)[k]) for k in range(2))
+        tile.sweep()
+        return total.value / p.total_mass, surplus.value / p.total_mass
+
+    return [_centred_sum(batch, tile, p, q, sums, curvature=p_weight * q_weight)]
 
 
 def _kl(batch: Batch, tile: Tile, p: Rows, q: Rows) -> Value:
-    return _centred_sum(batch, tile, p, q, lambda pair: pair.half_kl_term, curvature=1.0)
+    def sums(pairing: Pairing) -> _Sums:
+        halved = Average(tile, lambda at: at.once(pairing).half_kl_term)
+        surplus = tile.sum(lambda at: at.once(pairing).difference)
+        tile.sweep()
+        return 2 * halved.over(p.total_mass), surplus.value / p.total_mass
+
+    return _centred_sum(batch, tile, p, q, sums, curvature=1.0)
 
 
-def _js_term(pair: Pair, p_weight: Value, q_weight: Value) -> Value:
-    """The weighted KL terms of p and q from their mixture, in units of the larger of the two."""
+def _js_terms(pair: Pair, p_weight: Value, q_weight: Value) -> tuple[Value, Value]:
+    """The weighted KL terms of p and q from their mixture, and q - p."""
     p_is_larger = pair.log < 0
     larger = where(p_is_larger, pair.p.value, pair.q)
     larger_weight = where(p_is_larger, p_weight, q_weight)
     smaller_weight = where(p_is_larger, q_weight, p_weight)
-    log_smaller = -abs(pair.log)
-    # A floor far below rounding error keeps the ratio of the mixture to it finite.
-    smaller = at_least(exp(log_smaller).value, 8 * float(larger.finfo.smallest_normal))
-    shortfall = expm1(log_smaller)
-    mixture = larger_weight + smaller_weight * smaller
-
-    def kl_term(mass: Number, to_mixture: Value) -> Value:
-        log = log_ratio(mixture, mass, difference=to_mixture)
-        return where(is_small(log), mass * exp_excess(log), to_mixture - mass * log)
-
-    of_larger = larger_weight * kl_term(1.0, smaller_weight * shortfall)
-    of_smaller = smaller_weight * kl_term(smaller, -larger_weight * shortfall)
-    return where(larger > 0, larger * (of_larger + of_smaller), 0)
+    # These are in units of the larger. A floor keeps the smaller normal, far below rounding error.
+    smaller, shortfall = decay_and_shortfall(where(larger > 0, -abs(pair.log), 0))
+    mixture = multiply_add(smaller_weight, smaller, larger_weight)
+    of_larger = larger_weight * kl_term(mixture.like(1), mixture, smaller_weight * shortfall)
+    of_smaller = smaller_weight * kl_term(smaller, mixture, -larger_weight * shortfall)
+    return larger * (of_larger + of_smaller), larger * where(p_is_larger, shortfall, -shortfall)
 
 
 def first_centre(p: Rows, q: Rows) -> Value:
@@ -101,18 +114,14 @@ def _centred_sum(
     tile: Tile,
     p: Rows,
     q: Rows,
-    half_term: Callable[[Pair], Value],
+    sums: Callable[[Pairing], _Sums],
     *,
     curvature: Number,
 ) -> Value:
     centre, result = Variable(first_centre(p, q)), Variable(batch.rows.constant(0))
     with leavable() as settled, each(0, _MOST_SWEEPS):
-        pairing = pair_up(p, q, centre.get())
-        halved = Average(tile, lambda at: half_term(at.once(pairing)))
-        surplus = tile.sum(lambda at: at.once(pairing).difference)
-        tile.sweep()
-        x = surplus.value / p.total_mass
-        total, bias = 2 * halved.over(p.total_mass), x * x * curvature * 0.5
+        total, x = sums(pair_up(p, q, centre.get()))
+        bias = x * x * curvature * 0.5
         result.set(at_least(total - bias, 0))
         # Settled rows keep their centre, so a row's result does not depend on its neighbours.
         unsettled = (4 * bias > total) & tile.counted & ~batch.undefined & ~batch.bad

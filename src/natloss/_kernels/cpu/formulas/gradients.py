@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import (
     class_weight_of,
     label_gradient,
@@ -18,19 +19,17 @@ from natloss._kernels.cpu.formulas.cross_entropy import (
     soft_gradient,
 )
 from natloss._kernels.cpu.formulas.divergence import first_centre
-from natloss._kernels.cpu.formulas.elementary import exp, expm1, ldexp, log, log_ratio
+from natloss._kernels.cpu.formulas.exponentials import decay_and_shortfall
+from natloss._kernels.cpu.formulas.floats import ldexp
+from natloss._kernels.cpu.formulas.labelled import observe
+from natloss._kernels.cpu.formulas.logarithms import log_ratio
 from natloss._kernels.cpu.formulas.ratios import pair_up
-from natloss._kernels.cpu.formulas.rows import (
-    Average,
-    GivenRows,
-    MassRows,
-    Rows,
-    ScoredRows,
-    rows_of_p,
-    rows_of_q,
-    sweep,
-)
-from natloss._kernels.cpu.simd.value import Value, at_most, is_finite, is_nan, where
+from natloss._kernels.cpu.formulas.rows import Rows
+from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows, ScoredRows
+from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
+from natloss._kernels.cpu.formulas.single import mean_log
+from natloss._kernels.cpu.formulas.targets import GivenRows
+from natloss._kernels.cpu.simd.value import Value, at_most, is_finite, is_nan, multiply_add, where
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 #: Takes a scale, once the tile has been swept.
@@ -77,7 +76,7 @@ def pmf(batch: Batch) -> None:
 
 def expectation(batch: Batch) -> None:
     tile = batch.open_tile()
-    values, q = tile.source(batch.p), rows_of_q(batch, tile)
+    values, q = tile.source(batch.p), rows_of_q(batch, tile, weighs=True)
     gradient = _centred(tile, q, lambda at: at.read(values) * 0.5)
     sweep(batch, tile, q)
     batch.write_matrix(gradient(batch.scale()))
@@ -87,8 +86,7 @@ def expectation_by_values(batch: Batch) -> None:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
     sweep(batch, tile, q)
-    factor = batch.scale() / q.total_mass
-    batch.write_matrix(lambda at: q.at(at).mass.value * at.row(factor))
+    batch.write_matrix(q.probabilities(batch.scale()))
 
 
 def logsumexp(batch: Batch) -> None:
@@ -103,13 +101,10 @@ def logsumexp(batch: Batch) -> None:
     infinities = tile.sum(infinite, lambda segment: segment[infinities])
     tile.sweep()
     batch.flag(undefined=is_nan(infinities.value))
-    is_plain = is_finite(q.top)
-    factor = batch.scale() / where(is_plain, q.total_mass, where(q.top > 0, infinities.value, 1))
-    top_is_finite = where(is_plain, batch.rows.constant(1), 0)
+    is_plain, probabilities = is_finite(q.top), q.probabilities(batch.scale())
+    share = batch.scale() / where(q.top > 0, infinities.value, 1)
     batch.write_matrix(
-        lambda at: (
-            where(at.row(top_is_finite) > 0, q.at(at).mass.value, infinite(at)) * at.row(factor)
-        )
+        lambda at: where(at.row(is_plain), probabilities(at), infinite(at) * at.row(share))
     )
 
 
@@ -186,9 +181,9 @@ def _half_log_mixture(half_log: Value, own_weight: Value, other_weight: Value) -
     is_other_larger, gap = half_log > 0, -2 * abs(half_log)
     larger = where(is_other_larger, other_weight, own_weight)
     smaller = where(is_other_larger, own_weight, other_weight)
-    shortfall, mixture = smaller * expm1(gap), larger + smaller * exp(gap).value
-    near = log_ratio(mixture, 1, difference=shortfall)
-    return where(shortfall > -0.5, near, log(mixture)) * 0.5 - at_most(-half_log, 0)
+    ratio, shortfall = decay_and_shortfall(gap)
+    log = log_ratio(multiply_add(smaller, ratio, larger), 1, difference=smaller * shortfall)
+    return log * 0.5 - at_most(-half_log, 0)
 
 
 def _swept_pair(batch: Batch) -> tuple[Tile, Rows, ScoredRows]:
@@ -200,10 +195,8 @@ def _swept_pair(batch: Batch) -> tuple[Tile, Rows, ScoredRows]:
 
 def _write_label_gradient(batch: Batch, scale: Value) -> None:
     tile = batch.open_tile()
-    q = rows_of_q(batch, tile)
-    observed = q.pick(batch.label)
-    sweep(batch, tile, q)
-    batch.write_matrix(label_gradient(batch, tile, q, observed(), scale, scale.like(0)))
+    q, observed = observe(batch, tile)
+    batch.write_matrix(label_gradient(batch, tile, q, observed, scale, scale.like(0)))
 
 
 def _write_soft_gradient(batch: Batch, scale: Value) -> None:
@@ -212,7 +205,15 @@ def _write_soft_gradient(batch: Batch, scale: Value) -> None:
 
 
 def _of_entropy(tile: Tile, rows: Rows) -> _Gradient:
-    return _centred(tile, rows, lambda at: -rows.at(at).half_log)
+    if not isinstance(rows, LogitRows):
+        return _centred(tile, rows, lambda at: -rows.at(at).half_log)
+    find_mean = mean_log(tile, rows)
+
+    def gradient(scale: Value) -> Formula:
+        probabilities, mean = rows.probabilities(scale), find_mean()
+        return lambda at: probabilities(at) * (at.row(mean) - rows.at(at).finite_log)
+
+    return gradient
 
 
 def _of_kl(tile: Tile, p: Rows, q: Rows) -> _Gradient:

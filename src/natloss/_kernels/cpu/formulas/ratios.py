@@ -9,18 +9,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from natloss._kernels.cpu.formulas.elementary import (
-    Mass,
-    exp,
-    exp_excess,
-    expm1,
-    is_small,
+from natloss._kernels.cpu.formulas.exponentials import exp, exp_excess, expm1, is_small
+from natloss._kernels.cpu.formulas.floats import LN2, Mass, two_sum
+from natloss._kernels.cpu.formulas.logarithms import (
+    atanh_tail,
+    doublings,
     log_from_parts,
     lowered,
     octaves_apart,
-    two_sum,
 )
-from natloss._kernels.cpu.formulas.rows import LogitRows, MassRows, Rows
+from natloss._kernels.cpu.formulas.rows import Rows
+from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows
 from natloss._kernels.cpu.simd.value import (
     Value,
     fused_multiply_add,
@@ -59,6 +58,18 @@ class Pair:
 
 
 Pairing = Callable[[Cursor], Pair]
+
+
+def kl_term(p: Value, q: Value, difference: Value) -> Value:
+    """q - p - p·log(q / p) for normal p and q.
+
+    The logarithm is 2s + O(s³), where s = (q - p) / (q + p), and q - p - 2ps is s·(q - p).
+    """
+    octaves = octaves_apart(q, p)
+    near, is_near = lowered(q, octaves), octaves == 0
+    s = where(is_near, difference, near - p) / (near + p)
+    far = multiply_add(-p, multiply_add(doublings(octaves, s), LN2, s + s), difference)
+    return multiply_add(-p * s * (s * s), atanh_tail(s), where(is_near, s * difference, far))
 
 
 def pair_up(p: Rows, q: Rows, centre: Value) -> Pairing:

@@ -6,33 +6,35 @@ import math
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch
-from natloss._kernels.cpu.formulas.rows import (
-    Average,
-    Rows,
-    ScoredRows,
-    rows_of_p,
-    rows_of_q,
-    sweep,
-)
+from natloss._kernels.cpu.formulas.average import Average
+from natloss._kernels.cpu.formulas.labelled import observe
+from natloss._kernels.cpu.formulas.rows import LIFT, Rows, unlifted
+from natloss._kernels.cpu.formulas.scored import ScoredRows
+from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.simd.value import Value, is_finite, is_nan, where
-from natloss._kernels.cpu.tiles.base import Cursor, Reduction, Segment, Tile
+from natloss._kernels.cpu.tiles.base import Reduction, Segment, Tile
 
 
-def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
-    """Add the entropy's sum to the next sweep, after which the result can be had."""
-
-    def term(at: Cursor) -> Value:
-        mass = rows.at(at).mass.value
-        return where(mass > 0, mass * rows.at(at).log, -0.0)
+def mean_log(tile: Tile, rows: Rows) -> Callable[[], Value]:
+    """The mean of `Entry.log`, to be had after the next sweep."""
 
     def rebased(segment: Segment) -> Value:
         assert isinstance(rows, ScoredRows)
         part = rows.part(segment)
         shift = where(part.mass > 0, part.mass * part.top.log, 0)
-        return part.factor * segment[weighted_logs] + shift
+        return part.factor * segment[weighted_logs] + shift * 2.0**LIFT
 
-    weighted_logs: Reduction = tile.sum(term, rebased if isinstance(rows, ScoredRows) else None)
-    return lambda: rows.top_surprisal - weighted_logs.value / rows.total_mass
+    weighted_logs: Reduction = tile.sum(
+        lambda at: rows.at(at).lifted * rows.at(at).finite_log,
+        rebased if isinstance(rows, ScoredRows) else None,
+    )
+    return lambda: unlifted(weighted_logs.value / rows.total_mass)
+
+
+def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
+    """Add the entropy's sum to the next sweep, after which the result can be had."""
+    mean = mean_log(tile, rows)
+    return lambda: rows.top_surprisal - mean()
 
 
 def entropy(batch: Batch) -> list[Value]:
@@ -46,19 +48,13 @@ def entropy(batch: Batch) -> list[Value]:
 
 
 def log_likelihood(batch: Batch) -> list[Value]:
-    tile = batch.open_tile()
-    q = rows_of_q(batch, tile)
-    observed = q.pick(batch.label)
-    sweep(batch, tile, q)
-    return [observed().log - q.top_surprisal]
+    q, observed = observe(batch, batch.open_tile())
+    return [observed.log - q.top_surprisal]
 
 
 def pmf(batch: Batch) -> list[Value]:
-    tile = batch.open_tile()
-    q = rows_of_q(batch, tile)
-    observed = q.pick(batch.label)
-    sweep(batch, tile, q)
-    return [observed().mass.value / q.total_mass]
+    q, observed = observe(batch, batch.open_tile())
+    return [observed.mass.value / q.total_mass]
 
 
 def lookup(batch: Batch) -> list[Value]:
@@ -79,7 +75,7 @@ def summarize(batch: Batch) -> list[Value]:
 
 def expectation(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
-    values, q = tile.source(batch.p), rows_of_q(batch, tile)
+    values, q = tile.source(batch.p), rows_of_q(batch, tile, weighs=True)
     average = Average(tile, lambda at: q.at(at).mass.times(at.read(values)))
     sweep(batch, tile, q)
     return [average.over(q.total_mass)]
@@ -99,8 +95,8 @@ def softmax(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
     sweep(batch, tile, q)
-    total = q.total_mass
-    batch.write_matrix(lambda at: q.at(at).mass.value / at.row(total))
+    share = 1 / q.total_mass
+    batch.write_matrix(lambda at: q.at(at).mass.value * at.row(share))
     return []
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
 
 from natloss._kernels.cpu.simd.value import I64, Value, builder, constant
@@ -45,9 +47,25 @@ def either(condition: Value, then: Callable[[], None], otherwise: Callable[[], N
 @contextmanager
 def each(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     """`for index in range(start, stop, step)`, with a positive step."""
-    bounds = (integer(bound).ir for bound in (start, stop, step))
-    with cgutils.for_range_slice(builder(), *bounds, intp=I64) as (index, _):
-        yield Value(index)
+    index, body = Variable(integer(start)), builder().append_basic_block("loop")
+    with leavable() as end:
+        builder().branch(body)
+        builder().position_at_end(body)
+        current = index.get()
+        end.take_if(current >= stop)
+        yield current
+        index.set(Value(builder().add(current.ir, integer(step).ir, flags=["nsw"])))
+        builder().branch(body).set_metadata("llvm.loop", _as_written())
+        builder().position_at_end(builder().append_basic_block("unreached"))
+
+
+def _as_written() -> Any:
+    """Keeps LLVM from unrolling a loop, which costs time to compile and gains none to run."""
+    module = builder().module
+    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
+    loop = ir.MDValue(module, [hint], name=str(len(module.metadata)))
+    loop.operands = (loop, hint)  # a loop's node starts with itself
+    return loop
 
 
 def each_piece(width: Value, widest: int) -> Iterator[tuple[Value, int]]:

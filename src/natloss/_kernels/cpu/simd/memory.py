@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from natloss._kernels.cpu.simd.value import (
     Value,
     builder,
     call,
+    constant,
     lane_numbers,
     suffix,
     type_of,
@@ -109,3 +111,12 @@ class Array:
 def stack_vectors(element: Type, lanes: int, count: int) -> Pointer:
     slot = cgutils.alloca_once(builder(), type_of(element, lanes), size=count)
     return Pointer(builder().bitcast(slot, _BYTES), element)
+
+
+def table(numbers: Sequence[float], element: Type) -> Pointer:
+    """Constants in memory, starting on a cache line."""
+    module, items = builder().module, [constant(number, element).ir for number in numbers]
+    content = ir.Constant(ir.ArrayType(element, len(items)), items)
+    variable = cgutils.global_constant(module, module.get_unique_name("table"), content)
+    variable.align = CACHE_LINE
+    return Pointer(builder().bitcast(variable, _BYTES), element)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ def width_of(element: Type) -> int:
     return int(element.width) if isinstance(element, ir.IntType) else _FLOAT_WIDTHS[str(element)]
 
 
+@cache
 def type_of(element: Type, lanes: int | None) -> Type:
     return ir.VectorType(element, lanes) if lanes else element
 
@@ -174,13 +176,39 @@ Number = Value | float
 
 
 def constant(number: float, element: Type, lanes: int | None = None) -> Value:
-    item = ir.Constant(element, int(number) if isinstance(element, ir.IntType) else float(number))
+    is_integer = isinstance(element, ir.IntType)
+    return _constant(int(number) if is_integer else float(number).hex(), element, lanes)
+
+
+# llvmlite keeps each constant's text, which takes longer to make than to use.
+@cache
+def _constant(number: int | str, element: Type, lanes: int | None) -> Value:
+    """A float comes as text, since -0 equals 0 and NaN nothing."""
+    item = ir.Constant(element, float.fromhex(number) if isinstance(number, str) else number)
     return Value(ir.Constant(type_of(element, lanes), [item] * lanes) if lanes else item)
 
 
+@cache
+def _vector(numbers: tuple[int, ...], element: Type) -> Value:
+    items = [constant(number, element).ir for number in numbers]
+    return Value(ir.Constant(type_of(element, len(items)), items))
+
+
+def held(number: Number, like: Value) -> Value:
+    """A float for a hot loop. LLVM would fetch a constant anew on each turn, by a long address."""
+    if isinstance(number, Value):
+        return number
+    bits = ir.IntType(like.width)
+    pattern = bits(int(np.array(number, like.finfo.dtype).view(f"i{like.width // 8}")))
+    with builder().goto_entry_block():
+        hidden = builder().asm(ir.FunctionType(bits, [bits]), "", "=r,0", [pattern], False)
+        hidden.attributes.add("readnone")
+        hidden.attributes.add("nounwind")
+        return Value(hidden).view(like.element).splat(like.lanes)
+
+
 def lane_numbers(element: Type, lanes: int) -> Value:
-    items = [constant(lane, element).ir for lane in range(lanes)]
-    return Value(ir.Constant(type_of(element, lanes), items))
+    return _vector(tuple(range(lanes)), element)
 
 
 def alike(*numbers: Number, lanes: int | None = None) -> list[Value]:
@@ -223,6 +251,16 @@ def fused_multiply_add(a: Number, b: Number, c: Number) -> Value:
     return _overloaded("llvm.fma", a, b, c)
 
 
+def exact_product(a: Value, b: Value) -> Value:
+    """A product that does not round, so `accumulated` may fuse it with no change in the result."""
+    a, b = alike(a, b)
+    return Value(builder().fmul(a.ir, b.ir, flags=["contract"]))
+
+
+def accumulated(total: Value, term: Value) -> Value:
+    return Value(builder().fadd(total.ir, term.ir, flags=["contract"]))
+
+
 def where(mask: Value, if_true: Number, if_false: Number) -> Value:
     a, b = alike(if_true, if_false, lanes=mask.lanes)
     return Value(builder().select(mask.ir, a.ir, b.ir))
@@ -257,8 +295,7 @@ def first_lane(mask: Value) -> Value:
 
 def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     """Pick lanes from a followed by b."""
-    indices = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
-    return Value(builder().shuffle_vector(a.ir, b.ir, indices))
+    return Value(builder().shuffle_vector(a.ir, b.ir, _vector(tuple(lanes), I32).ir))
 
 
 def halves(x: Value) -> tuple[Value, Value]:
@@ -268,18 +305,3 @@ def halves(x: Value) -> tuple[Value, Value]:
 
 def joined(low: Value, high: Value) -> Value:
     return shuffle(low, high, range(2 * (low.lanes or 0)))
-
-
-def transpose(rows: Sequence[Value]) -> list[Value]:
-    """Transpose a square of vectors by swapping ever larger off-diagonal blocks."""
-    square, lanes = list(rows), len(rows)
-    step = 1
-    while step < lanes:
-        upper = [lane - step + lanes if lane & step else lane for lane in range(lanes)]
-        lower = [lane + lanes if lane & step else lane + step for lane in range(lanes)]
-        for row in range(lanes):
-            if not row & step:
-                a, b = square[row], square[row + step]
-                square[row], square[row + step] = shuffle(a, b, upper), shuffle(a, b, lower)
-        step *= 2
-    return square

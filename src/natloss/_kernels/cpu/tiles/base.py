@@ -18,6 +18,7 @@ from natloss._kernels.cpu.simd.value import (
     I32,
     Type,
     Value,
+    accumulated,
     at_least,
     constant,
     halves,
@@ -44,6 +45,8 @@ class Cursor:
     read_shared: Callable[[Pointer], Value]
     #: A value of the row, lined up with those scores.
     row: Callable[[Value], Value]
+    #: From each row's label and two constants: the first at the label, and the second elsewhere.
+    marked: Callable[[Value, float, float], Value]
     _done: dict[object, Any] = field(default_factory=dict)
 
     def once(self, work: Callable[[Cursor], T]) -> T:
@@ -81,7 +84,7 @@ class Combiner:
 
 
 MAXIMUM = Combiner(-math.inf, at_least)  # passes over NaN, which the sums then catch
-SUM = Combiner(0.0, Value.__add__)
+SUM = Combiner(0.0, accumulated)
 
 
 class Lanes:
@@ -94,9 +97,9 @@ class Lanes:
     def constant(self, number: float) -> Value:
         return constant(number, self.element, self.lanes)
 
-    def load(self, column: Pointer) -> Value:
+    def load(self, column: Pointer, ahead: int = _PREFETCH_BYTES) -> Value:
         start = column + self.first
-        start.plus_bytes(_PREFETCH_BYTES).prefetch(self.lanes)
+        start.plus_bytes(ahead).prefetch(self.lanes)
         value = Variable(constant(0, start.element, self.lanes))
         either(
             self.count == self.lanes,
@@ -122,6 +125,9 @@ class Tile(ABC):
         self.offset = integer(0)
         self._maxima: list[Reduction] = []
         self._sums: list[Reduction] = []
+        self._sources: dict[Scores, Any] = {}
+        self._unfetched: list[Scores] = []
+        self._is_light = False
 
     def max(self, formula: Formula) -> Reduction:
         self._maxima.append(Reduction(formula))
@@ -141,11 +147,11 @@ class Tile(ABC):
                 reductions.clear()
 
     @contextmanager
-    def sums_postponed(self) -> Iterator[None]:
-        """Sweeps in this block leave the sums that are pending now for later."""
-        pending, self._sums = self._sums, []
+    def light_work(self) -> Iterator[None]:
+        """Sweeps in this block are too short to hide a wait for memory. A later one will."""
+        self._is_light = True
         yield
-        self._sums = pending
+        self._is_light = False
 
     @contextmanager
     def only(self, rows: Value) -> Iterator[None]:
@@ -173,9 +179,22 @@ class Tile(ABC):
         score = self.max(lambda at: where(at.index == at.row(index), at.read(source), -math.inf))
         return lambda: score.value
 
-    @abstractmethod
     def source(self, array: Scores) -> Any:
-        """Prepare to read this tile's rows of an array."""
+        """Prepare to read this tile's rows of an array. The first call must be in no branch."""
+        if array not in self._sources:
+            self._sources[array] = self._open(array)
+            self._unfetched.append(array)
+        return self._sources[array]
+
+    def _to_prefetch(self, combiner: Combiner) -> list[Scores]:
+        """The first long sweep of an array asks for its next rows."""
+        if combiner is not SUM or self._is_light:
+            return []
+        arrays, self._unfetched = self._unfetched, []
+        return arrays
+
+    @abstractmethod
+    def _open(self, array: Scores) -> Any: ...
 
     @abstractmethod
     def write(self, array: Scores, formula: Formula, *, keep: Value, fill: Value) -> None:

@@ -9,14 +9,9 @@ from natloss._kernels.cpu.interface import NARROW_CLASSES
 from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.control import Variable, each
-from natloss._kernels.cpu.simd.memory import Pointer, first_lanes, stack_vectors
-from natloss._kernels.cpu.simd.value import (
-    I32,
-    Value,
-    at_most,
-    transpose,
-    where,
-)
+from natloss._kernels.cpu.simd.memory import Pointer, stack_vectors
+from natloss._kernels.cpu.simd.square import Square, transpose
+from natloss._kernels.cpu.simd.value import I32, Value, at_most, where
 from natloss._kernels.cpu.tiles.base import (
     TERMS_PER_CHUNK,
     Combiner,
@@ -26,37 +21,48 @@ from natloss._kernels.cpu.tiles.base import (
     Tile,
 )
 
+_TILES_AHEAD = 4
+# In bytes. Columns may be a power of two apart, and then all compete for the same cache sets.
+_COLUMN_AHEAD = 512
+
 
 class NarrowTile(Tile):
-    def source(self, array: Scores) -> Pointer:
+    def _open(self, array: Scores) -> Pointer:
         columns = self._columns()
-        with self._squares(array) as (starts, mask, square):
-            for start in starts:  # the processor does not prefetch for masked loads by itself
-                start.plus_bytes(array.array.row_bytes * (4 * self.lanes)).prefetch()
-            vectors = transpose([array.widened(start.load(self._side, mask)) for start in starts])
+        if array.is_turned:
+            with each(0, self.classes) as column:
+                scores = array.widened(self.rows.load(array.array.row(column), _COLUMN_AHEAD))
+                (columns + column * self.lanes).store(scores)
+            return columns
+        with self._squares(array) as (square, place):
+            vectors = transpose([array.widened(row) for row in square.load()])
             for step, vector in enumerate(vectors):
-                (columns + square + step * self.lanes).store(vector)
+                (columns + place + step * self.lanes).store(vector)
         return columns
 
     def write(self, array: Scores, formula: Formula, *, keep: Value, fill: Value) -> None:
         columns = self._columns()
         with each(0, self.classes) as column:
-            (columns + column * self.lanes).store(where(keep, formula(self._cursor(column)), fill))
-        with self._squares(array) as (starts, mask, square):
-            steps = range(self._side)
-            vectors = transpose(
-                [(columns + square + k * self.lanes).load(self._side) for k in steps]
-            )
-            # Backwards, so that the last row overwrites the spare lanes that share its address.
-            for step in reversed(steps):
-                starts[step].store(array.narrowed(vectors[step]), mask)
+            written = where(keep, formula(self._cursor(column)), fill)
+            if array.is_turned:
+                self.rows.store(array.array.row(column), array.narrowed(written))
+                return
+            (columns + column * self.lanes).store(written)
+        with self._squares(array) as (square, place):
+            starts = [columns + place + step * self.lanes for step in range(self._side)]
+            vectors = transpose([start.load(self._side) for start in starts])
+            square.store([array.narrowed(vector) for vector in vectors])
 
     def _reduce(self, reductions: list[Reduction], combiner: Combiner) -> list[Value]:
         identity = self.rows.constant(combiner.identity)
+        prefetched = [array for array in self._to_prefetch(combiner) if not array.is_turned]
         totals = [Variable(identity) for _ in reductions]
         with each(0, self.classes, TERMS_PER_CHUNK) as start:
             chunks = [Variable(identity) for _ in reductions]
             with each(start, at_most(start + TERMS_PER_CHUNK, self.classes)) as column:
+                for array in prefetched:  # as if its rows were adjacent, which they mostly are
+                    ahead = self.rows.first + _TILES_AHEAD * self.lanes
+                    array.address(ahead, column * self.lanes).prefetch(self.lanes)
                 at = self._cursor(column)
                 for chunk, reduction in zip(chunks, reductions, strict=True):
                     chunk.set(combiner.join(chunk.get(), reduction.formula(at)))
@@ -72,24 +78,24 @@ class NarrowTile(Tile):
         return stack_vectors(self.element, self.lanes, NARROW_CLASSES + self._side)
 
     @contextmanager
-    def _squares(self, array: Scores) -> Iterator[tuple[list[Pointer], Value, Value]]:
-        """Each square's rows in the array, its classes as a mask, and its place on the stack."""
+    def _squares(self, array: Scores) -> Iterator[tuple[Square, Value]]:
+        """Each square of the array, and its place on the stack."""
         with (
             each(0, self.rows.count, self._side) as lane,
             each(0, self.classes, self._side) as column,
         ):
-            last = self.rows.count - 1 - lane
-            start = array.address(self.rows.first + lane, column)
-            starts = [
-                start.plus_bytes(at_most(last, step) * array.array.row_bytes)
-                for step in range(self._side)
-            ]
-            yield starts, first_lanes(self.classes - column, self._side), column * self.lanes + lane
+            start, row_bytes = array.address(self.rows.first + lane, column), array.array.row_bytes
+            rows, columns = self.rows.count - lane, self.classes - column
+            yield Square(start, row_bytes, rows, columns, self._side), column * self.lanes + lane
 
     def _cursor(self, column: Value) -> Cursor:
+        index = column.to(I32).splat(self.lanes).to(self.element)
         return Cursor(
-            index=column.to(I32).splat(self.lanes).to(self.element),
+            index=index,
             read=lambda columns: (columns + column * self.lanes).load(self.lanes),
             read_shared=lambda start: (start + column).load().splat(self.lanes),
             row=lambda value: value,
+            marked=lambda label, at_label, elsewhere: where(
+                index == self.index_of(label), index.like(at_label), elsewhere
+            ),
         )

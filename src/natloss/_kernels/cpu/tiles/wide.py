@@ -12,12 +12,13 @@ from contextlib import contextmanager
 from natloss._kernels.cpu.scores import Scores
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.cpu.simd.control import Variable, each, either, integer, when
-from natloss._kernels.cpu.simd.memory import Pointer, first_lanes
+from natloss._kernels.cpu.simd.memory import Pointer, first_lanes, table
 from natloss._kernels.cpu.simd.value import (
     F64,
     I32,
     Type,
     Value,
+    at_least,
     at_most,
     constant,
     lane_numbers,
@@ -38,6 +39,7 @@ from natloss._kernels.cpu.tiles.base import (
 )
 
 _TILE_BYTES = 2**16
+_LEAST_AHEAD = 2**16
 
 _Step = Callable[[Cursor, Value, Value | None], None]
 
@@ -54,12 +56,11 @@ def rows_per_tile(classes: Value, element: Type, lanes: int) -> Value:
 class WideTile(Tile):
     def __init__(self, rows: Lanes, classes: Value, counted: Value) -> None:
         super().__init__(rows, classes, counted)
-        self._to_prefetch: list[Scores] = []
+        self._has_swept = False
         # Several registers a step hide each instruction's latency. AVX-512 has twice as many.
         self._span = self.lanes * (4 if target.has("avx512f") else 2)
 
-    def source(self, array: Scores) -> Scores:
-        self._to_prefetch.append(array)
+    def _open(self, array: Scores) -> Scores:
         return array
 
     def pick(self, source: Scores, label: Value) -> Callable[[], Value]:
@@ -92,19 +93,20 @@ class WideTile(Tile):
             totals = self._reduce_row(lane, integer(0), self.classes, reductions, combiner)
             for result, total in zip(results, totals, strict=True):
                 result.set(where(is_this_row, total.to(self.element), result.get()))
-        if combiner is SUM:
-            self._to_prefetch = []
+        self._has_swept = True
         return [result.get() for result in results]
 
     def _reduce_row(
         self, lane: Value, first: Value, end: Value, reductions: list[Reduction], combiner: Combiner
     ) -> list[Value]:
+        prefetched = self._to_prefetch(combiner)
+
         def reduce(start: Value, stop: Value, *, tail: bool) -> list[Value]:
             identity = constant(combiner.identity, self.element, self.lanes if tail else self._span)
             running = [Variable(identity) for _ in reductions]
 
             def step(at: Cursor, column: Value, mask: Value | None) -> None:
-                for array in self._to_prefetch if combiner is SUM else []:
+                for array in prefetched:
                     self._ahead(array, lane, column).prefetch(identity.lanes or 1)
                 for total, reduction in zip(running, reductions, strict=True):
                     term = reduction.formula(at)
@@ -125,7 +127,11 @@ class WideTile(Tile):
         return [across_lanes(total.get(), combiner) for total in totals]
 
     def _ahead(self, array: Scores, lane: Value, column: Value) -> Pointer:
-        return array.address(self.rows.first + self.rows.count + lane, column)
+        """In a first sweep, what comes next. In a later one, what the next tile's first needs."""
+        here = array.address(self.rows.first + lane, column)
+        if not self._has_swept:
+            return here.plus_bytes(_LEAST_AHEAD)
+        return here.plus_bytes(at_least(self.rows.count * array.array.row_bytes, _LEAST_AHEAD))
 
     @contextmanager
     def _counted_rows(self) -> Iterator[tuple[Value, Value]]:
@@ -144,6 +150,14 @@ class WideTile(Tile):
                 read=lambda array: array.load(row, column, width, mask),
                 read_shared=lambda shared: (shared + (self.offset + column)).load(width, mask),
                 row=lambda value: value.lane(lane).splat(width),
+                marked=lambda label, at_label, elsewhere: self._marked(
+                    label.lane(lane) - self.offset - column, width, at_label, elsewhere
+                ),
             )
             step(cursor, column, mask)
             index.set(index.get() + width)
+
+    def _marked(self, place: Value, width: int, at_place: float, elsewhere: float) -> Value:
+        """A window on a table, which leaves the vector units free: a comparison would not."""
+        window = table([*[elsewhere] * width, at_place, *[elsewhere] * width], self.element)
+        return (window + where((place & -width) == 0, width - place, 0)).load(width)
