@@ -11,6 +11,7 @@ import torch
 from scipy import sparse
 
 import natloss as nl
+from natloss._engine.tensors import mkl
 from natloss._kernels import threads
 from natloss._kernels.cpu import algebra, blas, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
@@ -50,6 +51,36 @@ def test_our_threads_or_blas_s_share_the_work(
     nl.entropy(nl.Linear(torch.ones(rows, 100), torch.ones(classes, 100)))
     assert seen == {(worker, blas_count) for worker in range(workers)}
     assert blas_threads() == before
+
+
+@pytest.mark.parametrize(
+    ("is_intel", "precision", "is_forked", "products"),
+    [
+        (True, "none", False, 3),
+        (False, "none", False, 0),
+        (True, "bf16", False, 0),
+        (True, "none", True, 0),
+    ],
+)
+def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
+    request, monkeypatch, is_intel, precision, is_forked, products
+):
+    features, weight = (torch.randn(rows, 100, requires_grad=True) for rows in (100, 10_000))
+    bias, y = torch.randn(10_000), torch.arange(100)
+    unfused = torch.nn.functional.cross_entropy(features.double() @ weight.double().T + bias, y)
+    made, multiply = [], mkl._multiply
+    monkeypatch.setattr(mkl, "_multiply", lambda *a, add: made.append(multiply(*a, add=add)))
+    monkeypatch.setattr(mkl, "_is_at_home", lambda: is_intel)
+    monkeypatch.setattr(mkl, "_PROCESS", mkl._PROCESS + is_forked)
+    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
+    torch.backends.mkldnn.matmul.fp32_precision = precision
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(threads, "_chosen_count", None)
+    loss = nl.cross_entropy(y, nl.Linear(features, weight, bias), reduction="mean")
+    found, expected = (torch.autograd.grad(each, [features, weight]) for each in (loss, unfused))
+    assert len(made) == products
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).abs().max() < 2e-5 * b.abs().max()
 
 
 def test_limits_on_blas_nest_and_may_end_in_any_order():

@@ -71,6 +71,11 @@ UNLIMITED_CLASSES = 2**62
 SUM_TOLERANCE = 0.020001
 
 
+class Product(Protocol):
+    def __call__(self, a: Array, b: Array, out: Array, *, add: bool) -> None:
+        """Set `out` to a @ b, or add that to it."""
+
+
 class Head(NamedTuple):
     """A last linear layer. The engine turns it into logits before a back end sees the job."""
 
@@ -129,6 +134,8 @@ class Job:
     is_drop_in: bool = False
     #: For the CPU, in place of `get_num_threads()`.
     threads: int | None = None
+    #: For the CPU, in place of BLAS on blocks whose product all those threads share.
+    product: Product | None = None
 
     #: Receives a softmax or a gradient, which is summed over any batch axis that has size 1 here.
     #: It may be the very array of the side that is differentiated.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from natloss import _arrays
 from natloss._engine import backends, evaluation
+from natloss._engine.tensors import mkl
 from natloss._engine.tensors.adoption import from_numpy
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
 from natloss._kernels import threads
@@ -85,6 +86,8 @@ def job_for(call: Call, tensors: Tensors) -> Job:
         return job_of(call, [None if tensor is None else tensor.detach() for tensor in tensors])
     job = job_of(call, [None if tensor is None else _arrays.as_numpy(tensor) for tensor in tensors])
     job.threads = threads.chosen_count() or torch.get_num_threads()
+    if has_head(tensors):
+        job.product = mkl.product_for(job.threads)
     return job
 
 

@@ -53,6 +53,9 @@ def _multiply_dense(a: Array, b: Array, out: Array, add: bool) -> None:
     if scheduling.is_serial.get() and narrow_product.suits(out):
         narrow_product.add_product(a, b, out if add else _cleared(out))
         return
+    if (product := scheduling.product.get()) is not None:
+        product(a, b, out, add=add)
+        return
     for start in range(0, len(a), _MULTIPLIED_AT_ONCE):
         rows = slice(start, start + _MULTIPLIED_AT_ONCE)
         blas.multiply(a[rows], b, out[rows], add=add)

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 
 import numpy as np
 
 from natloss._kernels import threads
 from natloss._kernels.cpu import blas
 from natloss._kernels.cpu.sparse import SparseRows
-from natloss._kernels.protocol import Job, Operand, Schedule
+from natloss._kernels.protocol import Job, Operand, Product, Schedule
 
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
 _LARGE_BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
@@ -32,6 +32,8 @@ _WEIGHT_COST = 32
 
 #: Whether the block in hand is to be multiplied on this thread alone.
 is_serial = ContextVar("is_serial", default=False)
+#: What multiplies it, where the job has a better way than BLAS.
+product: ContextVar[Product | None] = ContextVar("product", default=None)
 
 
 def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
@@ -58,15 +60,13 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
 
 def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
     def quietly(worker: int) -> None:
-        token = is_serial.set(plan.threads_each == 1)
-        try:
-            with np.errstate(all="ignore"):
-                work(worker)
-        finally:
-            is_serial.reset(token)
+        is_serial.set(plan.threads_each == 1)
+        product.set(None if plan.threads_each == 1 else job.product)
+        with np.errstate(all="ignore"):
+            work(worker)
 
     with blas.limited_to(plan.threads_each):
-        threads.for_each(quietly, plan.workers, plan.workers)
+        threads.for_each(lambda k: copy_context().run(quietly, k), plan.workers, plan.workers)
 
 
 def _stored_width(side: Operand) -> int:
