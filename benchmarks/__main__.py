@@ -1,5 +1,6 @@
 """With the name of one of `PARTS` as an argument, it runs that part alone."""
 
+import math
 import os
 import sys
 from collections.abc import Iterable
@@ -14,9 +15,9 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import torch
 
-import natloss as nl
 from benchmarks import (
     accuracy,
+    charts,
     contests,
     coverage,
     fitting,
@@ -24,6 +25,7 @@ from benchmarks import (
     overheads,
     report,
     scoring,
+    sweep,
     timing,
     training,
 )
@@ -43,10 +45,27 @@ def arrays() -> None:
     report.write("performance.md", "machine", report.machine())
     report.write("performance.md", "targets", report.timings(targeted))
     report.write("performance.md", "other work", report.timings(others))
-    report.chart(targeted + others)
+    charts.speedups(targeted + others)
     report.write("performance.md", "first result", report.markdown(overheads.first_results()))
     report.write("performance.md", "memory", report.markdown(overheads.scratch_memory()))
     report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
+
+
+def kernels() -> None:
+    outcomes = {case[:2]: sweep.run(case) for case in sweep.every_measure()}
+    report.write("performance.md", "kernels", report.kernels(outcomes))
+
+
+def cliffs() -> None:
+    outcomes, large = {}, {}
+    for panel, label, line, case in sweep.points():
+        outcomes[panel, label, line] = outcome = sweep.run(case)
+        name = f"{line.lower()}; {panel.lower()}: {label}"
+        print(f"{name}: {outcome.speedup:.2f}×", flush=True)
+        if math.prod(case.shape) > 10**6:
+            large[name] = outcome.speedup
+    charts.sweep(outcomes)
+    report.write("performance.md", "sweep", report.sweep_summary(large))
 
 
 def tensors() -> None:
@@ -87,8 +106,10 @@ def gpu() -> None:
         print("There is no GPU to time.")
 
 
-PARTS = {part.__name__: part for part in (arrays, tensors, classifier, files, language, gpu)}
-nl.set_num_threads(contests.THREADS)
-torch.set_num_threads(contests.THREADS)
+PARTS = {
+    part.__name__: part
+    for part in (arrays, kernels, cliffs, tensors, classifier, files, language, gpu)
+}
+sweep.set_threads(timing.THREADS)
 for part in sys.argv[1:] or PARTS:
     PARTS[part]()

@@ -1,7 +1,6 @@
 """The work on NumPy arrays that is timed."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,13 +10,11 @@ import scipy.stats
 import torch
 
 import natloss as nl
-from benchmarks import peers
+from benchmarks import floors, peers
 from benchmarks.timing import Call, Contest
 
-THREADS = 2
 SHAPES = [(2048, 32768), (65536, 1000), (4_000_000, 10)]
 
-_readers = ThreadPoolExecutor(THREADS)
 _rng = np.random.default_rng(0)
 
 
@@ -27,17 +24,6 @@ def _normal(*shape: int) -> np.ndarray:
 
 def name_of(shape: tuple[int, ...]) -> str:
     return " × ".join(f"{size:,}" if size > 99_999 else str(size) for size in shape)
-
-
-def _reads(*arrays: np.ndarray) -> list[Call]:
-    """The cheapest reductions that torch and NumPy have, over the scores' bytes."""
-    flat = [array.ravel("K").view(np.int32) for array in arrays]
-    parts = [part for array in flat for part in np.array_split(array, THREADS)]
-    tensors = [torch.from_numpy(array) for array in flat]
-    return [
-        lambda: list(_readers.map(np.max, parts)),
-        lambda: [tensor.amax() for tensor in tensors],
-    ]
 
 
 def _against_peers(
@@ -51,7 +37,8 @@ def _against_peers(
 ) -> Contest:
     scores = [prediction, truth] if truth.shape == prediction.shape else [prediction]
     rivals = peers.contenders(measure, prediction, truth, result=result)
-    return Contest(work, name_of(prediction.shape), natloss, rivals, _reads(*scores), target)
+    floor = floors.of(scores, writes=result == "gradient")
+    return Contest(work, name_of(prediction.shape), natloss, rivals, floor, target)
 
 
 def _cross_entropy(work: str, z: np.ndarray, target: float | None, result: str = "mean") -> Contest:
@@ -82,7 +69,7 @@ def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1
         name_of(arrays[0].shape),
         partial(nl.entropy if len(arrays) == 1 else nl.kl_divergence, *arrays),
         {"SciPy": partial(scipy.stats.entropy, *arrays, axis=-1)},
-        _reads(*arrays) if calls == 1 else [],
+        floors.of(list(arrays)) if calls == 1 else [],
         target,
         calls_per_round=calls,
     )
@@ -90,9 +77,9 @@ def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1
 
 def with_targets() -> Iterator[Contest]:
     for shape in SHAPES:
-        yield _cross_entropy("Cross-entropy", _normal(*shape), 2)
+        yield _cross_entropy("Cross-entropy", _normal(*shape), 3)
     for shape in SHAPES:
-        yield _cross_entropy("With its gradient", _normal(*shape), 2.5, "gradient")
+        yield _cross_entropy("With its gradient", _normal(*shape), 3, "gradient")
     for shape in SHAPES:
         yield _kl_of_logits("KL, unrelated logits", _normal(*shape), _normal(*shape))
     for shape in SHAPES:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import training
-from benchmarks.contests import THREADS
+from benchmarks.timing import THREADS
 
 _LIBRARIES = ["natloss", "torch.compile", "torch chunked", "torch"]
 

@@ -12,8 +12,8 @@ import torch
 import transformers
 
 from benchmarks import timing
-from benchmarks.contests import THREADS
 from benchmarks.head_memory import peak_growth
+from benchmarks.timing import THREADS
 from examples import rounding
 from natloss import lm
 from natloss.transformers import fuse

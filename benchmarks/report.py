@@ -1,18 +1,16 @@
-"""Tables and a chart, written between the markers of a page in docs/."""
+"""Tables, written between the markers of a page in docs/."""
 
 import platform
 import re
+import statistics
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
 from llvmlite import binding
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 from threadpoolctl import threadpool_info
 
-from benchmarks.contests import THREADS
-from benchmarks.timing import Outcome
+from benchmarks.timing import THREADS, Outcome
 
 DOCS = Path(__file__).parents[1] / "docs"
 _PEERS = ["torch.compile", "optax", "torch chunked", "torch", "SciPy", "scikit-learn"]
@@ -41,7 +39,7 @@ def machine(names: Iterable[str] = ("numpy", "numba", "torch", "jax", "optax", "
 def timings(outcomes: list[Outcome]) -> str:
     peers = [peer for peer in _PEERS if any(peer in outcome.peers for outcome in outcomes)]
     has_targets = any(outcome.target for outcome in outcomes)
-    heading = ["Work", "Shape", "One read", "natloss", *peers, "Reads", "Speed-up"]
+    heading = ["Work", "Shape", "Floor", "natloss", *peers, "Floors", "Speed-up"]
     table = [heading + ["Target"] * has_targets]
     for outcome in outcomes:
         times = [outcome.floor, outcome.natloss, *map(outcome.peers.get, peers)]
@@ -88,27 +86,27 @@ def milliseconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
 
 
-def chart(outcomes: list[Outcome]) -> None:
-    figure = Figure(figsize=(8, 0.26 * len(outcomes) + 1), layout="constrained")
-    axes, places = figure.subplots(), range(len(outcomes))
-    speedups = [outcome.speedup for outcome in outcomes]
-    colours = ["#2b6cb0" if speedup >= 1 else "#c05621" for speedup in speedups]
-    axes.barh(places, [speedup - 1 for speedup in speedups], left=1, color=colours, height=0.7)
-    for place, outcome in enumerate(outcomes):
-        rival = min(outcome.peers, key=outcome.peers.__getitem__)
-        reach = max(outcome.speedup, outcome.target or 1)
-        axes.text(1.06 * reach, place, f"{outcome.speedup:.1f}× {rival}", va="center", size=8)
-    targets = [outcome.target or float("nan") for outcome in outcomes]
-    axes.plot(targets, places, "|", color="#f6c344", markersize=11, mew=2.5, label="target")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log")
-    ticks = [0.5, 1, 2, 5, 10, 20, 50, 100]
-    axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
-    axes.set_xlim(0.8 * min(*speedups, 1), 2.6 * max(speedups))
-    axes.set_yticks(places, [f"{outcome.work}, {outcome.shape}" for outcome in outcomes], size=8)
-    axes.set_ylim(len(outcomes) - 0.4, -0.6)
-    axes.set_xlabel("natloss's speed over the fastest peer's")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "natloss"}):
-        figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+def kernels(outcomes: dict[tuple[str, bool], Outcome]) -> str:
+    """From each measure's name, and whether its gradient was taken."""
+
+    def cells(outcome: Outcome | None) -> list[str]:
+        if outcome is None:
+            return [""] * 3
+        floors, speedup = outcome.natloss / outcome.floor, outcome.speedup
+        return [milliseconds(outcome.natloss), f"{floors:.1f}", f"**{speedup:.1f}×**"]
+
+    table = [["Measure", "Value", "Floors", "Speed-up", "With gradient", "Floors", "Speed-up"]]
+    for name in dict.fromkeys(name for name, _ in outcomes):
+        table.append([name, *cells(outcomes[name, False]), *cells(outcomes.get((name, True)))])
+    return markdown(table)
+
+
+def sweep_summary(speedups: dict[str, float]) -> str:
+    slowest = min(speedups, key=speedups.__getitem__)
+    behind = sum(speedup < 1 for speedup in speedups.values())
+    return (
+        f"Of the {len(speedups)} points above a million elements, {behind or 'none'} "
+        f"{'are' if behind > 1 else 'is'} slower than `torch.compile`. The median speed-up is "
+        f"{statistics.median(speedups.values()):.1f}×,\nand the least {speedups[slowest]:.2f}× "
+        f"({slowest})."
+    )

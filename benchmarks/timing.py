@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
-ROUNDS = 15
+THREADS, ROUNDS = 2, 15
 # A peer that takes seconds would otherwise take most of the run.
 SECONDS_EACH, FEWEST_ROUNDS = 3.0, 5
 # The last contender's threads spin for a while before they sleep, and would steal a core.
@@ -49,25 +50,29 @@ class Outcome:
         return min(self.peers.values()) / self.natloss
 
 
-def run(contest: Contest) -> Outcome:
+def run(contest: Contest, rounds: int = ROUNDS) -> Outcome:
     expected = contest.natloss()
     for name, peer in contest.peers.items():
         _require_agreement(peer(), expected, contest, name)
     del expected
 
     calls = [contest.natloss, *contest.peers.values(), *contest.floors]
-    own, *rest = in_turns(calls, contest.calls_per_round)
+    own, *rest = in_turns(calls, contest.calls_per_round, rounds=rounds)
     peers = dict(zip(contest.peers, rest, strict=False))
     floor = min(rest[len(peers) :], default=None)
     return Outcome(contest.work, contest.shape, contest.target, own, peers, floor, contest.limit)
 
 
 def in_turns(
-    calls: list[Call], repeats: int = 1, fewest: int = FEWEST_ROUNDS, pause: float = PAUSE_SECONDS
+    calls: list[Call],
+    repeats: int = 1,
+    fewest: int = FEWEST_ROUNDS,
+    pause: float = PAUSE_SECONDS,
+    rounds: int = ROUNDS,
 ) -> list[float]:
     """The median time of each."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for call, taken in zip(calls, times, strict=True):
             if len(taken) < fewest or sum(taken) < SECONDS_EACH:
                 time.sleep(pause)
@@ -89,8 +94,17 @@ def _require_agreement(found: Any, expected: Any, contest: Contest, peer: str) -
         for part, expected_part in zip(found, expected, strict=True):
             _require_agreement(part, expected_part, contest, peer)
         return
-    expected = np.asarray(expected)
-    gap = float(np.abs(np.asarray(found) - expected).max())
-    allowed = 1e-3 * float(np.abs(expected).max()) + contest.absolute_tolerance
+    share, least = 1e-3, contest.absolute_tolerance
+    if torch.is_tensor(expected) and expected.itemsize == 2:  # they may round to neighbours
+        info = torch.finfo(expected.dtype)
+        share, least = max(share, info.eps), max(least, info.eps * info.smallest_normal)
+    found, expected = _as_array(found), _as_array(expected)
+    gap = float(np.abs(found - expected).max())
+    allowed = share * float(np.abs(expected).max()) + least
     if not gap <= allowed:
         raise SystemExit(f"{contest.work}, {contest.shape}: {peer} differs from natloss by {gap}")
+
+
+def _as_array(result: Any) -> np.ndarray:
+    is_half = torch.is_tensor(result) and result.itemsize == 2
+    return np.asarray(result.float() if is_half else result)
