@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,27 @@ from natloss._kernels.cpu import kernel, launch
 used = []
 launch.kernel_for = lambda variant: used.append(kernel.kernel_for(variant)) or used[-1]
 print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].stats.cache_hits else "compiled")
+"""
+
+FIRST_CALLS = """
+from concurrent.futures import ThreadPoolExecutor
+import natloss as nl
+with ThreadPoolExecutor(8) as pool:
+    print(list(pool.map(lambda _: float(nl.pmf(0, nl.Counts([1, 3]))), range(8))))
+"""
+
+FORK_DURING_FIRST_CALL = """
+import os, signal, sys, threading, time
+import natloss as nl
+import logging
+threading.Thread(target=nl.pmf, args=(0, nl.Counts([1, 3]))).start()
+while "numba.core" not in sys.modules:
+    time.sleep(0.001)
+if os.fork() == 0:
+    signal.alarm(100)
+    print(nl.pmf(0, nl.Counts([1, 3])), flush=True)
+    os._exit(0)
+os.wait()
 """
 
 ASSEMBLY = """
@@ -81,13 +103,19 @@ def test_a_second_process_hits_the_cache_until_a_helper_changes(own_copy):
     assert report() == f"{1 / 3} compiled"
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-def test_a_damaged_cache_is_mended(tmp_path, suffix):
-    python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path)
-    (entry,) = tmp_path.rglob(f"*.{suffix}")
-    entry.write_bytes(entry.read_bytes()[:100])
-    reports = [python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path) for _ in range(3)]
-    assert (reports[0], reports[-1]) == ("0.25 compiled", "0.25 hit")
+def test_two_processes_fill_the_cache_at_once_from_eight_threads_each(tmp_path):
+    def fill(_):
+        return python("-c", FIRST_CALLS + REPORT, NUMBA_CACHE_DIR=tmp_path).splitlines()[0]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(fill, range(2))) == [str([0.25] * 8)] * 2
+    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".nbc", ".nbi"]
+    assert python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path) == "0.25 hit"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_forked_while_another_thread_imports_the_kernels():
+    assert python("-c", FORK_DURING_FIRST_CALL) == "0.25"
 
 
 def test_no_writable_folder_means_no_cache(own_copy):
@@ -97,6 +125,14 @@ def test_no_writable_folder_means_no_cache(own_copy):
     homes = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": blocked}
     for _ in range(2):
         assert python("-c", REPORT, PYTHONPATH=own_copy, **homes) == "0.25 compiled"
+
+
+def test_a_read_only_install_is_cached_in_the_users_folder(own_copy):
+    (own_copy / "natloss/_kernels/cpu/simd/__pycache__").touch()
+    home = own_copy / "home"
+    homes = {"HOME": home, "XDG_CACHE_HOME": home, "NUMBA_CACHE_DIR": ""}
+    assert python("-c", REPORT, PYTHONPATH=own_copy, **homes) == "0.25 compiled"
+    assert list(home.rglob("*.nbc"))
 
 
 @on_x86

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from cases import assert_same_bits
 
 import natloss as nl
 from natloss._kernels import threads
+from natloss._kernels.cpu import blas
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -88,6 +90,32 @@ def test_a_child_forked_during_a_call_works_with_threads_of_its_own():
     finally:
         stop.set()
         busy.join()
+
+
+@pytest.mark.xfail(strict=True, reason="products do not hold off a fork yet")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_waits_for_a_product_on_blas_s_threads(monkeypatch):
+    """OpenBLAS stops its threads before a fork, and hangs the parent if they are at work."""
+    began, ended, multiply = threading.Event(), threading.Event(), blas._routine("gemm", 4, 13)
+
+    def slowly(*arguments):
+        began.set()
+        time.sleep(0.3)
+        ended.set()
+        multiply(*arguments)
+
+    blas._libraries()
+    monkeypatch.setattr(blas, "_routine", lambda *_: slowly)
+    head = nl.Linear(np.ones((2, 256), np.float32), np.ones((8000, 256), np.float32))
+    with ThreadPoolExecutor(1) as pool:
+        entropy = pool.submit(nl.entropy, head)
+        assert began.wait(60)
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        has_waited = ended.is_set()
+        os.waitpid(child, 0)
+    assert entropy.result() == pytest.approx(np.log(8000)) and has_waited
 
 
 def test_an_error_on_a_helper_reaches_the_caller():

@@ -7,6 +7,7 @@ import os
 from functools import cache
 
 from natloss import _arrays
+from natloss._kernels import forks
 from natloss._kernels.protocol import Algebra, AnyArray, Backend, Job
 
 
@@ -42,7 +43,13 @@ def backend_for(job: Job) -> Backend:
 
 
 def algebra_for(job: Job) -> Algebra:
-    if not _arrays.is_tensor(_scores(job)):
+    return _algebra(_arrays.is_tensor(_scores(job)))
+
+
+@cache
+@forks.held_off()
+def _algebra(is_tensor: bool) -> Algebra:
+    if not is_tensor:
         from natloss._kernels.cpu import algebra as for_arrays
 
         return for_arrays
@@ -52,6 +59,7 @@ def algebra_for(job: Job) -> Algebra:
 
 
 @cache
+@forks.held_off()
 def _backend(name: str) -> Backend:
     if name == "numba":
         from natloss._kernels.cpu import backend as for_arrays

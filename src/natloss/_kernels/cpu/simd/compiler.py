@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
-import numba
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
-from natloss._kernels.cpu.simd import target
+from natloss._kernels import forks
+from natloss._kernels.cpu.simd import disk_cache, target
 from natloss._kernels.cpu.simd.memory import Array
 from natloss._kernels.cpu.simd.value import Value, emitting
 
 Kernel = Callable[[tuple[Any, ...]], int]
-
-# Held across fork, or a child could inherit Numba's locks from a thread that it does not have.
-_compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,  # type: ignore[attr-defined]
-    )
 
 
 def array_type(dtype: str, axes: int, *, written: bool = False) -> Any:
@@ -39,22 +28,18 @@ def array_type(dtype: str, axes: int, *, written: bool = False) -> Any:
 
 def compile_kernel(name: str, emit: Callable[..., Value], arguments: Sequence[Any]) -> Kernel:
     """Compile `emit(*arguments)`, which returns an integer. The name must identify its code."""
-    signature = (types.Tuple(arguments),)
-    with _compiling:
-        function = _entry_point(name, _as_intrinsic(emit))
-        try:
-            return _jit(function, signature, cached=True)
-        except Exception:  # noqa: BLE001
-            # No writable folder, a full disk or a damaged entry. Any other fault recurs below.
-            with suppress(Exception):
-                numba.njit(cache=True)(function).recompile()  # empties the entry
-            return _jit(function, signature, cached=False)
+    with forks.held_off():
+        return _jit(_entry_point(name, _as_intrinsic(emit)), (types.Tuple(arguments),))
 
 
-def _jit(function: FunctionType, signature: Any, *, cached: bool) -> Kernel:
-    kernel: Kernel = numba.njit([signature], nogil=True, cache=cached, no_cfunc_wrapper=True)(
-        function
-    )
+def _jit(function: FunctionType, signature: Any) -> Kernel:
+    """Not by `njit`, which under NUMBA_DISABLE_JIT returns a function that Python cannot run."""
+    options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
+    dispatcher = CPUDispatcher(function, targetoptions=options)
+    dispatcher._cache = disk_cache.cache_for(function)
+    dispatcher.compile(signature)
+    dispatcher.disable_compile()
+    kernel: Kernel = dispatcher
     return kernel
 
 
