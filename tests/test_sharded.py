@@ -173,6 +173,33 @@ def test_an_undefined_row_is_nan_on_every_shard(call, backend):
     assert found.results[0].isnan().sum() == 3 and found.gradients["z"][0, 0].isnan().all()
 
 
+@pytest.mark.parametrize("mesh", ["classes in 2", "rows in 3"])
+def test_an_undefined_truth_does_not_reach_other_rows_through_the_mean(mesh):
+    tensors = inputs()
+    tensors["t"][0, 0, 0], tensors["s"][0, 0] = math.nan, 1
+    found = assert_as_one_process(*MESHES[mesh], SOFT_LOSS, tensors, ["z"])
+    assert found.results[0].isnan() and found.gradients["z"].isnan().sum() == 11
+
+
+def test_an_undefined_row_has_no_top_class():
+    z = torch.tensor([[0, 1, 0, math.nan], [0, 0, math.inf, 0], [-math.inf] * 4, [0, 0, 0, 1]])
+    found = assert_as_one_process((2,), {"z": [1]}, "nl.summarize([0] * 4, nl.Logits(z))", {"z": z})
+    assert found.results[3].tolist() == [-1, -1, -1, 3]
+
+
+def test_a_finite_mask_stays_finite_under_a_temperature():
+    z = torch.tensor([[0, 1, torch.finfo().min, torch.finfo().min]])
+    call = "nl.cross_entropy([3], nl.Logits(z, temperature=0.5))"
+    assert assert_as_one_process((2,), {"z": [1]}, call, {"z": z}, "z").results[0].isfinite()
+
+
+def test_a_rank_whose_classes_all_weigh_0_still_adds_its_z_loss():
+    tensors = inputs()
+    tensors["y"][:2], tensors["w"][0] = 0, 0
+    call = f"nl.cross_entropy({Y}, nl.Logits(z), {ALL_OPTIONS}, reduction='mean')"
+    assert_as_one_process(*MESHES["rows in 3"], call, tensors, ["z"])
+
+
 def test_a_row_whose_upstream_gradient_is_0_gets_0():
     tensors = inputs()
     tensors["z"][0] = math.nan

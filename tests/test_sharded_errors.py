@@ -123,6 +123,20 @@ def test_on_an_accelerator_a_bad_row_is_nan(name, value, call, mesh):
         assert found.gradients["z"][4, 3].isnan().all() and found.gradients["z"].isnan().sum() == 11
 
 
+@pytest.mark.parametrize("first_weight", [0.0, 1.0])
+def test_on_an_accelerator_a_bad_row_makes_the_mean_nan_but_no_other_gradient(first_weight):
+    """A bad label reads as class 0, so without that class's weight its rank has no denominator."""
+    y, weights = torch.tensor([1, 2, 0, 7]), torch.tensor([first_weight, 1, 2])
+    tensors = {"z": torch.eye(4, 3), "y": y, "w": weights}
+    call = "nl.cross_entropy(y, nl.Logits(z), class_weight=w, reduction='mean')"
+    whole = as_on_an_accelerator(call, tensors, "z", None, (), "portable")
+    for found in ranks.run(
+        2, as_on_an_accelerator, call, tensors, "z", {"z": [0]}, (2,), "portable"
+    ):
+        assert found.results[0].isnan() and found.gradients["z"][:3].isfinite().all()
+        torch.testing.assert_close(found.gradients, whole.gradients, equal_nan=True)
+
+
 @pytest.mark.parametrize("weight", [1e-50, 1e38])
 def test_a_mean_of_sharded_rows_takes_weights_of_any_size(weight):
     z = torch.arange(48.0).view(8, 6).sin()

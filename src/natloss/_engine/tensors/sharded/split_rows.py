@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from torch import Tensor, where
@@ -22,15 +21,16 @@ def evaluate(whole: Job, layout: Layout) -> list[Tensor]:
         call, parts = adopt(layout.local_job(arrays))
         job = job_of(call, parts)
         rows = weighing.weigh(job, first_of(parts).device) if is_mean else None
-        # A drop-in's mean has a denominator of its own.
-        is_summed = is_mean and job.is_drop_in
+        # A drop-in's mean has a denominator of its own, and a z-loss may have none on this rank.
+        has_weightless_loss = bool(job.z_loss) and job.class_weight is not None
+        is_summed = is_mean and (job.is_drop_in or has_weightless_loss)
         results = list(tensors.evaluate(replace(job, reduction="sum") if is_summed else job))
         count = None
         if rows is not None:
             share = _share(job, rows)
-            count = where(rows.bad.any(), math.nan, weighing.denominator(rows.weight, share))
+            count = weighing.denominator(rows.weight, share)
             if not is_summed:  # from the mean, as a sum may be outside the working type's range
-                has_mean = (rows.counted & (share != 0)).any()
+                has_mean = (rows.counted & (share != 0) | rows.bad).any()
                 results = [where(has_mean, mean.double(), 0) * count for mean in results]
     if job.reduction == "none":
         return results
