@@ -127,6 +127,25 @@ def test_the_kl_of_rows_whose_tiles_differ_wildly(monkeypatch):
     np.testing.assert_allclose(found, true, rtol=1e-5, atol=1e-35)
 
 
+@pytest.mark.parametrize(
+    ("measure", "p_range", "q_range"),
+    [
+        # A huge loss times a tiny mass, whose exponent must not be rounded twice.
+        (nl.cross_entropy, (-150, -128), (-3e38, -1e38)),
+        # A tiny mass times a huge ratio, which the one-sweep formula must leave to the other.
+        (nl.kl_divergence, (-100, -80), (-12, -2)),
+    ],
+)
+def test_rows_where_an_exponent_is_at_its_coarsest(measure, p_range, q_range):
+    rng = np.random.default_rng(0)
+    p, q = (
+        tensor(rng.uniform((-4, low), (4, high), (1024, 2)), torch.float32)
+        for low, high in (p_range, q_range)
+    )
+    true = measure(nl.Logits(p.double()), nl.Logits(q.double())).cpu()
+    assert_close(measure(nl.Logits(p), nl.Logits(q)).cpu(), true, 1e-5)
+
+
 @pytest.mark.usefixtures("small_tiles")
 def test_a_row_that_keeps_rising_gathers_no_error():
     z = torch.linspace(0, 0.3, 2400, device=DEVICE)
@@ -352,6 +371,25 @@ def test_an_outer_axis_past_two_to_the_31(kernels):
     far = torch.empty(2**31 + 7, dtype=torch.bfloat16, device=DEVICE)
     far = far.as_strided((3, 2, 3), (2**30, 4, 1)).copy_(near := random(3, 2, 3).bfloat16())
     assert_close(*(nl.entropy(nl.Logits(z)).cpu() for z in (far, near)), 1e-6)
+
+
+@interpreted
+def test_elements_past_two_to_the_31(kernels, monkeypatch):
+    """Only the last of two million programs is run."""
+    far, start = torch.empty(2**31 + 3, dtype=torch.bfloat16), launching.start
+    far[-3:] = 0
+
+    def start_last(launch, device):
+        launch.sums.zero_()
+        last = launch.programs - 1
+        monkeypatch.setattr(
+            "triton.runtime.interpreter.InterpreterBuilder.set_grid_idx",
+            lambda builder, *_: setattr(builder, "grid_idx", (last, 0, 0)),
+        )
+        start(launch._replace(programs=1), device)
+
+    monkeypatch.setattr(launching, "start", start_last)
+    assert_close(nl.binary_entropy(nl.Logits(far), reduction="sum", base=2), 3, 1e-6)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])

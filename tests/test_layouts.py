@@ -11,6 +11,7 @@ import pytest
 from cases import assert_close, assert_same_bits, bfloat16
 
 import natloss as nl
+from natloss._kernels.cpu import column_powers, narrow_product, sparse
 
 
 def padded(array):
@@ -221,3 +222,25 @@ def test_nothing_outside_a_gradient_is_written(dtype, side, monkeypatch):
     monkeypatch.setattr("natloss._kernels.cpu.backend.empty_like", walled)
     for scores, plain in zip(batches, expected, strict=True):
         assert_same_bits(gradients(scores), plain)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("width", [3, 13, 23])
+def test_products_and_column_sums_stay_inside_their_arrays(width, side):
+    def walled(array, dtype=np.float32):
+        return against_a_wall(np.asarray(array, dtype), side)
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(1, 5, (11, 11)), rng.integers(1, 5, (11, width))
+    indices = (walled(part, np.int32) for part in (np.arange(121) % 11, np.arange(0, 122, 11)))
+    rows, out = sparse.SparseRows(walled(a.ravel()), *indices, 11), walled(0 * b)
+    narrow_product.add_product(walled(a), walled(b), out)
+    narrow_product.add_product(walled(a).T, walled(b), out)
+    sparse.add_product(rows, walled(b), out)
+    sparse.add_transposed_product(rows, walled(b), out)
+    np.testing.assert_array_equal(out, 2 * (a + a.T) @ b)
+
+    weight, origin, sums = (walled(part, np.float64) for part in (a[0], b[0], 0 * b[:2]))
+    column_powers.add_powers(walled(b), weight, origin, sums)
+    np.testing.assert_array_equal(sums, [a[0] @ (b - b[0]) ** power for power in (1, 2)])

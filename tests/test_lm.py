@@ -82,6 +82,18 @@ def test_any_context_stride_and_batch_size(style, context, stride, batch_size):
     assert report.bits_per_byte == pytest.approx(in_bits / report.bytes, rel=1e-5)
 
 
+@pytest.mark.parametrize("prepare", [lambda model: model, with_hooked_head], ids=["head", "logits"])
+def test_the_model_is_told_which_positions_are_padding(prepare):
+    """A router with a capacity, for one, would otherwise spend it on them."""
+    model, masks = prepare(tiny()), []
+    model.model.register_forward_pre_hook(
+        lambda _, __, options: masks.append(options["attention_mask"]), with_kwargs=True
+    )
+    measured(model, TEXTS[1:3], batch_size=2)
+    lengths = sorted(map(len, ids_of(TEXTS[1:3])))
+    assert sorted(masks[-1].tolist()) == [[int(k < n) for k in range(lengths[1])] for n in lengths]
+
+
 @given(st.lists(st.integers(2, 60), min_size=1, max_size=5), st.integers(2, 20), st.data())
 def test_each_token_after_the_first_is_scored_once_with_all_the_context_due(lengths, context, data):
     stride, starts = data.draw(st.integers(1, context - 1)), np.cumsum([0, *lengths])
