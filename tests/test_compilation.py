@@ -20,7 +20,7 @@ import natloss as nl
 from natloss._kernels.cpu import kernel, launch
 used = []
 launch.kernel_for = lambda variant: used.append(kernel.kernel_for(variant)) or used[-1]
-print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].stats.cache_hits else "compiled")
+print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].code.stats.cache_hits else "compiled")
 """
 
 FIRST_CALLS = """
@@ -48,7 +48,7 @@ ASSEMBLY = """
 from natloss._kernels.cpu.interface import Variant
 from natloss._kernels.cpu.kernel import kernel_for
 variant = Variant("{}", "{}", "logits", "{}", *["float32"] * 3, "{}", "float32", True, True)
-kernel = kernel_for(variant)
+kernel = kernel_for(variant).code
 print(kernel.inspect_{}(kernel.signatures[0]))
 """
 KERNELS = [
@@ -109,7 +109,7 @@ def test_two_processes_fill_the_cache_at_once_from_eight_threads_each(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(fill, range(2))) == [str([0.25] * 8)] * 2
-    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".nbc", ".nbi"]
+    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".nbc"] * 2 + [".nbi"] * 2
     assert python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path) == "0.25 hit"
 
 

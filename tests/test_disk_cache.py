@@ -25,12 +25,12 @@ def _own_cache(tmp_path, monkeypatch):
 def outcome():
     kernel = compile_kernel("answer", lambda _: integer(ANSWER), [numba.int64])
     assert kernel((0,)) == ANSWER
-    return "hit" if kernel.stats.cache_hits else "compiled"
+    return "hit" if kernel.code.stats.cache_hits else "compiled"
 
 
 def assert_mended_after(damage, folder, suffix):
     outcome()
-    (entry,) = folder.rglob(f"*.{suffix}")
+    (entry,) = folder.rglob(f"*_kernel*.{suffix}")
     entry.write_bytes(damage(entry.read_bytes()))
     assert [outcome(), outcome()] == ["compiled", "hit"]
 
@@ -54,8 +54,8 @@ def test_code_for_another_processor_under_this_ones_index(tmp_path, monkeypatch)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(codegen.JITCPUCodegen, "magic_tuple", lambda _: ("another",))
         outcome()
-    (entry,) = tmp_path.rglob("*.nbc")
-    next(tmp_path.rglob("*.nbi")).unlink()
+    (entry,) = tmp_path.rglob("*_kernel*.nbc")
+    next(tmp_path.rglob("*_kernel*.nbi")).unlink()
     foreign = entry.read_bytes()
     assert_mended_after(lambda _: foreign, tmp_path, "nbc")
 
