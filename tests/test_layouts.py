@@ -120,7 +120,10 @@ def test_one_q_for_many_labels_gives_what_a_copy_for_each_would(wrap):
     y = nl.Labels(rng.integers(-1, 300, size=2000), ignore=-1)
     copies = wrap(np.tile(q, (2000, 1)))
     for measure in (nl.log_likelihood, nl.cross_entropy, nl.pmf):
-        assert_same_bits(measure(y, wrap(q)), measure(y, copies))
+        if wrap is nl.Counts:
+            assert_same_bits(measure(y, wrap(q)), measure(y, copies))
+        else:  # the table is measured against the top logit, and each copy against its label's
+            np.testing.assert_array_max_ulp(measure(y, wrap(q)), measure(y, copies), 4)
     means = (
         nl.cross_entropy(y, x, class_weight=weight, reduction="mean") for x in (wrap(q), copies)
     )

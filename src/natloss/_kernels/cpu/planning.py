@@ -51,23 +51,22 @@ def plan(job: Job) -> Plan:
     # Only AVX-512 can mask 16-bit lanes, as each load of a narrow row must.
     narrowest = 2 if layout != "narrow" or target.has("avx512bw") else 4
 
-    def is_turned(array: Array) -> bool:
-        return layout == "narrow" and staging.is_transposed(array)
+    turned = _turned(job) if layout == "narrow" else ()
 
-    def type_of(array: Array) -> np.dtype[Any]:
+    def type_of(array: Array, name: str) -> np.dtype[Any]:
         """Its own, if the kernel can convert it in passing."""
         widens = narrowest <= array.itemsize < arithmetic.itemsize and type_name(array.dtype)
-        is_adjacent = widens and (_has_adjacent_scores(array, job) or is_turned(array))
+        is_adjacent = widens and (name in turned or _has_adjacent_scores(array, job))
         return array.dtype if is_adjacent else arithmetic
 
     p, q = job.p, job.q
     p_type = q_type = matrix_type = arithmetic
     if p and not p.is_labels and not staging.is_transformed(p):
-        p_type = type_of(p.array)
+        p_type = type_of(p.array, "p")
     if q and not staging.is_transformed(q):
-        q_type = type_of(q.array)
+        q_type = type_of(q.array, "q")
     if job.out is not None and job.side(job.by or "q").softcap is None and not sums_gradient(job):
-        matrix_type = type_of(job.out)
+        matrix_type = type_of(job.out, "matrix")
     variant = Variant(
         job.measure,
         _form(p),
@@ -82,9 +81,27 @@ def plan(job: Job) -> Plan:
         job.class_weight is not None,
         job.by,
         bool(job.upstream),
-        tuple(name for name, array in _score_arrays(job).items() if is_turned(array)),
+        turned,
     )
     return Plan(variant, arithmetic, p_type, q_type, matrix_type)
+
+
+def _turned(job: Job) -> tuple[str, ...]:
+    names = [name for name, array in _score_arrays(job).items() if staging.is_transposed(array)]
+    return () if not names or _is_scattered(job, _run(job), job.classes or 1) else tuple(names)
+
+
+def _run(job: Job) -> int:
+    """How many consecutive rows are evenly spaced in every array."""
+    arrays = _score_arrays(job)
+    if sums_gradient(job):
+        del arrays["matrix"]
+    runs = (evenly_spaced_rows(array, len(job.batch)) for array in arrays.values())
+    return min(runs, default=math.prod(job.batch))
+
+
+def _is_scattered(job: Job, run: int, width: int) -> bool:
+    return run < math.prod(job.batch) and run * width < _SHORTEST_RUN
 
 
 def _has_adjacent_scores(array: Array, job: Job) -> bool:
@@ -137,13 +154,10 @@ def rows_per_block(job: Job, plan: Plan) -> int:
     if rows * width <= _SHORTEST_RUN:
         return rows
 
-    run, least = rows, 1
-    for array in _score_arrays(job).values():
-        if array is not job.out or not sums_gradient(job):
-            run = min(run, evenly_spaced_rows(array, len(job.batch)))
-        if job.classes and staging.is_transposed(array):
-            least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
-    scattered = run < rows and run * width < _SHORTEST_RUN
+    run, least = _run(job), 1
+    if job.classes and any(map(staging.is_transposed, _score_arrays(job).values())):
+        least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
+    scattered = _is_scattered(job, run, width)
     copies = one_hot or scattered or _is_staged(job, plan)
     limit = max(_STAGED_BLOCK // width if copies else _even_share(rows, width), least)
     if _converts_rows(job):

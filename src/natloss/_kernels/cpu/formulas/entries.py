@@ -74,7 +74,8 @@ class MassEntry(ScoredEntry):
     @property
     def finite_log(self) -> Value:
         normal = at_least(self.lifted, float(self.score.finfo.smallest_normal))
-        return log_ratio(normal, self._top_parts.mantissa * 2.0**LIFT)
+        top = at_least(self._top_parts.mantissa, 0.5)  # a long row's segment may be all zeros
+        return log_ratio(normal, top * 2.0**LIFT)
 
     @cached_property
     def lifted(self) -> Value:

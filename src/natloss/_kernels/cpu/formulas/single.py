@@ -95,8 +95,8 @@ def softmax(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
     sweep(batch, tile, q)
-    share = 1 / q.total_mass
-    batch.write_matrix(lambda at: q.at(at).mass.value * at.row(share))
+    total = q.total_mass
+    batch.write_matrix(lambda at: q.at(at).mass.value / at.row(total))
     return []
 
 
