@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import natloss as nl
 import natloss.torch
-from natloss._engine.tensors import eager
+from natloss._engine.tensors import early
 from natloss._engine.tensors.call import has_head
 from natloss._kernels.gpu import backend
 from natloss._kernels.gpu.kernels import launching
@@ -109,7 +109,7 @@ def launches_of(name, dtype, layout):
         patch.setenv("NATLOSS_BACKEND", "triton")
         patch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
         # As on a GPU, only a head makes its gradient in the forward pass.
-        patch.setattr(eager, "_starts_early", lambda call, tensors, wanted: has_head(tensors))
+        patch.setattr(early, "pays", lambda call, tensors, *_, **__: has_head(tensors))
         patch.setattr(Trust, "holds", lambda *_: True)
         patch.setattr(devices, "can_wait", lambda device: False)
         patch.setattr(backend, "_run_portable", None)

@@ -20,6 +20,10 @@ _Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 _NO_GRADIENTS = [False] * DIFFERENTIABLE
 
 
+def measure_arguments(arguments: Sequence[Any]) -> tuple[Tensors, list[bool], Call]:
+    return arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
+
+
 def gradient_arguments(arguments: Sequence[Any]) -> tuple[Tensors, Tensors, list[bool], Call]:
     end = ARRAYS + MOST_UPSTREAM
     return arguments[:ARRAYS], arguments[ARRAYS:end], arguments[end], Call(*arguments[end + 1 :])
@@ -27,7 +31,7 @@ def gradient_arguments(arguments: Sequence[Any]) -> tuple[Tensors, Tensors, list
 
 def measure(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
     operator, size = torch.ops.natloss.measure.default, info.batch_size
-    tensors, call = arguments[:ARRAYS], Call(*arguments[ARRAYS + 1 :])
+    tensors, _, call = measure_arguments(arguments)
     if not _can_fold(call, tensors, axes):
         return _looped(operator, size, axes, arguments)
     folded, rows_call = _folded(call, tensors, size, axes)

@@ -63,6 +63,11 @@ class Call(NamedTuple):
             return 1
         return OUTPUTS.get(self.measure, 1) + (self.measure == "summarize")
 
+    @property
+    def gives_one_number(self) -> bool:
+        """If so, its upstream gradient is one number too."""
+        return self.reduction != "none" and OUTPUTS.get(self.measure, 1) == 1
+
 
 #: The types of `Call`'s fields, as an operator's schema spells them.
 CALL_TYPES = (

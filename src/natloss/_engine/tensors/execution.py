@@ -16,7 +16,7 @@ from natloss._engine.tensors.adoption import from_numpy
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
 from natloss._kernels import threads
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import OUTPUTS, Job
+from natloss._kernels.protocol import Job
 
 Gradients = list[Tensor | None]
 
@@ -36,11 +36,6 @@ def working_type(call: Call) -> torch.dtype:
 
 def uses_numba(tensors: Tensors) -> bool:
     return not backends.chosen_name() and first_of(tensors).is_cpu
-
-
-def can_start_early(call: Call) -> bool:
-    """Whether the upstream gradient will be one number, which can be applied afterwards."""
-    return call.reduction != "none" and OUTPUTS.get(call.measure, 1) == 1
 
 
 def forward(
@@ -66,7 +61,7 @@ def backward(
     filled: list[Any] = [used.new_zeros(()) if part is None else part for part in upstream]
     if uses_numba(tensors):
         filled = [
-            part.item() if can_start_early(call) else _arrays.as_numpy(part) for part in filled
+            part.item() if call.gives_one_number else _arrays.as_numpy(part) for part in filled
         ]
     _, gradients = evaluation.gradients(job_for(call, tensors), wanted, filled)
     found = as_tensors(gradients)

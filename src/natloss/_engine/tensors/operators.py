@@ -13,7 +13,7 @@ from torch import Tensor
 
 from natloss._arrays import untraced
 from natloss._engine.jobs import ARRAYS, DIFFERENTIABLE
-from natloss._engine.tensors import batching, execution
+from natloss._engine.tensors import batching, early, execution
 from natloss._engine.tensors.call import (
     CALL_TYPES,
     TENSOR_NAMES,
@@ -28,11 +28,10 @@ from natloss._kernels.protocol import NORMALISERS
 
 def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
     is_transformed = torch._C._are_functorch_transforms_active()
-    is_early = torch.is_grad_enabled() and has_head(tensors) and execution.can_start_early(call)
-    early = [
-        is_early and not is_transformed and tensor is not None and tensor.requires_grad
-        for tensor in tensors[:DIFFERENTIABLE]
-    ]
+    wanted = [tensor is not None and tensor.requires_grad for tensor in tensors[:DIFFERENTIABLE]]
+    records = torch.is_grad_enabled() and not is_transformed
+    if not (records and early.pays(call, tensors, wanted, reads_upstream=False)):
+        wanted = [False] * DIFFERENTIABLE
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise NotImplementedError("natloss does not support torch.jit.trace. Use torch.export.")
     if not torch.compiler.is_compiling():
@@ -41,7 +40,7 @@ def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
         from natloss._engine.tensors.compiled import through_function as run  # noqa: PLC0415
     else:
         run = torch.ops.natloss.measure.default
-    return tuple(run(*tensors, early, *call)[: call.results])
+    return tuple(run(*tensors, wanted, *call)[: call.results])
 
 
 def through_function(*arguments: Any) -> Any:
@@ -67,14 +66,14 @@ class _Sealed:
 
 @untraced
 def _measure(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, early, call = arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
-    results, gradients = execution.forward(call, tensors, early)
+    tensors, wanted, call = batching.measure_arguments(arguments)
+    results, gradients = execution.forward(call, tensors, wanted)
     found = [*results, *[None] * (MOST_RESULTS - len(results)), *gradients]
-    return _as_promised(found, _measure_shapes(*_on_meta(tensors), early, *call), tensors)
+    return _as_promised(found, _measure_shapes(*_on_meta(tensors), wanted, *call), tensors)
 
 
 def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, early, call = arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
+    tensors, wanted, call = batching.measure_arguments(arguments)
     like, dtype = first_of(tensors), execution.working_type(call)
     if call.measure in NORMALISERS:
         results = [torch.empty_like(like, dtype=dtype)]
@@ -83,7 +82,8 @@ def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         types = [dtype] * MOST_UPSTREAM + [torch.int64]
         results = [like.new_empty(shape, dtype=dtype) for dtype in types[: call.results]]
     results += [like.new_empty(0, dtype=dtype) for _ in range(MOST_RESULTS - len(results))]
-    shapes = (tensor.shape if wants else 0 for tensor, wants in zip(tensors, early, strict=False))
+    pairs = zip(tensors, wanted, strict=False)
+    shapes = (tensor.shape if wants and tensor is not None else 0 for tensor, wants in pairs)
     return *results, *(like.new_empty(shape, dtype=dtype) for shape in shapes)
 
 
@@ -131,26 +131,22 @@ def _as_promised(found: Tensors, promised: Sequence[Tensor], inputs: Tensors) ->
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.early, ctx.call = inputs[ARRAYS], Call(*inputs[ARRAYS + 1 :])
-    ctx.save_for_backward(*inputs[:ARRAYS], *output[MOST_RESULTS:])
+    tensors, ctx.early, ctx.call = batching.measure_arguments(inputs)
+    ctx.save_for_backward(*tensors, *output[MOST_RESULTS:])
     ctx.mark_non_differentiable(*output[min(ctx.call.results, MOST_UPSTREAM) :])
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:DIFFERENTIABLE]
-    tensors, early = saved[:ARRAYS], saved[ARRAYS:]
+    tensors, made = saved[:ARRAYS], saved[ARRAYS:]
     upstream = upstream[: min(ctx.call.results, MOST_UPSTREAM)]
     _refuse_hidden_gradients(ctx)
     gradients: Gradients = []
     # An exported program may be given inputs that need more gradients than its examples did.
-    is_made = all(made or not wants for made, wants in zip(ctx.early, wanted, strict=True))
+    is_made = all(has or not wants for has, wants in zip(ctx.early, wanted, strict=True))
     if is_made and upstream[0] is not None and not torch.is_grad_enabled():
-        gradients = [
-            torch.where(gradient == 0, 0, gradient * upstream[0]) if wants else None
-            for gradient, wants in zip(early, wanted, strict=True)
-        ]
-        gradients = execution.in_own_types(gradients, tensors)
+        gradients = early.scaled(made, upstream[0], tensors, wanted)
     elif any(part is not None for part in upstream):
         gradients = differentiate(ctx.call, tensors, upstream, wanted)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
