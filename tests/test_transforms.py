@@ -4,6 +4,7 @@ import functools
 import gc
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -137,6 +138,38 @@ def test_names_and_plain_arrays_work_in_compiled_code_by_breaking_the_graph():
 
     z = data()[0].detach()
     assert_close(torch.compile(step, backend="aot_eager")(z), step(z))
+
+
+def test_a_call_is_the_same_while_another_thread_compiles():
+    z, y = np.random.default_rng(0).standard_normal((4, 5))[::-1], np.arange(4)[::-1]
+
+    def calls():
+        with pytest.raises(TypeError, match="must hold real numbers"):
+            nl.entropy(["a", "b"])
+        return [
+            nl.cross_entropy_and_grad(y, nl.Logits(z))[1],
+            nl.cross_entropy(y, nl.Logits(torch.tensor(z.copy()))),
+            nl.log_likelihood([1, 1, 0], [0.2, 0.3, 0.5]),
+        ]
+
+    def backend(graph, inputs):
+        with ThreadPoolExecutor() as pool:
+            found.extend(pool.submit(calls).result())
+        return graph
+
+    found = []
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert_close(found, calls(), 0, 0)
+
+
+def test_export_takes_arrays_and_lists_as_constants():
+    class Model(torch.nn.Module):
+        def forward(self, z):
+            weights = {"class_weight": [1.0, 2, 3, 4, 5], "sample_weight": np.arange(6.0)}
+            return nl.cross_entropy(nl.Probs([0.1, 0.2, 0.3, 0.4, 0.0]), nl.Logits(z), **weights)
+
+    z = data()[0].detach()
+    assert_close(torch.export.export(Model(), (z,)).module()(2 * z), Model()(2 * z))
 
 
 def test_export():

@@ -35,9 +35,13 @@ def any_distributed(values: Iterable[Any]) -> bool:
     )
 
 
-def is_compiling() -> bool:
+def is_in_dynamo() -> bool:
+    """Whether Dynamo is tracing this code, and so imitating NumPy.
+
+    `torch.compiler.is_compiling` will not do: it is true in every thread while one compiles.
+    """
     torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
@@ -47,7 +51,7 @@ def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
     @wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
         chosen = function
-        if is_compiling():
+        if is_in_dynamo():
             chosen = sys.modules["torch"].compiler.disable(function)
         elif "torch._dynamo" in sys.modules:  # it also traces the callees of a frame that it skips
             if not shielded:
@@ -61,7 +65,7 @@ def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
 def float_type(array: AnyArray) -> Any:
     """The type of an array of numbers, or None if they are integers or booleans."""
     if not is_tensor(array):
-        if not is_compiling():
+        if not is_in_dynamo():
             return array.dtype if array.dtype.kind not in "iub" else None
         array = sys.modules["torch"].as_tensor(array)  # a traced NumPy array hides its type
     return array.dtype if array.is_floating_point() else None
@@ -103,7 +107,7 @@ def broadcast_shapes(a: Shape, b: Shape) -> Shape | None:
 
 def is_readable(array: AnyArray) -> bool:
     """Whether its values can be looked at now, without waiting on a device or breaking a trace."""
-    return not is_compiling() and (not is_tensor(array) or (array.is_cpu and is_plain_eager(array)))
+    return not is_in_dynamo() and (not is_tensor(array) or (array.is_cpu and is_plain_eager(array)))
 
 
 def is_plain_eager(*tensors: AnyArray | None) -> bool:

@@ -65,7 +65,7 @@ def as_numbers(value: Any, name: str) -> AnyArray:
     if _arrays.is_tensor(value):
         return _checked_tensor(value, name)
     array = as_array(_without_nullable_columns(value), name)
-    if _arrays.is_compiling() or is_number(array.dtype):
+    if _arrays.is_in_dynamo() or is_number(array.dtype):
         return array
     if array.dtype.kind == "O":
         for position, item in enumerate(array.flat):

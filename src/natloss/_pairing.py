@@ -118,7 +118,7 @@ def working_type(*distributions: Scores) -> np.dtype[Any]:
 
 def scores_operand(scores: Scores, name: str, array: AnyArray, dtype: np.dtype[Any]) -> Operand:
     # Counts keep their digits and range: the back end reads them in float64 where that matters.
-    is_rounded = scores._untyped and scores._kind != "counts" and not _arrays.is_compiling()
+    is_rounded = scores._untyped and scores._kind != "counts" and not _arrays.is_in_dynamo()
     if is_rounded and array.dtype != dtype:
         with np.errstate(all="ignore"):
             array = array.astype(dtype)

@@ -77,7 +77,7 @@ def numbered(job: Job, named: Operand) -> Operand:
 
 
 def _moved(array: AnyArray, device: torch.device) -> Tensor:
-    tensor = torch.as_tensor(array) if torch.compiler.is_compiling() else from_numpy(array)
+    tensor = torch.as_tensor(array) if _arrays.is_in_dynamo() else from_numpy(array)
     if tensor.dtype == torch.float64 and not devices.has_float64(device):
         tensor = tensor.float()
     return tensor.to(device)
