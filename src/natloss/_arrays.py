@@ -120,6 +120,13 @@ def is_plain_eager(*tensors: AnyArray | None) -> bool:
     return plain.issuperset(map(type, tensors)) and not torch.jit.is_tracing()
 
 
+def autocast_type(device: Any) -> Any:
+    """The type that autocast now gives a product on this device, or None if it is off."""
+    torch = sys.modules["torch"]
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
+
+
 def as_numpy(array: AnyArray) -> Array:
     """A view, if the array is on the CPU."""
     if not is_tensor(array):

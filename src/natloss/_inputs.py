@@ -29,10 +29,6 @@ def is_untyped(value: Any) -> bool:
     return isinstance(value, _PYTHON_VALUES) and not isinstance(value, np.generic)
 
 
-def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
-
-
 def is_number(dtype: np.dtype[Any]) -> bool:
     return (dtype.kind in "fiub" and dtype.itemsize <= 8) or dtype.name == "bfloat16"
 
@@ -148,7 +144,7 @@ def _without_nullable_columns(value: Any) -> Any:
     ):
         return value
     dtype = np.result_type(*dtypes)
-    return value.to_numpy(dtype if is_float(dtype) else np.float64, na_value=np.nan)
+    return value.to_numpy(dtype if dtype.kind == "f" else np.float64, na_value=np.nan)
 
 
 def real_option(value: Any, name: str) -> float:

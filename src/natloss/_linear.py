@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
@@ -109,7 +108,5 @@ def _as_autocast_would(array: AnyArray) -> AnyArray:
     """The layer that this stands for would have its inputs cast."""
     if not _arrays.is_tensor(array) or not array.is_floating_point() or array.dtype.itemsize == 8:
         return array
-    torch, device = sys.modules["torch"], array.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return array.to(torch.get_autocast_dtype(device))
-    return array
+    dtype = _arrays.autocast_type(array.device)
+    return array if dtype is None else array.to(dtype)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from natloss import _engine, _extras, _inputs, _options
-from natloss._arrays import broadcast_shapes, shape_of
-from natloss._kernels.protocol import Job, Operand, Reduction
+from natloss._arrays import autocast_type, broadcast_shapes, shape_of
+from natloss._kernels.protocol import Job, Measure, Operand, Reduction
 
 _extras.require("torch", needed_by=__name__)
 
@@ -230,7 +230,7 @@ def _promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
 
 
 def _job(
-    measure: Any,
+    measure: Measure,
     truth: Operand,
     logits: Tensor,
     batch: tuple[int, ...],
@@ -257,6 +257,5 @@ def _as_result(loss: Tensor, dtype: torch.dtype) -> Tensor:
     """Autocast runs torch's losses in float32."""
     if loss.dtype == dtype:
         return loss
-    device = loss.device.type
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    is_cast = autocast_type(loss.device) is not None
     return loss.to(torch.promote_types(dtype, torch.float32) if is_cast else dtype)

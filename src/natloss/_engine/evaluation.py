@@ -36,8 +36,7 @@ def values(job: Job) -> tuple[Any, ...]:
         job.out = backend.empty_like(job.side("q").array, job.dtype)
         backend.run(job)
         return (job.out,)
-    result = linear.run(job)[0] if jobs.has_head(job) else backend.run(job)
-    return _finished(backend, job, result)
+    return _finished(backend, job, _forward_pass(backend, job))
 
 
 def gradients(
@@ -59,7 +58,8 @@ def gradients(
         job.upstream = tuple(upstream)
     jobs.broadcast(job)
     if job.reduction == "mean":
-        job.gradient_scale = backend.ratio(job.gradient_scale, _denominator(job, wanted), 0.0)
+        denominator = _denominator(backend, job, wanted)
+        job.gradient_scale = backend.ratio(job.gradient_scale, denominator, 0.0)
 
     if jobs.has_head(job):
         result, found = linear.run(job, wanted, with_values=with_values)
@@ -85,6 +85,10 @@ def to_working_type(number: float, job: Job) -> Any:
         return job.dtype.type(number)
 
 
+def _forward_pass(backend: Backend, job: Job) -> Result:
+    return linear.run(job)[0] if jobs.has_head(job) else backend.run(job)
+
+
 def _as_row_measure(job: Job, upstream: AnyArray) -> Job:
     """A softmax's backward pass is an expectation's, and a log-softmax's is a cross-entropy's."""
     job.p = Operand("upstream", "values", upstream)
@@ -102,18 +106,17 @@ def _finished(backend: Backend, job: Job, result: Result) -> tuple[Any, ...]:
     return tuple(backend.ratio(total, result.denominator, math.nan) for total in result.sums)
 
 
-def _denominator(job: Job, wanted: Sequence[bool]) -> Scalar:
+def _denominator(backend: Backend, job: Job, wanted: Sequence[bool]) -> Scalar:
     """Found beforehand, so that a gradient can be written once, at its final scale.
 
     That seldom needs q. Where p moves the denominator, this also sets the job's baseline.
     """
-    backend, p = backend_for(job), job.p
+    p = job.p
     # Neither `pos_weight` nor the weights of targets taken as given enter the denominator.
     counts_classes = job.classes is not None and p is not None and p.kind != "values"
     class_weight = job.class_weight if counts_classes else None
     if class_weight is not None and p is not None and (p.head or any(wanted[jobs.P_PARTS])):
-        plain = replace(job, upstream=())
-        result = linear.run(plain)[0] if jobs.has_head(job) else backend.run(plain)
+        result = _forward_pass(backend, replace(job, upstream=()))
         faults.raise_if_bad(job, result)
         job.baseline = backend.ratio(result.sums[0] * job.unit, result.denominator, 0.0)
         return result.denominator

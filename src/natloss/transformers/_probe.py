@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from natloss._arrays import autocast_type
 from natloss._kernels.portable import devices
 from natloss.transformers._interception import replacing_loss, standing_in
 from natloss.transformers._layer import (
@@ -58,8 +59,7 @@ def call(model: nn.Module, tokens: Tensor, mask: Tensor, **options: Any) -> Any:
 
 def rounding_of(dtype: torch.dtype, device: torch.device) -> float:
     """The relative error to allow in a layer's result. A GPU may multiply float32 as TF32."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    dtype = autocast_type(device) or dtype
     return max(4 * torch.finfo(dtype).eps, 1e-4 if device.type == "cpu" else 2e-3)
 
 
@@ -179,7 +179,7 @@ def _ramp(features: Tensor, classes: int) -> Tensor:
 
 
 def _widest(values: Tensor, device: torch.device) -> Tensor:
-    return values.to(device, torch.float64 if devices.has_float64(device) else torch.float32)
+    return values.to(device, devices.widest_float(device))
 
 
 def scale_of_features(probe: Probe) -> float:
