@@ -138,6 +138,17 @@ def test_a_per_row_upstream_gradient():
     assert_close(found, [[0, 0], [-0.357608766066, 0.357608766066], [0, 0]])
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.also_on_gpu
+def test_zeros_that_have_no_memory(reduction):
+    """The backward pass of `sgn` gives them."""
+    z = random(300, 5, dtype=torch.float32)
+    loss = nl.entropy(nl.Logits(z), reduction=reduction)
+    assert not gradient(loss.sgn(), z).any()
+    zeros = gradient(z.sgn(), z)
+    assert_close(nl.entropy(nl.Logits(zeros[1:])), [math.log(5)] * 299, 1e-6)
+
+
 def test_strides():
     z, y = random(5, 9), (torch.arange(18) % 5)[::2]
     upstream = torch.tensor(3.0, dtype=torch.float64).expand(9)

@@ -127,12 +127,17 @@ def autocast_type(device: Any) -> Any:
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 
+def resolved(tensor: AnyArray) -> AnyArray:
+    """One whose memory holds its values. torch may negate lazily, and give zeros no memory."""
+    # The second has no public test. The backward pass of `sgn` makes such tensors.
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
 def as_numpy(array: AnyArray) -> Array:
     """A view, if the array is on the CPU."""
     if not is_tensor(array):
         return np.asarray(array)
-    if array.is_neg() or not array.is_cpu:
-        array = array.resolve_neg().cpu()
+    array = resolved(array if array.is_cpu else array.cpu())
     torch = sys.modules["torch"]
     if array.dtype is not torch.bfloat16:
         return np.from_dlpack(_Exported(array))

@@ -59,10 +59,12 @@ def backward(
     """`upstream` has an entry for each differentiable result, None if that was not used."""
     used = next(part for part in upstream if part is not None)
     filled: list[Any] = [used.new_zeros(()) if part is None else part for part in upstream]
-    if uses_numba(tensors):
-        filled = [
-            part.item() if call.gives_one_number else _arrays.as_numpy(part) for part in filled
-        ]
+    if not uses_numba(tensors):
+        filled = list(map(_arrays.resolved, filled))
+    elif call.gives_one_number:
+        filled = [part.item() for part in filled]
+    else:
+        filled = list(map(_arrays.as_numpy, filled))
     _, gradients = evaluation.gradients(job_for(call, tensors), wanted, filled)
     found = as_tensors(gradients)
     return in_own_types(found, tensors) if has_head(tensors) else found
@@ -78,7 +80,7 @@ def in_own_types(gradients: Gradients, tensors: Tensors) -> Gradients:
 def job_for(call: Call, tensors: Tensors) -> Job:
     """With the sort of array that the back end takes."""
     if not uses_numba(tensors):
-        return job_of(call, [None if tensor is None else tensor.detach() for tensor in tensors])
+        return job_of(call, [None if t is None else _arrays.resolved(t.detach()) for t in tensors])
     job = job_of(call, [None if tensor is None else _arrays.as_numpy(tensor) for tensor in tensors])
     job.threads = threads.chosen_count() or torch.get_num_threads()
     if has_head(tensors):
