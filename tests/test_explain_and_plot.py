@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from commands import natloss, refusal
@@ -106,6 +107,8 @@ ROWS = np.column_stack([1 - CHANCES, CHANCES])
         ([1, 0, 0, 1, 0], torch.tensor(ROWS).flip(1)),
         (nl.Labels(list("abbab"), classes=["a", "b"]), nl.Counts(ROWS.T * 10, axis=0)),
         (nl.Probs(np.eye(2)[[0, 1, 1, 0, 1]]), ROWS),
+        (nl.Labels([1, 0, 0, 1, 0], classes=[1, 0]), pd.DataFrame(ROWS, columns=[1, 0])),
+        (nl.Labels([1, 0, 0, 1, 0], classes=[1, 0]), nl.Probs(pd.DataFrame(ROWS, columns=[1, 0]))),
     ],
 )
 def test_reliability(y, q, ax):

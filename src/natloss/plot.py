@@ -129,7 +129,9 @@ def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]
         happened, counts = _flat(bits(pos_weight=2)) - 1, _flat(bits()) > 0
     else:
         top = _arrays.as_numpy(nl.summarize(y, q).top_class)
-        forecast, counts = _flat(nl.pmf(nl.Labels(top, ignore=-1), q)), top.ravel() >= 0
+        # The top class is a position, whatever pandas calls the columns.
+        bare = q._changed(_names=None) if isinstance(q, Scores) else _inputs.as_numbers(q, "q")
+        forecast, counts = _flat(nl.pmf(nl.Labels(top, ignore=-1), bare)), top.ravel() >= 0
         classes = q._rows_shape[-1] if isinstance(q, Scores) else shape[-1]
         axis = getattr(y, "_axis", -1)
         certain = np.moveaxis(np.maximum(top, 0)[..., np.newaxis] == np.arange(classes), -1, axis)
