@@ -168,6 +168,12 @@ def test_the_scorer_takes_several_labels_a_row(model):
     assert neg_log_loss(model, P, y) == pytest.approx(expected)
 
 
+def test_the_scorer_takes_one_hot_rows_for_our_classifier_too():
+    X, y = made_up(50)
+    model = SoftmaxClassifier().fit(X, y)
+    assert neg_log_loss(model, X, np.eye(4)[y]) == pytest.approx(neg_log_loss(model, X, y))
+
+
 def test_the_scorer_counts_votes():
     X, y = made_up(50)
     model, counts = SoftmaxClassifier().fit(X, y), RNG.poisson(0.3, (50, 4))

@@ -27,13 +27,11 @@ class _NegLogLoss:
         self._request = request
 
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
-        is_own, is_labels = (
-            isinstance(_last_step(estimator), SoftmaxClassifier),
-            not is_soft(y_true),
-        )
-        if is_labels and not is_own:
+        is_own = isinstance(_last_step(estimator), SoftmaxClassifier)
+        is_labels = not is_soft(y_true)
+        is_indicator = is_labels and np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
+        if is_indicator or (is_labels and not is_own):
             proba = estimator.predict_proba(X)
-            is_indicator = np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
             if isinstance(proba, list):  # one two-class forecast for each label
                 proba = np.column_stack([part[:, -1] for part in proba])
             labels = None if is_indicator else estimator.classes_
