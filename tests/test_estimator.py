@@ -203,6 +203,14 @@ def test_a_bad_call_leaves_the_model_as_it_was(words):
     assert state_of(model) == before
 
 
+@pytest.mark.parametrize("solver", ["lbfgs", "sgd"])
+def test_targets_that_go_bad_during_a_fit_are_named(solver, monkeypatch):
+    targets = ONE_HOT.copy()
+    monkeypatch.setattr("natloss.sklearn._solution.Progress.record", lambda *_: targets.fill(1))
+    with pytest.raises(ValueError, match="y is no longer a distribution"):
+        SoftmaxClassifier(solver=solver).fit(X, nl.Probs(targets))
+
+
 def test_the_first_partial_fit_needs_the_classes():
     model = SoftmaxClassifier()
     with pytest.raises(ValueError, match="classes must be passed on the first call"):

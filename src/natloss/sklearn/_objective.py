@@ -17,7 +17,7 @@ from natloss._engine.counting import Counted
 from natloss._engine.linear import Loop
 from natloss._kernels import threads
 from natloss._kernels.cpu.sparse import SparseRows
-from natloss._kernels.protocol import Array, Head, Job, Operand, Reduction
+from natloss._kernels.protocol import Array, Head, Job, Operand, Reduction, Result
 from natloss.sklearn._data import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
@@ -65,7 +65,7 @@ class Objective:
         """Weighted, and without smoothing or penalty."""
         self._layer[...] = parameters
         loop = self._loop(self.features, self.targets, with_gradient=False, reduction="none")
-        return np.asarray(loop.run()[0].rows[0], np.float64).ravel()
+        return np.asarray(_run(loop)[0].rows[0], np.float64).ravel()
 
     def with_gradient(self, parameters: Array) -> tuple[float, Array]:
         loss, gradient = self._mean_loss(parameters, self._whole_loop, self.rows)
@@ -102,7 +102,7 @@ class Objective:
 
     def _mean_loss(self, parameters: Array, loop: Loop, rows: int) -> tuple[float, Array]:
         self._layer[...] = parameters
-        result, (*_, by_weight, by_bias) = loop.run()
+        result, (*_, by_weight, by_bias) = _run(loop)
         gradient = np.zeros(self.shape)
         if by_weight is not None:
             np.multiply(by_weight.T, 1 / rows, out=gradient[:-1], dtype=np.float64)
@@ -136,3 +136,10 @@ class Objective:
         )
         wanted = (False,) * 4 + (with_gradient, with_gradient and self.has_intercept)
         return Loop(job, wanted, Counted(np.arange(len(rows))))
+
+
+def _run(loop: Loop) -> tuple[Result, list[Array | None]]:
+    result, gradients = loop.run()
+    if result.bad_row is not None:  # soft targets are checked beforehand, but not copied
+        raise ValueError("a row of y is no longer a distribution: leave y as it is during a fit.")
+    return result, gradients

@@ -8,9 +8,10 @@ import numpy as np
 
 from natloss import _arrays
 from natloss._distributions import Counts, Labels, Probs, Scores
-from natloss._kernels.protocol import Array
+from natloss._kernels.protocol import SUM_TOLERANCE, Array
 
-_SUM_TOLERANCE = 0.02 + 1e-7  # within the kernels' own, whose sums are rounded differently
+# Just within the kernels' own, whose sums are rounded differently.
+_SUM_TOLERANCE = SUM_TOLERANCE - 9e-7
 
 
 def is_soft(y: Any) -> bool:
