@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
+from operator import attrgetter
 
 from natloss import _arrays
 from natloss._kernels.protocol import AnyArray, Job, Operand, Shape, Side
@@ -12,6 +13,10 @@ from natloss._kernels.protocol import AnyArray, Job, Operand, Shape, Side
 P_PARTS, Q_PARTS = slice(0, 3), slice(3, 6)
 SIDES: tuple[tuple[Side, slice], ...] = (("p", P_PARTS), ("q", Q_PARTS))
 DIFFERENTIABLE, ARRAYS = 6, 8
+
+# Copying by position is several times as fast as `replace`, and is done for every block.
+_job_fields = attrgetter(*(field.name for field in fields(Job)))
+_operand_fields = attrgetter(*(field.name for field in fields(Operand)))
 
 
 def arrays_of(job: Job) -> list[AnyArray | None]:
@@ -27,20 +32,27 @@ def _parts(operand: Operand | None) -> tuple[AnyArray | None, ...]:
 
 
 def has_head(job: Job) -> bool:
-    return any(side is not None and side.head is not None for side in (job.p, job.q))
+    return bool((job.p and job.p.head) or (job.q and job.q.head))
 
 
 def with_row_arrays(job: Job, change: Callable[[AnyArray], AnyArray]) -> Job:
     """Change every array that has the batch's axes."""
-    by_element = job.classes is None and job.class_weight is not None
-    return replace(
-        job,
-        p=job.p and replace(job.p, array=change(job.p.array)),
-        q=job.q and replace(job.q, array=change(job.q.array)),
-        sample_weight=None if job.sample_weight is None else change(job.sample_weight),
-        class_weight=change(job.class_weight) if by_element else job.class_weight,
-        upstream=tuple(map(change, job.upstream)),
-    )
+    part = Job(*_job_fields(job))
+    part.p, part.q = _with_array(job.p, change), _with_array(job.q, change)
+    if job.sample_weight is not None:
+        part.sample_weight = change(job.sample_weight)
+    if job.classes is None and job.class_weight is not None:
+        part.class_weight = change(job.class_weight)
+    part.upstream = tuple(map(change, job.upstream))
+    return part
+
+
+def _with_array(operand: Operand | None, change: Callable[[AnyArray], AnyArray]) -> Operand | None:
+    if operand is None:
+        return None
+    changed = Operand(*_operand_fields(operand))
+    changed.array = change(operand.array)
+    return changed
 
 
 def broadcast(job: Job) -> None:
