@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy import optimize
+from scipy.linalg import blas
 
 from natloss._kernels.protocol import Array
 from natloss.sklearn._objective import Objective
@@ -57,7 +58,7 @@ class _Search:
         result = optimize.minimize(
             self._evaluate,
             np.zeros(self._start.size),
-            jac=True,
+            jac=self._last_slope,  # True would make SciPy copy and compare each point twice more
             method="L-BFGS-B",
             callback=self._after_iteration,
             options=options,
@@ -71,12 +72,17 @@ class _Search:
         parameters += self._start
         return parameters
 
-    def _evaluate(self, variables: Array) -> tuple[float, Array]:
+    def _evaluate(self, variables: Array) -> float:
         value, gradient = self._objective.with_gradient(self._parameters_at(variables))
         if math.isnan(self._last_value):
             self._last_value = value
-        self._steepest = max(gradient.max(), -gradient.min())
-        return value, self._variables.slope(gradient).ravel()
+        self._steepest = abs(gradient.flat[blas.idamax(gradient.ravel())])
+        self._slope = self._variables.slope(gradient).ravel()
+        return value
+
+    def _last_slope(self, variables: Array) -> Array:
+        """L-BFGS-B asks for the value and then the gradient, at every point."""
+        return self._slope
 
     def _after_iteration(self, intermediate_result: Any) -> None:
         """An iteration ends where the objective was last evaluated."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import blas
 
 from natloss._engine.counting import Counted
 from natloss._engine.linear import Loop
@@ -83,7 +84,8 @@ class Objective:
 
     def _add_extra_gradient(self, parameters: Array, gradient: Array) -> Array:
         if self.penalty:
-            gradient[:-1] += self.penalty * parameters[:-1]
+            # In one pass. The gradient is our own, and contiguous, so BLAS adds in place.
+            blas.daxpy(parameters[:-1].ravel(), gradient[:-1].ravel(), a=self.penalty)
         if self.smoothing:
             gradient += self._tilt
         return gradient

@@ -61,6 +61,9 @@ class Preconditioner:
         """`curvature` is the loss's by any logit. The default is each one's at the first guess."""
         by_logit = _first_curvature(objective) if curvature is None else np.array([curvature])
         self.centre = focus.moments.mean * objective.has_intercept
+        self._centre_of_all = np.append(self.centre, 0)  # the intercepts' row has none
+        self._ones = np.ones(objective.targets.logits)
+        self._shares = self._ones / len(self._ones)
         variance, typical = _spread(objective, focus.moments), float(by_logit.mean())
         floor = _penalty_floor(objective, typical * variance)
         diagonal = np.outer(np.append(variance, 1), by_logit)
@@ -78,8 +81,8 @@ class Preconditioner:
         """The change of parameters for a change of the new variables."""
         step: Array = (variables if self.mixing is None else self.mixing @ variables) * self.scale
         # Adding one vector to every class changes no probability, and only raises the penalty.
-        if (logits := step.shape[1]) > 1:
-            step -= step @ np.full((logits, 1), 1 / logits)
+        if step.shape[1] > 1:
+            step = _less_outer(step, step @ self._shares, self._ones)
         step[-1] -= self.centre @ step[:-1]
         return step
 
@@ -88,7 +91,7 @@ class Preconditioner:
 
         That has no part common to all classes, as long as the parameters have none.
         """
-        gradient[:-1] -= self.centre[:, np.newaxis] * gradient[-1]
+        gradient = _less_outer(gradient, self._centre_of_all, gradient[-1].copy())
         gradient *= self.scale
         return gradient if self.mixing is None else self.mixing.T @ gradient
 
@@ -97,6 +100,15 @@ def gain_left(objective: Objective, focus: Focus, parameters: Array) -> float:
     """What Newton's step would gain, by the model of the Hessian. It is seldom too high."""
     slope = Preconditioner(objective, focus).slope(objective.with_gradient(parameters)[1])
     return float(np.vdot(slope, slope)) / 2
+
+
+def _less_outer(matrix: Array, column: Array, row: Array) -> Array:
+    """matrix - outer(column, row), in its place. NumPy is slow to broadcast along short rows."""
+    if len(row) == 1:  # and BLAS is slow on a single column
+        matrix -= column[:, np.newaxis] * row
+        return matrix
+    result: Array = linalg.blas.dger(-1.0, row, column, a=matrix.T, overwrite_a=True).T
+    return result
 
 
 def _first_curvature(objective: Objective) -> Array:
