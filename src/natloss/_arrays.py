@@ -25,14 +25,19 @@ def is_tensor(value: Any) -> bool:
 
 def any_tensor(values: Iterable[Any]) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and any(isinstance(v, torch.Tensor) for v in values if v is not None)
+    return torch is not None and _any_is(values, torch.Tensor)
 
 
 def any_distributed(values: Iterable[Any]) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and any(
-        isinstance(v, module.DTensor) for v in values if v is not None
-    )
+    return module is not None and _any_is(values, module.DTensor)
+
+
+def _any_is(values: Iterable[Any], kind: type) -> bool:
+    for value in values:  # noqa: SIM110 - a generator takes twice as long, in every call
+        if value is not None and isinstance(value, kind):
+            return True
+    return False
 
 
 def is_in_dynamo() -> bool:

@@ -65,11 +65,12 @@ class Scores(_Wrapper):
     def _wrap(self, scores: Any, array: AnyArray, name: str, axis: int) -> None:
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
+        is_converted = scores is not array
         vars(self).update(
             _array=_inputs.held(array),
             _axis=axis,
-            _untyped=_inputs.is_untyped(scores),
-            _names=None if scores is array else _class_names.names_on(scores, axis),
+            _untyped=is_converted and _inputs.is_untyped(scores),
+            _names=_class_names.names_on(scores, axis) if is_converted else None,
         )
 
     def _classes_last(self) -> AnyArray:
@@ -221,6 +222,15 @@ class Labels(_Wrapper):
             _smoothing=smoothing,
             _ignore=None if ignore is None else _read_ignore(ignore, named=columns is not None),
         )
+
+    @classmethod
+    def _of_integers(cls, array: AnyArray) -> Self:
+        """For an array that has been read already. It can have no gradient."""
+        labels = object.__new__(cls)
+        vars(labels).update(
+            _array=array, _columns=None, _classes=None, _smoothing=0.0, _ignore=None
+        )
+        return labels
 
     def __len__(self) -> int:
         return len(self._array)

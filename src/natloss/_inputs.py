@@ -58,9 +58,12 @@ def as_array(value: Any, name: str, dtype: Any = None) -> AnyArray:
 
 
 def as_numbers(value: Any, name: str) -> AnyArray:
-    if _arrays.is_tensor(value):
+    if type(value) is np.ndarray:
+        array = value
+    elif _arrays.is_tensor(value):
         return _checked_tensor(value, name)
-    array = as_array(_without_nullable_columns(value), name)
+    else:
+        array = as_array(_without_nullable_columns(value), name)
     if _arrays.is_in_dynamo() or is_number(array.dtype):
         return array
     if array.dtype.kind == "O":
@@ -88,8 +91,10 @@ def as_constants(value: Any, name: str) -> AnyArray:
 
 
 def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
+    if not _arrays.is_tensor(array):
+        return array
     array = held(array)
-    if _arrays.is_tensor(array) and (array.requires_grad or _has_tangent(array)):
+    if array.requires_grad or _has_tangent(array):
         raise ValueError(
             f"{name} requires a gradient, but only distributions are differentiable. "
             f"Pass {name}.detach(), or apply it with torch's own operators."
@@ -135,7 +140,7 @@ def _names_hint(name: str, is_text: bool) -> str:
 
 def _without_nullable_columns(value: Any) -> Any:
     """NumPy would read a data frame of pandas' nullable numbers as Python objects."""
-    pandas = None if type(value) is np.ndarray else sys.modules.get("pandas")
+    pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(value, pandas.DataFrame):
         return value
     dtypes = {getattr(dtype, "numpy_dtype", dtype) for dtype in value.dtypes}

@@ -112,8 +112,12 @@ def _bare_scores(given: Any, array: AnyArray, name: str, partner: Any) -> Scores
 
 
 def working_type(*distributions: Scores) -> np.dtype[Any]:
-    sizes = [t.itemsize for scores in distributions for t in scores._float_types if t is not None]
-    return _FLOAT32 if sizes and max(sizes) < 8 else _FLOAT64
+    widest = 0
+    for scores in distributions:
+        for dtype in scores._float_types:
+            if dtype is not None and dtype.itemsize > widest:
+                widest = dtype.itemsize
+    return _FLOAT32 if 0 < widest < 8 else _FLOAT64
 
 
 def scores_operand(scores: Scores, name: str, array: AnyArray, dtype: np.dtype[Any]) -> Operand:
@@ -151,7 +155,9 @@ def _rows_shape(scores: Scores, name: str) -> Shape:
 
 
 def _bare_p_as_labels(array: AnyArray, q: Scores) -> Labels:
-    if not _arrays.is_float(array) or 0 in array.shape:
+    if not _arrays.is_float(array):
+        return Labels._of_integers(array)
+    if 0 in array.shape:  # an empty list is read as floats
         return Labels(array)
     raise TypeError(
         f"p, of shape {_arrays.shape_of(array)} and type {_arrays.type_of(array)}, has one axis "

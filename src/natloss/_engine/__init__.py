@@ -92,4 +92,4 @@ def _one_hot_array(job: Job) -> Array:
 def _as_results(values: tuple[Any, ...], job: Job) -> tuple[Any, ...]:
     if job.reduction == "none":
         return values
-    return tuple(evaluation.to_working_type(total, job) for total in values)
+    return tuple([evaluation.to_working_type(total, job) for total in values])

@@ -103,7 +103,7 @@ def _finished(backend: Backend, job: Job, result: Result) -> tuple[Any, ...]:
         return result.rows
     if job.reduction == "sum":
         return tuple(result.sums)
-    return tuple(backend.ratio(total, result.denominator, math.nan) for total in result.sums)
+    return tuple([backend.ratio(total, result.denominator, math.nan) for total in result.sums])
 
 
 def _denominator(backend: Backend, job: Job, wanted: Sequence[bool]) -> Scalar:

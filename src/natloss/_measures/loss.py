@@ -83,11 +83,10 @@ def cross_entropy_and_grad(
             "then backward."
         )
     loss, gradients = _engine.evaluate_with_gradient(job)
-    with np.errstate(all="ignore"):
-        found = [
-            gradient.astype(job.dtype if own_type is None else own_type, copy=False)
-            for gradient, own_type in zip(gradients, scores._float_types, strict=True)
-        ]
+    found = [
+        _cast(gradient, job.dtype if own_type is None else own_type)
+        for gradient, own_type in zip(gradients, scores._float_types, strict=True)
+    ]
     if scores._head is None:
         return loss, _arrays.move_axis(found[0], -1, scores._axis)
     return loss, LinearGradient(found[0], found[1], found[2] if len(found) > 2 else None)
@@ -101,6 +100,13 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
     """
     job = _pairing.job_of_two("cross_entropy", p, q)
     return _engine.exponential_of(_options.set_common(job, sample_weight, "mean", None))
+
+
+def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
+    if gradient.dtype == dtype:
+        return gradient
+    with np.errstate(all="ignore"):
+        return gradient.astype(dtype)
 
 
 def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Scores]:
