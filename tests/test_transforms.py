@@ -352,6 +352,13 @@ def test_jacobians(function):
     )
 
 
+def test_tensors_that_have_outlived_a_transform():
+    (z, _, _, y), kept = data(), []
+    grad(lambda z: kept.extend([z * 2, y + 0]) or z.sum())(z.detach())
+    with torch.no_grad():
+        assert_close(natloss.torch.cross_entropy(*kept), functional.cross_entropy(z * 2, y))
+
+
 def test_a_vectorised_jacobian():
     z = data(3)[0].detach()
     found = torch.autograd.functional.jacobian(nl.softmax, z, vectorize=True)

@@ -125,6 +125,10 @@ def is_plain_eager(*tensors: AnyArray | None) -> bool:
     return plain.issuperset(map(type, tensors)) and not torch.jit.is_tracing()
 
 
+def has_tangent(tensor: AnyArray) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def autocast_type(device: Any) -> Any:
     """The type that autocast now gives a product on this device, or None if it is off."""
     torch = sys.modules["torch"]

@@ -94,7 +94,7 @@ def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
     if not _arrays.is_tensor(array):
         return array
     array = held(array)
-    if array.requires_grad or _has_tangent(array):
+    if array.requires_grad or _arrays.has_tangent(array):
         raise ValueError(
             f"{name} requires a gradient, but only distributions are differentiable. "
             f"Pass {name}.detach(), or apply it with torch's own operators."
@@ -111,12 +111,7 @@ def held(array: AnyArray) -> AnyArray:
         return array
     if _arrays.any_distributed([array]) and sys.modules["torch"].is_inference_mode_enabled():
         return array.data  # there, torch cannot make a view of a sharded parameter
-    return array if _has_tangent(array) else array.detach()
-
-
-def _has_tangent(tensor: Any) -> bool:
-    forward_ad = sys.modules["torch"].autograd.forward_ad
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return array if _arrays.has_tangent(array) else array.detach()
 
 
 def _checked_tensor(tensor: Any, name: str) -> AnyArray:

@@ -16,16 +16,23 @@ from natloss._engine.tensors.execution import Gradients
 
 @_arrays.untraced
 def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
-    results: tuple[Tensor, ...] = _Measure.apply(call, torch.is_grad_enabled(), *tensors)
-    return results
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (
+            (records and tensor.requires_grad) or _arrays.has_tangent(tensor)
+        ):
+            results: tuple[Tensor, ...] = _Measure.apply(call, *tensors)
+            return results
+    # `detach` also unwraps a tensor that has outlived a transform, as autograd would have.
+    return tuple(execution.forward(call, [None if t is None else t.detach() for t in tensors])[0])
 
 
 class _Measure(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, records: bool, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        wanted = ctx.needs_input_grad[2 : 2 + jobs.DIFFERENTIABLE]
+    def forward(ctx: Any, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        wanted = ctx.needs_input_grad[1 : 1 + jobs.DIFFERENTIABLE]
         ctx.call, ctx.wanted, ctx.has_handed_over = call, wanted, False
-        ctx.has_early = records and early.pays(call, tensors, wanted, reads_upstream=True)
+        ctx.has_early = early.pays(call, tensors, wanted, reads_upstream=True)
         results, made = execution.forward(call, tensors, wanted if ctx.has_early else ())
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
         ctx.save_for_backward(*savable(ctx, tensors), *made)
@@ -51,7 +58,7 @@ class _Measure(torch.autograd.Function):
             gradients = early.scaled_in_place(made, factor, tensors)
         else:
             gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted)
-        return None, None, *gradients, None, None
+        return None, *gradients, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
