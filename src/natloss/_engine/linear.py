@@ -145,7 +145,7 @@ class _Sides:
         self._outs = {
             side: self._layers[side].room_for_gradient(may_overwrite=side == differentiated[-1])
             if side in self._layers
-            else algebra.zeros((most_rows, _classes(job)), job.dtype, job.side(side).array)
+            else algebra.zeros((most_rows, job.logits_per_row), job.dtype, job.side(side).array)
             for side in differentiated
         }
 
@@ -193,10 +193,6 @@ def _layer_type(operand: Operand, job: Job) -> type[Layer]:
 
         return half_heads.layer_type(operand)
     return Layer
-
-
-def _classes(job: Job) -> int:
-    return job.classes or job.batch[-1]
 
 
 def _cut(count: int, plan: Schedule) -> list[list[slice]]:

@@ -152,6 +152,11 @@ class Job:
     def outputs(self) -> int:
         return outputs_of(self.measure, self.by)
 
+    @property
+    def logits_per_row(self) -> int:
+        """Of a head. For an element-wise measure they are the batch's last axis."""
+        return self.classes or self.batch[-1]
+
     def side(self, side: Side) -> Operand:
         operand = self.p if side == "p" else self.q
         assert operand is not None

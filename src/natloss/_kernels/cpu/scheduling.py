@@ -38,7 +38,7 @@ product: ContextVar[Product | None] = ContextVar("product", default=None)
 
 def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
     heads = [side for side in (job.p, job.q) if side and side.head]
-    classes, width = job.classes or job.batch[-1], max(map(_stored_width, heads))
+    classes, width = job.logits_per_row, max(map(_stored_width, heads))
     row_bytes = (classes + 2 * width) * job.dtype.itemsize
     weight_size = classes * sum(side.array.shape[-1] for side in heads)
     work = max(rows, _WEIGHT_COST) * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)

@@ -19,7 +19,7 @@ _HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**30, 128
 
 def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
     width = max(side.array.shape[-1] for side in (job.p, job.q) if side and side.head)
-    row_bytes = ((job.classes or job.batch[-1]) + 2 * width) * job.dtype.itemsize
+    row_bytes = (job.logits_per_row + 2 * width) * job.dtype.itemsize
     size = _HOST_BLOCK_BYTES if devices.is_host(job.side("q").array.device) else _DEVICE_BLOCK_BYTES
     return Schedule(max(size // row_bytes, _FEWEST_ROWS))
 
