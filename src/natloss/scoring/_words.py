@@ -6,6 +6,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
+Key = Decimal | str
 _SURE = r"true|truth|actual|gold|groundtruth|gt|observed|obs|real|reference|expected|correct"
 _LABEL = r"labels?|y|targets?|class|category|outcome|answer"
 _TRUTH = re.compile(
@@ -21,7 +22,9 @@ _ID = re.compile(r"(?i:id|uid|uuid|guid|key|idx)|.*([^a-zA-Z](?i:id)|[a-z]I[dD])
 _INDEX = re.compile(
     r"|Unnamed: \d+|__index_level_\d+__|\.\.\.1|(?i:index|row|row.?names?|row.?number)|#"
 )
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})?")
+_DIGITS = r"(\d+([.,]\d*)?|[.,]\d+)"
+_VALUE = re.compile(rf"[-+]?{_DIGITS}(e[-+]?\d{{1,3}})?")
+_NUMERIC = re.compile(rf"[-+−]?{_DIGITS}(e[-+]?\d+)?\s*%?|[-+]?inf(inity)?", re.IGNORECASE)
 
 
 def fold(text: str) -> str:
@@ -32,11 +35,17 @@ def fold(text: str) -> str:
 
 def value_of(text: str) -> Decimal | None:
     """The number or truth value that a text spells."""
-    plain = {"true": "1", "false": "0"}.get(text := text.strip().casefold(), text.replace(",", "."))
-    return Decimal(plain) if _NUMBER.fullmatch(plain) else None
+    text = text.strip().casefold()
+    text = {"true": "1", "false": "0"}.get(text, text)
+    return Decimal(text.replace(",", ".")) if _VALUE.fullmatch(text) else None
 
 
-def loose_key(text: str) -> Decimal | str:
+def looks_numeric(cell: str) -> bool:
+    """Wider than a class's value: percentages and infinities count too."""
+    return _NUMERIC.fullmatch(cell) is not None
+
+
+def loose_key(text: str) -> Key:
     """Equal for any two spellings that may be one class."""
     return fold(text) if (value := value_of(text)) is None else value
 

@@ -14,8 +14,8 @@ import polars as pl
 
 from natloss._display import counted, quoted
 from natloss._refusal import Refusal
-from natloss.scoring._reading import heading as headings
-from natloss.scoring._reading.heading import BrokenRecordError, Heading, Hints
+from natloss.scoring._reading.heading import Heading, Hints, heading_of
+from natloss.scoring._reading.records import BrokenRecordError, records
 from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
 from natloss.scoring._reading.text import Chunk
 
@@ -30,7 +30,7 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str])
         raise no_rows(source)
     if first.lines < 3 and (second := next(chunks, None)):
         first = Chunk(first.data + second.data, first.first_line, first.lines + second.lines)
-    heading = headings.find(source, first.data.decode(), hints)
+    heading = heading_of(source, first.data.decode(), hints)
     require_width(source, heading.width)
     body = b"".join(first.data.splitlines(keepends=True)[heading.lines :])
     chunks = chain([Chunk(body, first.first_line + heading.lines, body.count(b"\n"))], chunks)
@@ -53,9 +53,10 @@ def _parse(
 ) -> Batch:
     # Polars would keep the quotes of a cell that starts with a space.
     has_padded_quotes = b'"' in chunk.data and f'{heading.separator} "'.encode() in chunk.data
-    attempts = [] if has_padded_quotes else [numbers, ()] if numbers else [()]
-    for typed in attempts:
-        if (batch := _parse_plain(chunk, heading, typed)) is not None:
+    if not has_padded_quotes:
+        if numbers and (batch := _parse_plain(chunk, heading, numbers)):
+            return batch
+        if batch := _parse_plain(chunk, heading, ()):  # such as percentages, which come as text
             return batch
     return _parse_carefully(source, chunk, heading, notices)
 
@@ -92,7 +93,7 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
 def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[str]) -> Batch:
     rows, places, width = [], [], heading.width
     try:
-        for record in headings.records(chunk.data.decode(), heading.separator):
+        for record in records(chunk.data.decode(), heading.separator):
             line, cells = chunk.first_line + record.first, record.cells
             # Empty cells may be left off the end, where no column has a name.
             is_short = len(cells) < width and any((heading.names or ["?"] * width)[len(cells) :])

@@ -64,10 +64,9 @@ def of_object(source: str, data: Any) -> Table:
         data = data.to_frame("" if data.name is None else data.name)
     if pandas is not None and isinstance(data, pandas.DataFrame):
         columns = [(name, _from_pandas(data.iloc[:, n])) for n, name in enumerate(data.columns)]
-        if (
-            data.index.nlevels == 1 and not data.index.equals(pandas.RangeIndex(len(data)))
-        ) or data.index.name:
-            columns.append((data.index.name or "__index_level_0__", _from_pandas(data.index)))
+        index, counting = data.index, pandas.RangeIndex(len(data))
+        if index.name or (index.nlevels == 1 and not index.equals(counting)):
+            columns.append((index.name or "__index_level_0__", _from_pandas(index)))
         return _of_columns(source, columns)
     if isinstance(data, pl.LazyFrame | pl.Series):
         data = data.collect() if isinstance(data, pl.LazyFrame) else data.to_frame()

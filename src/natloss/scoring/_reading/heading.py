@@ -1,35 +1,19 @@
-"""Finds a delimited file's separator and header, from its first lines."""
+"""Tells a delimited file's titles, header and data apart, from its first lines."""
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 from natloss._refusal import Refusal
-from natloss.scoring import _words
+from natloss.scoring._reading.records import Record
+from natloss.scoring._reading.separator import Cut, best_cut
 from natloss.scoring._reading.table import no_rows
-from natloss.scoring._reading.text import LONGEST_LINE
+from natloss.scoring._words import fold, is_column_name, looks_numeric, value_of
 
-# On a tie the first wins: a comma may be a decimal mark, and a space part of a name.
-_SEPARATORS = "\t;|, "
-_SAMPLED_RECORDS = 100
-_NUMBER = re.compile(
-    r"[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s*%?|[-+]?inf(inity)?", re.IGNORECASE
-)
-_QUOTATION = re.compile(r'(?:^|\t)"[^"\t\n]*" *[^"\t\r\n ]', re.MULTILINE)
+Row = list[str]
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
-
-
-class Record(NamedTuple):
-    #: Its first and last lines, counted from 0 in the text that it came from.
-    first: int
-    last: int
-    cells: list[str]
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 class Hints(NamedTuple):
@@ -50,172 +34,118 @@ class Heading(NamedTuple):
     has_decimal_comma: bool
 
 
-class BrokenRecordError(Exception):
-    def __init__(self, line: int) -> None:
-        self.line = line
-
-
-def records(text: str, separator: str) -> Iterator[Record]:
-    """Those that are not blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    # A quote may be followed by padding, which the strict reader would refuse.
-    padded = re.compile(rf'(?<=") +(?={re.escape(separator)}|\r?$)' if separator != " " else "(?!)")
-    lines = (padded.sub("", line) for line in io.StringIO(text, newline=""))
-    if separator == " ":
-        lines = (line.strip() + "\n" for line in lines)
-    # Tab-separated text often leaves its cells unquoted, though they may start with a quotation.
-    is_unquoted = separator == "\t" and _QUOTATION.search(text) is not None
-    reader = csv.reader(
-        lines,
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=True,
-        quoting=csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL,
-    )
-    first = 0
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield Record(first, reader.line_num - 1, stripped)
-            first = reader.line_num
-    except csv.Error:
-        raise BrokenRecordError(first) from None
-
-
-def find(source: str, text: str, hints: Hints) -> Heading:
-    samples = {separator: _sample(text, separator) for separator in _SEPARATORS}
-    separator = max(samples, key=lambda separator: _merit(separator, samples[separator]))
-    if not _merit(separator, samples[separator]):
-        separator = "\t"  # one column
-    if not (sample := samples[separator]):
+def heading_of(source: str, text: str, hints: Hints) -> Heading:
+    cut = best_cut(text)
+    if not cut.records:
         if text.strip(' \t\r\n,;|"'):
             raise Refusal(f"{source}, line 1: a quote is not closed properly. Mend or remove it.")
         raise no_rows(source)
-    width = _usual_width(sample)
-    numeric = _numeric_columns(sample, width)
-    filled = len(
-        {n for record in sample[len(sample) // 2 :] for n, cell in enumerate(record.cells) if cell}
-    )
-    titles = (_is_title(sample, n, min(filled, width), numeric) for n in range(len(sample)))
-    start = next((n for n, is_title in enumerate(titles) if not is_title), 0)
-    first, body = sample[start], [record.cells for record in sample[start + 1 :]]
-    names = _as_names(first.cells, body, width, separator)
-    is_header = _is_header(names, body, numeric, hints)
-    cells = [cell for row in body or [first.cells] for cell in row if _NUMBER.fullmatch(cell)]
-    commas = sum("," in cell and not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cell) for cell in cells)
-    return Heading(
-        separator,
-        max(width, len(names)) if is_header else width,
-        names + [""] * (width - len(names)) if is_header else None,
-        first.last + 1 if is_header else first.first,
-        sample[:start],
-        commas > sum("." in cell for cell in cells),
-    )
+    numeric = _numeric_columns(cut)
+    start = _count_titles(cut, numeric)
+    titles, first = cut.records[:start], cut.records[start]
+    body = [record.cells for record in cut.records[start + 1 :]]
+    has_comma = _has_decimal_comma(body or [first.cells])
+    names = _as_names(first.cells, body, cut)
+    if not _is_header(names, body, numeric, hints):
+        return Heading(cut.separator, cut.width, None, first.first, titles, has_comma)
+    names = names + [""] * (cut.width - len(names))
+    return Heading(cut.separator, len(names), names, first.last + 1, titles, has_comma)
 
 
-def _sample(text: str, separator: str) -> list[Record]:
-    sample: list[Record] = []
-    try:
-        sample.extend(islice(records(text, separator), _SAMPLED_RECORDS))
-    except BrokenRecordError:
-        return sample  # if this is the separator, reading the rows will report it
-    return sample
+def _later_half(rows: list[Row]) -> list[Row]:
+    """These are data, where the earlier ones may be titles."""
+    return rows[len(rows) // 2 :]
 
 
-def _usual_width(sample: list[Record]) -> int:
-    """Titles may outnumber a few rows of data, but have fewer cells, and no numbers."""
-    votes: Counter[int] = Counter()
-    for record in sample:
-        votes[len(record.cells)] += 1 + 2 * any(map(_NUMBER.fullmatch, record.cells))
-    # A header outvotes as many rows that are cut short.
-    for record in sample[:1]:
-        votes[len(record.cells)] += 2 * any(map(_words.is_column_name, record.cells))
-    return max(votes, key=lambda width: votes[width])
+def _numeric_columns(cut: Cut) -> list[int]:
+    columns = enumerate(zip(*_later_half(cut.full_rows), strict=True))
+    return [n for n, cells in columns if 2 * sum(map(looks_numeric, cells)) >= len(cells)]
 
 
-def _merit(separator: str, sample: list[Record]) -> int:
-    if not sample or (width := _usual_width(sample)) == 1:
-        return 0
-    rows = [record.cells for record in sample if len(record.cells) == width]
-    if separator == " " and not all(any(map(_NUMBER.fullmatch, cells)) for cells in rows[1:]):
-        return 0
-    if separator in ", " and len(sample[0].cells) == 1 and _is_one_column(sample, separator):
-        return 0
-    return len(rows) + (len(sample[0].cells) > 1)
-
-
-def _is_one_column(sample: list[Record], separator: str) -> bool:
-    """Under a lone name: numbers with a decimal comma, or labels such as "class 1"."""
-    rows = [separator.join(record.cells) for record in sample[1:]]
-    if separator == ",":
-        return all(map(_NUMBER.fullmatch, rows))
-    return not any(re.search(r"\d\.\d", row) for row in rows)
-
-
-def _numeric_columns(sample: list[Record], width: int) -> list[int]:
-    rows = [record.cells for record in sample if len(record.cells) == width]
-    rows = rows[len(rows) // 2 :]
-    counts = [
-        sum(bool(_NUMBER.fullmatch(cell)) for cell in column) for column in zip(*rows, strict=True)
-    ]
-    return [column for column, count in enumerate(counts) if 2 * count >= len(rows)]
-
-
-def _as_names(cells: list[str], body: list[list[str]], width: int, separator: str) -> list[str]:
-    if cells[0].startswith("#") and (cells[0] != "#" or separator == " "):  # NumPy's header
-        cells = [cells[0].lstrip("# "), *cells[1:]] if cells[0] != "#" else cells[1:]
-    # R gives the row names no header. But an empty last cell is only a trailing separator.
-    has_row_names = len(cells) == width - 1 and separator != "," and any(row[-1] for row in body)
-    return ["", *cells] if has_row_names else cells
-
-
-def _is_title(sample: list[Record], position: int, width: int, numeric: list[int]) -> bool:
-    """`width` counts the columns that hold anything."""
-    filled = [cell for cell in sample[position].cells if cell]
-    if all(map(_NUMBER.fullmatch, filled)) or position + 1 == len(sample):
-        return False
-    following = sample[position + 1].cells
-    words = [
-        column for column in numeric if column < len(following) and _is_word(following[column])
-    ]
-    has_names, next_has_names = (
-        any(map(_words.is_column_name, row)) for row in (filled, following)
-    )
-    if has_names and not next_has_names and len(filled) >= width - 1:
-        return False
-    # Only a header, further down, shows that a line as wide as the data is a title.
-    is_above_header = bool(words) and (2 * len(words) > len(numeric) or next_has_names)
-    is_alone = len(filled) == 1 < width and bool(sample[position].cells[0])
-    return is_above_header or is_alone or len(filled) < width - 1
+def _cells_at(row: Row, columns: list[int]) -> Row:
+    return [row[column] for column in columns if column < len(row)]
 
 
 def _is_word(cell: str) -> bool:
-    return not _NUMBER.fullmatch(cell) and cell.casefold() not in _MISSING
+    return not looks_numeric(cell) and cell.casefold() not in _MISSING
 
 
-def _is_header(cells: list[str], body: list[list[str]], numeric: list[int], hints: Hints) -> bool:
-    columns = [[row[n] for row in body if n < len(row)] for n in range(len(cells))]
-    recurs = [cell in column for cell, column in zip(cells, columns, strict=True)]
-    named = [
-        (_words.is_column_name(cell) or _words.fold(cell) in hints.column_names) and _is_word(cell)
-        for cell in cells
-    ]
-    if any(name and not again for name, again in zip(named, recurs, strict=True)):
+def _has_decimal_comma(rows: list[Row]) -> bool:
+    numbers = [cell for row in rows for cell in row if looks_numeric(cell)]
+    commas = sum("," in number and not _THOUSANDS.fullmatch(number) for number in numbers)
+    return commas > sum("." in number for number in numbers)
+
+
+def _count_titles(cut: Cut, numeric: list[int]) -> int:
+    rows = [record.cells for record in cut.records]
+    used_columns = {n for row in _later_half(rows) for n, cell in enumerate(row) if cell}
+    width, count = min(len(used_columns), cut.width), 0
+    while count + 1 < len(rows) and _is_title(rows[count], rows[count + 1], width, numeric):
+        count += 1
+    return count
+
+
+def _is_title(row: Row, following: Row, width: int, numeric: list[int]) -> bool:
+    """`width` counts the columns that hold anything."""
+    filled = [cell for cell in row if cell]
+    if all(map(looks_numeric, filled)):
+        return False
+    if len(filled) < width - 1:  # a header may leave only its index without a name
         return True
-    if any(_is_word(cells[column]) for column in numeric if column < len(cells)):
+    has_names_below = any(map(is_column_name, following))
+    if any(map(is_column_name, filled)) and not has_names_below:
+        return False
+    if len(filled) == 1 < width and row[0]:
         return True
-    if len(numeric) > 1 and all(
-        cells[n] and not _NUMBER.fullmatch(cells[n]) for n in numeric if n < len(cells)
-    ):
-        return True  # classes may be called "NA" and "None"
+    # Only a header, further down, shows that a line as wide as the data is a title.
+    words_below = sum(map(_is_word, _cells_at(following, numeric)))
+    return 2 * words_below > len(numeric) or (words_below > 0 and has_names_below)
+
+
+def _as_names(row: Row, body: list[Row], cut: Cut) -> list[str]:
+    # NumPy puts "# " before its header. Elsewhere a bare "#" names a column of row numbers.
+    if row[0] == "#":
+        row = row[1:] if cut.separator == " " else row
+    elif row[0].startswith("#"):
+        row = [row[0].lstrip("# "), *row[1:]]
+    # R gives the row names no header. But an empty last cell is only a trailing separator.
+    lacks_one = len(row) == cut.width - 1 and any(below[-1] for below in body)
+    return ["", *row] if lacks_one and cut.separator != "," else row
+
+
+def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> bool:
+    # A cell that comes again in its column is a value, even if it reads like a name.
+    once = [cell for n, cell in enumerate(row) if all(below[n : n + 1] != [cell] for below in body)]
+    if any(_is_known_name(cell, hints) for cell in once) or _has_words_above_numbers(row, numeric):
+        return True
     if not body:
-        return not any(map(_NUMBER.fullmatch, cells))
-    if not numeric:
-        is_class = any(_words.fold(cells[-1]) in name for name in hints.class_columns)
-        return not any(recurs) and not is_class and _words.value_of(cells[-1]) is None
-    # pandas numbers the columns that have no names, and leaves its index without one.
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    is_range = bool(numbers) and numbers == [str(number) for number in range(len(numbers))]
-    is_whole = len(set(cells)) == len(cells) and all(re.fullmatch(r"-?\d+", cell) for cell in cells)
-    is_above_fractions = is_whole and all(re.search("[.,]", cell) for row in body for cell in row)
-    return is_above_fractions or (is_range and (len(numbers) > 2 or not cells[0]))
+        return not any(map(looks_numeric, row))
+    if numeric:
+        return _is_numbering(row) or _has_whole_numbers_above_fractions(row, body)
+    # All is words, as in a file of labels.
+    is_class = any(fold(row[-1]) in name for name in hints.class_columns)
+    return once == row and not is_class and value_of(row[-1]) is None
+
+
+def _is_known_name(cell: str, hints: Hints) -> bool:
+    return _is_word(cell) and (is_column_name(cell) or fold(cell) in hints.column_names)
+
+
+def _has_words_above_numbers(row: Row, numeric: list[int]) -> bool:
+    cells = _cells_at(row, numeric)
+    # One "NA" is a missing number, but classes may be called "NA" and "None".
+    has_no_number = len(numeric) > 1 and all(cell and not looks_numeric(cell) for cell in cells)
+    return has_no_number or any(map(_is_word, cells))
+
+
+def _is_numbering(row: Row) -> bool:
+    """pandas numbers the columns that have no names, and leaves its index without one."""
+    numbers = list(filter(looks_numeric, row))
+    counts_up = bool(numbers) and numbers == list(map(str, range(len(numbers))))
+    return counts_up and (len(numbers) > 2 or not row[0])
+
+
+def _has_whole_numbers_above_fractions(row: Row, body: list[Row]) -> bool:
+    """Such as the classes -1 and 1, above their probabilities."""
+    are_classes = len(set(row)) == len(row) and all(re.fullmatch(r"-?\d+", cell) for cell in row)
+    return are_classes and all(re.search("[.,]", cell) for below in body for cell in below)

@@ -60,7 +60,8 @@ def _as_frame(lines: list[bytes]) -> pl.DataFrame:
 def _depth(data: bytes) -> int:
     """Brackets inside strings count too, so this can only raise a suspicion."""
     brackets = np.frombuffer(data.translate(None, bytes(set(range(256)) - set(b"[]{}"))), np.uint8)
-    return int(np.cumsum(np.where((brackets & 2) != 0, 1, -1)).max(initial=0))
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    return int(np.cumsum(np.where(opens, 1, -1)).max(initial=0))
 
 
 def _rewritten(source: str, number: int, line: bytes) -> bytes:
