@@ -28,6 +28,10 @@ class Classes:
         self.names, self.are_numbered = list(names), are_numbered
         self._index_names()
 
+    @staticmethod
+    def numbered(count: int) -> Classes:
+        return Classes(list(map(str, range(count))), are_numbered=True)
+
     def _index_names(self) -> None:
         self._indexes: list[dict[Hashable, list[int]]] = [defaultdict(list) for _ in _KEYS]
         for column, name in enumerate(self.names):
@@ -73,6 +77,11 @@ class Classes:
         return encoded
 
     @property
+    def positive(self) -> str | None:
+        """The class that a lone probability is for."""
+        return None
+
+    @property
     def column_of_one(self) -> int | None:
         """If the classes are 0 and 1, for which a label may be any share in between."""
         values = [_words.value_of(name) for name in self.names[:3]]
@@ -89,6 +98,10 @@ class OneAgainstOther(Classes):
             other = str(not value).lower() if positive.isalpha() else str(int(not value))
         self._is_other_known = is_assumed
         super().__init__([other, positive])
+
+    @property
+    def positive(self) -> str:
+        return self.names[1]
 
     def column_of(self, label: str) -> int:
         if not self.matches(label) and not self._is_other_known:

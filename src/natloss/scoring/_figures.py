@@ -12,7 +12,6 @@ from natloss import _intervals
 from natloss._display import counted, quoted
 from natloss._kernels.protocol import Array
 from natloss.scoring import _recalibration
-from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._passes import Scored
 from natloss.scoring._plan import Plan, RivalPlan
 from natloss.scoring._report import Presentation, Report
@@ -36,22 +35,20 @@ def report_of(
         )
     estimate = _intervals.estimate(scored.loss, scored.weight, scored.clusters)
     loss, baseline = estimate.mean, float(nl.entropy(nl.Counts(tally.weight)))
+    interval, positive = estimate.interval, plan.forecasts.classes.positive
     notices = notices + _doubts(estimate, scored, "log loss")
-    if isinstance(plan.forecasts.classes, OneAgainstOther) and not tally.rows[1]:
+    if positive is not None and not tally.rows[1]:
         notices.append(
-            f"No row's label is {quoted(names[1])}, the class whose probability is given."
+            f"No row's label is {quoted(positive)}, the class whose probability is given."
         )
-    if scored.weight is not None and (
-        idle := len(scored.weight) - int(np.count_nonzero(scored.weight))
-    ):
+    if idle := len(scored.loss) - _counted_rows(scored):
         notices.append(f"A weight of 0 leaves {counted(idle, 'row')} out of the figures.")
     return Report(
         rows=len(scored.loss),
         classes=names,
         columns=_columns(plan),
         log_loss=loss,
-        log_loss_interval=estimate.interval
-        and [max(estimate.interval[0], 0.0), estimate.interval[1]],
+        log_loss_interval=None if interval is None else [max(interval[0], 0.0), interval[1]],
         perplexity=math.exp(loss) if loss < math.log(np.finfo(float).max) else math.inf,
         accuracy=float(tally.hits.sum()) / total,
         brier=tally.brier / total,
@@ -85,14 +82,14 @@ def _columns(plan: Plan) -> dict[str, Any]:
         "id": None if plan.id is None else table.name_of(plan.id),
         "weight": plan.weight and plan.weight.name,
         "cluster": plan.cluster and plan.cluster.name,
-        "positive": found.classes.names[1] if isinstance(found.classes, OneAgainstOther) else None,
+        "positive": found.classes.positive,
         "logits": found.are_logits,
-        "matched_by": None
-        if truth.table is table
-        else "position"
-        if plan.truth_id is None
-        else "id",
+        "matched_by": None if truth.table is table else _matched_by(plan.truth_id),
     }
+
+
+def _matched_by(id_column: int | None) -> str:
+    return "position" if id_column is None else "id"
 
 
 def _doubts(estimate: _intervals.Estimate, scored: Scored, figure: str) -> list[str]:
@@ -111,6 +108,10 @@ def _doubts(estimate: _intervals.Estimate, scored: Scored, figure: str) -> list[
     return []
 
 
+def _counted_rows(scored: Scored) -> int:
+    return len(scored.loss) if scored.weight is None else int(np.count_nonzero(scored.weight))
+
+
 def _sampled(values: Array | None, scored: Scored) -> Array | None:
     return None if values is None else values[scored.sample.positions]
 
@@ -126,8 +127,7 @@ def _decomposition(
     )
     if found is None:
         return None
-    rows = len(scored.loss) if scored.weight is None else np.count_nonzero(scored.weight)
-    if len(sample.keys) < rows:
+    if len(sample.keys) < _counted_rows(scored):
         notices.append(
             "Miscalibration is estimated on a seeded sample of "
             f"{counted(len(sample.keys), 'row')}. The loss uses every row."
@@ -181,11 +181,13 @@ def _comparison(
     with np.errstate(invalid="ignore"):
         paired = _intervals.estimate(scored.loss - losses, scored.weight, scored.clusters)
     notices += _doubts(paired, scored, "difference")
-    low, high = paired.interval or ((loss - other,) * 2 if math.inf in (loss, other) else (0, 0))
+    # Without an interval, only an infinite loss decides.
+    sure_gap = loss - other if math.inf in (loss, other) else 0
+    low, high = paired.interval or (sure_gap, sure_gap)
     return {
         "against": table.source,
         "pred": list(map(table.name_of, rival.forecasts.columns)),
-        "matched_by": "position" if rival.ids is None else "id",
+        "matched_by": _matched_by(rival.id),
         "log_loss": other,
         "difference": paired.mean if math.isfinite(paired.mean) else loss - other,
         "difference_interval": paired.interval and list(paired.interval),

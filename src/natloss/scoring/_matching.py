@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,6 +12,18 @@ from natloss._display import counted, quoted
 from natloss._kernels.protocol import Array
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
+
+_BY_POSITION = (
+    "Rows without ids are matched by position: give both as many, or join them with --id. If a "
+    "header is only numbers, put a name in it."
+)
+_DUPLICATE = "is a duplicate. Give each row its own, or choose another column with --id."
+_UNPAIRED = "Add it there, or remove it here."
+
+
+class Ids(NamedTuple):
+    column: int
+    values: pl.Series
 
 
 def ids_of(table: Table, batch: Batch, column: int) -> pl.Series:
@@ -26,7 +39,7 @@ class IdIndex:
         self.ids = ids.rechunk()
         #: The first row whose id an earlier one has.
         self.repeat: int | None = None
-        for self._seed in count():
+        for self._seed in count():  # until distinct ids have distinct hashes
             hashes = self.ids.hash(self._seed).to_numpy()
             self._order = np.argsort(hashes)
             self._hashes = hashes[self._order]
@@ -47,41 +60,36 @@ class IdIndex:
 
 
 class Matcher:
-    """Every row must have exactly one partner."""
+    """Every row must have exactly one partner among the known ones."""
 
-    def __init__(self, known: Table, places: Array, ids: tuple[int, pl.Series] | None) -> None:
-        """`ids` are the known table's column of them, and its contents."""
+    def __init__(self, known: Table, places: Array, ids: Ids | None) -> None:
         self._known, self._places, self._done = known, places, 0
-        self._index = None if ids is None else IdIndex(ids[1])
+        self._index = None if ids is None else IdIndex(ids.values)
+        self._column = None if ids is None else ids.column
         self._is_taken = np.zeros(len(places), bool)
-        if ids is not None and self._index is not None:
-            self._column = ids[0]
-            if (row := self._index.repeat) is not None:
-                problem = f"the id {quoted(ids[1][row])} {_DUPLICATE}"
-                raise known.refuse(problem, places[row], self._column)
+        if self._index is not None and (row := self._index.repeat) is not None:
+            problem = f"the id {quoted(self._index.ids[row])} {_DUPLICATE}"
+            raise known.refuse(problem, places[row], self._column)
 
     def rows_for(self, table: Table, batch: Batch, column: int | None) -> Array:
         start, self._done = self._done, self._done + len(batch.places)
         if self._index is None or column is None:
-            if self._done > len(self._places):
-                problem = f"{self._known.source} has only {counted(len(self._places), 'row')}."
-                raise table.refuse(
-                    f"{problem} {_BY_POSITION}", batch.places[len(self._places) - start]
-                )
+            if self._done > (rows_known := len(self._places)):
+                problem = f"{self._known.source} has only {counted(rows_known, 'row')}."
+                raise table.refuse(f"{problem} {_BY_POSITION}", batch.places[rows_known - start])
             return np.arange(start, self._done)
         ids = ids_of(table, batch, column)
+
+        def refuse_any(is_bad: Array, problem: str) -> None:
+            if is_bad[row := int(is_bad.argmax())]:
+                problem = f"the id {quoted(ids[row])} {problem}"
+                raise table.refuse(problem, batch.places[row], column)
+
         rows = self._index.find(ids)
-        if (is_bad := rows < 0).any():
-            problem = f"is not in {self._known.source}. Add it there, or remove it here."
-        elif (
-            is_bad := self._is_taken[rows] | ~pl.Series(rows).is_first_distinct().to_numpy()
-        ).any():
-            problem = _DUPLICATE
-        else:
-            self._is_taken[rows] = True
-            return rows
-        row = int(is_bad.argmax())
-        raise table.refuse(f"the id {quoted(ids[row])} {problem}", batch.places[row], column)
+        refuse_any(rows < 0, f"is not in {self._known.source}. {_UNPAIRED}")
+        refuse_any(self._is_taken[rows] | _is_repeat(rows), _DUPLICATE)
+        self._is_taken[rows] = True
+        return rows
 
     def finish(self, table: Table) -> None:
         if not (left := len(self._places) - self._done):
@@ -90,29 +98,33 @@ class Matcher:
             problem = f"{table.source} has only {counted(self._done, 'row')}."
             raise self._known.refuse(f"{problem} {_BY_POSITION}", self._places[self._done])
         row, others = int(self._is_taken.argmin()), f", nor {left - 1:,} more" * (left > 1)
-        problem = (
-            f"the id {quoted(self._index.ids[row])} has no prediction in {table.source}{others}."
-        )
-        raise self._known.refuse(
-            f"{problem} Add it there, or remove it here.", self._places[row], self._column
-        )
+        problem = f"the id {quoted(self._index.ids[row])} has no prediction in {table.source}"
+        raise self._known.refuse(f"{problem}{others}. {_UNPAIRED}", self._places[row], self._column)
 
 
-_BY_POSITION = (
-    "Rows without ids are matched by position: give both as many, or join them with --id. If a "
-    "header is only numbers, put a name in it."
-)
-_DUPLICATE = "is a duplicate. Give each row its own, or choose another column with --id."
+class UniqueCheck:
+    """For ids that no join checks. Their hashes take far less room than they would."""
+
+    def __init__(self, table: Table, column: int) -> None:
+        self._table, self._column = table, column
+        self._hashes: list[Array] = []
+        self._places: list[Array] = []
+
+    def add(self, batch: Batch) -> None:
+        self._hashes.append(ids_of(self._table, batch, self._column).hash().to_numpy())
+        self._places.append(batch.places)
+
+    def finish(self) -> None:
+        (ordered := np.concatenate(self._hashes)).sort()
+        if (ordered[1:] != ordered[:-1]).all():
+            return
+        table, hashes, places = self._table, *map(np.concatenate, (self._hashes, self._places))
+        row = int(_is_repeat(hashes).argmax())
+        first, head = int(np.argmax(hashes == hashes[row])), ids_of(table, table.head, self._column)
+        name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
+        problem = f"the id {name} {_DUPLICATE} If rows share it on purpose, pass it as --cluster."
+        raise table.refuse(problem, places[row], self._column)
 
 
-def require_unique(table: Table, column: int, hashes: Array, places: Array) -> None:
-    """For ids that no join has checked. Their hashes take far less room than they would."""
-    ordered = np.sort(hashes)
-    if not (is_repeat := ordered[1:] == ordered[:-1]).any():
-        return
-    rows = np.flatnonzero(np.isin(hashes, ordered[1:][is_repeat]))
-    row = int(rows[pl.Series(hashes[rows]).is_first_distinct().to_numpy().argmin()])
-    first, head = int(np.argmax(hashes == hashes[row])), ids_of(table, table.head, column)
-    name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
-    problem = f"the id {name} {_DUPLICATE} If rows share it on purpose, pass it as --cluster."
-    raise table.refuse(problem, places[row], column)
+def _is_repeat(values: Array) -> Array:
+    return ~pl.Series(values).is_first_distinct().to_numpy()

@@ -22,7 +22,10 @@ class Measured:
 
     def __post_init__(self) -> None:
         with np.errstate(all="ignore"):
-            self._measure_labels() if self.outcomes.ndim == 1 else self._measure_shares()
+            if self.outcomes.ndim == 1:
+                self._measure_labels()
+            else:
+                self._measure_shares()
         if self.scores.shape[1] == 2:  # by custom, the error of one probability and not of both
             self.brier /= 2
 

@@ -21,17 +21,12 @@ _MOST_CLASSES = 1000
 def render(report: Report) -> str:
     shown, words = presentation_of(report), Wording(report)
     subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
-    sampled = f" From a sample of {counted(len(shown.loss), 'row')}." * (
-        len(shown.loss) < report.rows
-    )
+    rows = len(shown.loss)
+    sampled = f" From a sample of {counted(rows, 'row')}." if rows < report.rows else ""
     figures = [
         (
             "Reliability",
-            _image(
-                lambda ax: plot.reliability(
-                    Probs(shown.happened), shown.forecast, sample_weight=shown.weight, ax=ax
-                )
-            ),
+            _image(lambda ax: _draw_reliability(shown, ax)),
             f"How often {subject} was right, by the probability that it was given. A calibrated "
             f"model follows the diagonal.{sampled}",
         ),
@@ -44,6 +39,10 @@ def render(report: Report) -> str:
     ]
     sections = words.sections(_MOST_CLASSES, len(report.worst_rows))
     return _html.render("scoring/page.html", words=words, sections=sections, figures=figures)
+
+
+def _draw_reliability(shown: Presentation, ax: Any) -> None:
+    plot.reliability(Probs(shown.happened), shown.forecast, sample_weight=shown.weight, ax=ax)
 
 
 def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:

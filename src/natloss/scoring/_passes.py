@@ -12,9 +12,9 @@ import numpy as np
 import polars as pl
 
 from natloss._kernels.protocol import Array
-from natloss.scoring import _matching, _outcomes, _weighting
+from natloss.scoring import _outcomes, _weighting
 from natloss.scoring._forecasts import Forecasts
-from natloss.scoring._matching import Matcher
+from natloss.scoring._matching import Ids, Matcher, UniqueCheck, ids_of
 from natloss.scoring._measuring import Measured
 from natloss.scoring._plan import Plan, RivalPlan
 from natloss.scoring._reading import cells
@@ -41,10 +41,32 @@ class Scored:
     clusters: Array | None
     tally: Tally
     sample: Sample
-    #: These are kept only if they are needed again.
+    #: These are kept only for a rival.
     places: Array | None
-    ids: pl.Series | None
     outcomes: Array | None
+    ids: Ids | None
+
+
+class _Kept:
+    """What is remembered of a table's rows: arrays by name, and the ids in a column."""
+
+    def __init__(self, table: Table, id_column: int | None) -> None:
+        self._table, self._id_column = table, id_column
+        self._parts: dict[str, list[Array]] = defaultdict(list)
+        self._ids: list[pl.Series] = []
+
+    def add(self, batch: Batch, **arrays: Array) -> None:
+        for name, values in arrays.items():
+            self._parts[name].append(values)
+        if self._id_column is not None:
+            self._ids.append(ids_of(self._table, batch, self._id_column))
+
+    def ids(self) -> Ids | None:
+        return None if self._id_column is None else Ids(self._id_column, pl.concat(self._ids))
+
+    def take_arrays(self, classes: int) -> dict[str, Array]:
+        """Each one's parts are freed before the next is joined."""
+        return {name: _outcomes.joined(self._parts.pop(name), classes) for name in [*self._parts]}
 
 
 class Reader:
@@ -55,72 +77,60 @@ class Reader:
     def score(self, *, has_rival: bool = False, id_column: int | None = None) -> Scored:
         """For a rival it keeps the truth, and the ids in that column."""
         plan, table = self._plan, self._plan.forecasts.table
-        sources = [
-            plan.truth.table,
-            *(place.table for place in (plan.weight, plan.cluster) if place),
-        ]
-        others = [self._load(other) for other in dict.fromkeys(sources) if other is not table]
+        homes = [plan.truth.table, *(place.table for place in (plan.weight, plan.cluster) if place)]
+        others = [self._load(other) for other in dict.fromkeys(homes) if other is not table]
         tally, sampler = Tally(len(self._classes)), Sampler(len(self._classes))
-        check = SumCheck(table, plan.forecasts.columns, _NOT_ONE)
-        kept: dict[str, list[Array]] = defaultdict(list)
-        ids, unjoined = [], plan.id if plan.has_unique_ids and plan.truth_id is None else None
+        sums, kept = SumCheck(table, plan.forecasts.columns, _NOT_ONE), _Kept(table, id_column)
+        is_joined = plan.truth_id is not None or plan.id == id_column
+        must_check = plan.has_unique_ids and not is_joined
+        unique = UniqueCheck(table, plan.id) if plan.id is not None and must_check else None
         for batch in self._batches(table, plan.forecasts.number_columns):
             scores, facts = plan.forecasts.read(batch), self._facts(table, batch)
             for matcher, known in others:
                 rows = matcher.rows_for(table, batch, plan.id)
                 facts |= {name: values[rows] for name, values in known.items()}
-            measured = self._measure(plan.forecasts, check, batch, scores, facts["outcomes"])
-            tally.add(measured, facts.get("weight"), partial(_name_of, batch, plan.id))
-            sampler.add(measured, facts.get("weight"))
-            if not has_rival:
-                del facts["outcomes"]
-            if id_column is not None:
-                ids.append(_matching.ids_of(table, batch, id_column))
-            if unjoined is not None:
-                facts["hashes"] = _matching.ids_of(table, batch, unjoined).hash().to_numpy()
-            if has_rival or unjoined is not None:
-                facts["places"] = batch.places
-            for name, values in (facts | {"loss": measured.loss}).items():
-                kept[name].append(values)
+            outcomes, weight = facts.pop("outcomes"), facts.get("weight")
+            measured = self._measure(plan.forecasts, sums, batch, scores, outcomes)
+            tally.add(measured, weight, partial(_name_of, batch, plan.id))
+            sampler.add(measured, weight)
+            if has_rival:
+                facts |= {"outcomes": outcomes, "places": batch.places}
+            kept.add(batch, loss=measured.loss, **facts)
+            if unique is not None:
+                unique.add(batch)
         for matcher, _ in others:
             matcher.finish(table)
-        table.notices += check.notices + plan.truth.sum_check.notices
-        whole = self._joined(kept)
-        if unjoined is not None:
-            _matching.require_unique(table, unjoined, whole.pop("hashes"), whole["places"])
+        if unique is not None:
+            unique.finish()
+        table.notices += sums.notices + plan.truth.sum_check.notices
+        whole = kept.take_arrays(len(self._classes))
         return Scored(
-            whole["loss"],
-            whole.get("weight"),
-            whole.get("clusters"),
-            tally,
-            sampler.sample(),
-            whole["places"] if has_rival else None,
-            pl.concat(ids) if ids else None,
-            whole.get("outcomes"),
+            loss=whole["loss"],
+            weight=whole.get("weight"),
+            clusters=whole.get("clusters"),
+            tally=tally,
+            sample=sampler.sample(),
+            places=whole.get("places"),
+            outcomes=whole.get("outcomes"),
+            ids=kept.ids(),
         )
 
     def score_rival(self, rival: RivalPlan, first: Scored) -> Array:
         """Its loss in each row, in the order of the first predictions."""
         assert first.places is not None and first.outcomes is not None
-        own, table, classes = (
-            self._plan.forecasts.table,
-            rival.forecasts.table,
-            rival.forecasts.classes,
-        )
-        ids = None if rival.ids is None or first.ids is None else (rival.ids[0], first.ids)
-        matcher, loss = Matcher(own, first.places, ids), np.empty(len(first.loss))
-        check = SumCheck(table, rival.forecasts.columns, _NOT_ONE)
+        own, names = self._plan.forecasts.table, self._classes.names
+        table, classes = rival.forecasts.table, rival.forecasts.classes
+        matcher, loss = Matcher(own, first.places, first.ids), np.empty(len(first.loss))
+        sums = SumCheck(table, rival.forecasts.columns, _NOT_ONE)
         for batch in self._batches(table, rival.forecasts.number_columns):
             scores = rival.forecasts.read(batch)
-            rows = matcher.rows_for(table, batch, rival.ids and rival.ids[1])
-            outcomes = _outcomes.translated(
-                table, first.outcomes[rows], self._classes.names, classes
-            )
+            rows = matcher.rows_for(table, batch, rival.id)
+            outcomes = _outcomes.translated(table, first.outcomes[rows], names, classes)
             if rival.truth is not None:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
-            loss[rows] = self._measure(rival.forecasts, check, batch, scores, outcomes).loss
+            loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
         matcher.finish(table)
-        table.notices += check.notices
+        table.notices += sums.notices
         return loss
 
     def _measure(
@@ -141,21 +151,11 @@ class Reader:
         return facts
 
     def _load(self, table: Table) -> tuple[Matcher, dict[str, Array]]:
-        column = self._plan.truth_id if table is self._plan.truth.table else None
-        kept: dict[str, list[Array]] = defaultdict(list)
-        ids = []
+        kept = _Kept(table, self._plan.truth_id if table is self._plan.truth.table else None)
         for batch in self._batches(table, ()):
-            for name, values in (self._facts(table, batch) | {"places": batch.places}).items():
-                kept[name].append(values)
-            if column is not None:
-                ids.append(_matching.ids_of(table, batch, column))
-        whole = self._joined(kept)
-        return Matcher(
-            table, whole.pop("places"), None if column is None else (column, pl.concat(ids))
-        ), whole
-
-    def _joined(self, kept: dict[str, list[Array]]) -> dict[str, Array]:
-        return {name: _outcomes.joined(kept.pop(name), len(self._classes)) for name in list(kept)}
+            kept.add(batch, places=batch.places, **self._facts(table, batch))
+        whole = kept.take_arrays(len(self._classes))
+        return Matcher(table, whole.pop("places"), kept.ids()), whole
 
     def _batches(self, table: Table, numbers: Collection[int]) -> Iterator[Batch]:
         truth = self._plan.truth
@@ -172,7 +172,7 @@ class Reader:
 
 
 def _name_of(batch: Batch, column: int | None, row: int) -> RowName:
-    name = (
-        None if column is None else cells.as_texts(batch.frame.to_series(column)[row : row + 1])[0]
-    )
-    return name or int(batch.places[row])
+    place = int(batch.places[row])
+    if column is None:
+        return place
+    return cells.as_texts(batch.frame.to_series(column).slice(row, 1))[0] or place

@@ -7,10 +7,17 @@ from dataclasses import dataclass, replace
 
 from natloss._display import quoted
 from natloss.scoring import _words
-from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import forecasts, ids, roles
-from natloss.scoring._layout.columns import Column, columns_of, named, require
+from natloss.scoring._layout.columns import (
+    Column,
+    Side,
+    columns_of,
+    named,
+    require,
+    without,
+    without_named,
+)
 from natloss.scoring._options import Options
 from natloss.scoring._outcomes import Truth
 from natloss.scoring._reading.table import Table
@@ -34,8 +41,8 @@ class Plan:
 @dataclass
 class RivalPlan:
     forecasts: Forecasts
-    #: In the first predictions and in these, if they are joined by id.
-    ids: tuple[int, int] | None
+    #: In these, if they are joined to the first by id.
+    id: int | None
     #: Their own copy of the truth, which must agree.
     truth: Truth | None
 
@@ -57,9 +64,9 @@ def plan_for(
     pair = None if truth_table is table else ids.in_both(own, other, options.id)
     own_id = ids.in_one(own, options.id) if pair is None else pair[0]
 
-    def rest(each: Table) -> tuple[Table, list[Column]]:
-        free = _without(columns[each], [options.weight, options.cluster])
-        return each, [column for column in free if column not in (pair or [own_id])]
+    def rest(each: Table) -> Side:
+        free = without_named(columns[each], [options.weight, options.cluster])
+        return Side(each, [column for column in free if column not in (pair or [own_id])])
 
     truth, found = roles.settle(rest(table), rest(truth_table), options)
     _check_positive(found, options)
@@ -70,44 +77,39 @@ def plan_for(
     return Plan(found, truth, id_column, is_unique, pair and pair[1].position, weight, cluster)
 
 
-def ids_for_rival(rival: Table, plan: Plan, options: Options) -> tuple[int, int] | None:
+def ids_for_rival(
+    rival: Table, plan: Plan, options: Options
+) -> tuple[int, int] | tuple[None, None]:
+    """The columns that join the first predictions and the rival's."""
     own = plan.forecasts.table
-    used = plan.forecasts.columns + plan.truth.columns * (plan.truth.table is own)
+    used = {*plan.forecasts.columns, *(plan.truth.columns if plan.truth.table is own else ())}
     unused = [column for column in columns_of(own) if column.position not in used]
     sides = _for_ids(own, unused, options), _for_ids(rival, columns_of(rival), options)
     pair = ids.in_both(*sides, options.id)
-    return pair and (pair[0].position, pair[1].position)
+    return (None, None) if pair is None else (pair[0].position, pair[1].position)
 
 
-def plan_for_rival(
-    rival: Table, plan: Plan, joined_by: tuple[int, int] | None, options: Options
-) -> RivalPlan:
+def plan_for_rival(rival: Table, plan: Plan, id_column: int | None, options: Options) -> RivalPlan:
     """Once the first predictions have been read, for only then are both of two classes known."""
     own, classes, columns = plan.forecasts.table, plan.forecasts.classes, columns_of(rival)
     names = [plan.truth.table.name_of(column) for column in plan.truth.columns]
     has_copy = plan.truth.table is own and own.names and set(names) <= set(rival.names or ())
     copy = [named(columns, name)[0] for name in names] if has_copy else []
-    free = _without(columns, [options.weight, options.cluster])
-    taken = [*copy, columns[joined_by[1]]] if joined_by else copy
-    free = [column for column in free if column not in taken]
+    taken = copy if id_column is None else [*copy, columns[id_column]]
+    free = without(without_named(columns, [options.weight, options.cluster]), taken)
     if not all(named(free, name) for name in options.pred):
         options = replace(options, pred=())
-    usual = classes.names[1] if isinstance(classes, OneAgainstOther) else options.positive
+    usual = classes.positive or options.positive
     options = replace(options, positive=None, usual_positive=usual)
     found = forecasts.find(rival, free, classes.names, options)
     truth = plan.truth.in_table(rival, [column.position for column in copy]) if copy else None
-    return RivalPlan(found, joined_by, truth)
+    return RivalPlan(found, id_column, truth)
 
 
-def _for_ids(table: Table, columns: list[Column], options: Options) -> ids.Side:
+def _for_ids(table: Table, columns: list[Column], options: Options) -> Side:
     """A column that has been given another role is an id only on request."""
     others = [options.weight, options.cluster, options.label, *options.pred]
-    return table, columns if options.id else _without(columns, others)
-
-
-def _without(columns: list[Column], names: list[str | None]) -> list[Column]:
-    taken = {c for name in names if name and "*" not in name for c in named(columns, name)}
-    return [column for column in columns if column not in taken]
+    return Side(table, columns if options.id else without_named(columns, others))
 
 
 def _check_positive(found: Forecasts, options: Options) -> None:
@@ -121,8 +123,8 @@ def _check_positive(found: Forecasts, options: Options) -> None:
 def _notice_weights(free: Mapping[Table, list[Column]], found: Forecasts) -> None:
     for table, columns in free.items():
         for column in columns:
-            is_class = table is found.table and column.position in found.columns
-            if _words.fold(column.header) in ("weight", "weights", "sampleweight") and not is_class:
+            is_named = _words.fold(column.header) in ("weight", "weights", "sampleweight")
+            if is_named and not (table is found.table and column.position in found.columns):
                 table.notices.append(
                     f"{quoted(column.name)} was not used. To weight the rows by it, pass --weight."
                 )

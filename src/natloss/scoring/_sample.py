@@ -24,10 +24,8 @@ class Sample(NamedTuple):
 
 class Sampler:
     def __init__(self, classes: int) -> None:
-        self._classes, self._size = (
-            classes,
-            min(max(_MOST_CELLS // classes, _FEWEST_ROWS), MOST_ROWS),
-        )
+        self._classes = classes
+        self._size = min(max(_MOST_CELLS // classes, _FEWEST_ROWS), MOST_ROWS)
         self._rng, self._threshold, self._seen = np.random.default_rng(0), 1.0, 0
         self._parts: list[Sample] = []
 

@@ -86,9 +86,9 @@ def watched_score(
             scored = reader.score()
         else:
             tables.append(rival_table := open_table(against, "against", hints, resources))
-            joined_by = _plan.ids_for_rival(rival_table, plan, options)
-            scored = reader.score(has_rival=True, id_column=joined_by and joined_by[0])
-            rival_plan = _plan.plan_for_rival(rival_table, plan, joined_by, options)
+            own_id, rival_id = _plan.ids_for_rival(rival_table, plan, options)
+            scored = reader.score(has_rival=True, id_column=own_id)
+            rival_plan = _plan.plan_for_rival(rival_table, plan, rival_id, options)
             rival = rival_plan, reader.score_rival(rival_plan, scored)
     notices = [notice for each in dict.fromkeys(tables) for notice in each.notices]
     if options.clip:

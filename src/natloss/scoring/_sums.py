@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from natloss._display import counted, listed, quoted
+from natloss._display import counted, listed
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss.scoring._reading.table import Batch, Table
 
@@ -25,14 +25,9 @@ class SumCheck:
         if (worst := misses.max()) > SUM_TOLERANCE:
             row = np.argmax(misses > SUM_TOLERANCE)
             names = list(map(self._table.name_of, self._columns))
-            what = (
-                f"the columns {listed(names)}"
-                if len(names) > 1
-                else f"the numbers in {quoted(names[0])}"
-            )
-            raise self._table.refuse(
-                f"{what} sum to {sums[row]:.6g}, not 1. {self._fix}", batch.places[row]
-            )
+            what = "columns" if len(names) > 1 else "numbers in"
+            problem = f"the {what} {listed(names)} sum to {sums[row]:.6g}, not 1. {self._fix}"
+            raise self._table.refuse(problem, batch.places[row])
         if worst > _NOTICEABLE:
             self._rescaled += int(np.count_nonzero(misses > _NOTICEABLE))
             self._worst = max(self._worst, worst)

@@ -15,10 +15,8 @@ class Wording:
     def __init__(self, report: Report) -> None:
         self._report, self._presentation = report, presentation_of(report)
         self.unit = Unit.of(self._presentation.bits)
-        self.title = (
-            f"{self._presentation.source}: {counted(report.rows, 'row')}, {len(report.classes):,} "
-            "classes"
-        )
+        size = f"{counted(report.rows, 'row')}, {len(report.classes):,} classes"
+        self.title = f"{self._presentation.source}: {size}"
         self.notices = list(map(printable, report.notices))
 
     @property
@@ -26,10 +24,8 @@ class Wording:
         columns = self._report.columns
         kind = "Logits" if columns["logits"] else "Probabilities"
         if columns["positive"] is not None:
-            kind = (
-                f"{'Log-odds' if columns['logits'] else 'Probability'} of "
-                f"{quoted(columns['positive'])}"
-            )
+            lone = "Log-odds" if columns["logits"] else "Probability"
+            kind = f"{lone} of {quoted(columns['positive'])}"
         joined = f", matched by {columns['matched_by']}" if columns["matched_by"] else ""
         parts = [f"Truth: {listed(columns['label'])}{joined}", f"{kind}: {listed(columns['pred'])}"]
         roles = ("classes", "id", "weight", "cluster")
@@ -66,11 +62,9 @@ class Wording:
             f"{self._loss(found['log_loss'])}"
         )
         if math.isfinite(found["difference"]):
-            interval = self._interval(found["difference_interval"])
-            losses += (
-                f", a difference of {self.unit.show(found['difference'])}"
-                + f" ({interval})" * bool(interval)
-            )
+            losses += f", a difference of {self.unit.show(found['difference'])}"
+            if interval := self._interval(found["difference_interval"]):
+                losses += f" ({interval})"
         else:
             losses += "; to compare them, pass --clip"
         return (
@@ -98,9 +92,8 @@ class Wording:
         if interval is None:
             return ""
         low, high = map(self.unit.show, interval)
-        return f"95% interval {low} to {high}" + ", by cluster" * bool(
-            self._report.columns["cluster"]
-        )
+        units = ", by cluster" if self._report.columns["cluster"] else ""
+        return f"95% interval {low} to {high}{units}"
 
     def _summary(self) -> Section:
         report, skill = self._report, self._report.skill

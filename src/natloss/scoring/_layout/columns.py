@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -42,6 +43,7 @@ class Column:
 
     @cached_property
     def is_whole(self) -> bool:
+        """Whether it holds no fraction, which is so of text too."""
         return not (self.values > np.floor(self.values)).any()
 
     @cached_property
@@ -71,10 +73,22 @@ class Column:
         return bool(np.isnan(values).mean() <= 0.5)
 
     @property
+    def is_named_as_labels(self) -> bool:
+        """True ones or predicted ones."""
+        return _words.is_truth(self.header) or _words.is_predicted(self.header)
+
+    @property
     def is_index(self) -> bool:
         if self._table.names is None or self._table.width == 1 or not _words.is_index(self.header):
             return False
         return bool(self.header) or (self.position == 0 and self.is_whole)
+
+
+class Side(NamedTuple):
+    """A table, and those of its columns that have no role yet."""
+
+    table: Table
+    columns: Sequence[Column]
 
 
 def stride_of(table: Table) -> int:
@@ -97,6 +111,17 @@ def named(columns: Sequence[Column], name: str) -> list[Column]:
         if found := list(filter(test, columns)):
             return found
     return []
+
+
+def without(columns: Sequence[Column], taken: Iterable[Column]) -> list[Column]:
+    unwanted = set(taken)
+    return [column for column in columns if column not in unwanted]
+
+
+def without_named(columns: Sequence[Column], names: Iterable[str | None]) -> list[Column]:
+    """A pattern takes nothing away, since it passes over columns that have another role."""
+    exact = [name for name in names if name and "*" not in name]
+    return without(columns, (column for name in exact for column in named(columns, name)))
 
 
 def require(table: Table, columns: Sequence[Column], name: str, flag: str) -> list[Column]:

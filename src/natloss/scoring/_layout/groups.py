@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from natloss.scoring import _words
 from natloss.scoring._layout.columns import Column, sums_to_one
 
+# An acronym, a word, a number or any one other character.
 _TOKEN = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+|.", re.DOTALL)
 _MOST_TOKENS = 8
 Affix = tuple[str, str]
@@ -20,6 +22,14 @@ class Group(NamedTuple):
     columns: list[Column]
     #: The class that each is named after.
     stems: list[str]
+
+    @property
+    def affix_text(self) -> str:
+        return "".join(self.affix)
+
+    @property
+    def is_bare(self) -> bool:
+        return not any(self.affix)
 
     @property
     def is_distribution(self) -> bool:
@@ -51,7 +61,7 @@ def best_for(columns: Sequence[Column], labels: Sequence[str]) -> list[Group]:
     """The groups that have a column for the most labels. Each is in its plainest reading."""
     keys = set(map(_words.loose_key, labels))
     by_score: dict[int, dict[tuple[int, ...], Group]] = defaultdict(dict)
-    for group in sorted(groups_of(columns), key=lambda group: len("".join(group.affix))):
+    for group in sorted(groups_of(columns), key=lambda group: len(group.affix_text)):
         matched = keys.intersection(map(_words.loose_key, group.stems))
         members = tuple(column.position for column in group.columns)
         by_score[len(matched)].setdefault(members, group)
@@ -64,19 +74,24 @@ def stripped(columns: Sequence[Column]) -> Group:
     groups = groups_of(columns, at_words=True)
     whole = [group for group in groups if len(group.columns) == len(columns)]
     plain = Group(("", ""), list(columns), [column.header for column in columns])
-    return max(whole, key=lambda group: len("".join(group.affix)), default=plain)
+    return max(whole, key=lambda group: len(group.affix_text), default=plain)
 
 
 def _splits(name: str, at_words: bool) -> Iterator[tuple[str, str, str]]:
+    """Each way to read it as a prefix, a class and a suffix."""
     edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
     starts = set(edges[:_MOST_TOKENS])
-    if not at_words:
+    if not at_words:  # as in "pcat" and "probcat"
         starts |= {len(word) for word in ("p", "prob") if name.casefold().startswith(word)}
-    for start in starts:
-        for end in edges[-_MOST_TOKENS:]:
-            prefix, stem, suffix = name[:start], name[start:end], name[end:]
-            # A minus or a decimal point belongs to the number beside it.
-            cuts_number = re.search(r"(^|_)-$|\d\.$", prefix) and stem[:1].isdigit()
-            cuts_number = cuts_number or bool(re.match(r"\.\d*[1-9]", suffix))
-            if stem and not cuts_number and (stem == name or stem == stem.strip("_. ")):
-                yield prefix, stem, suffix
+    for start, end in product(starts, edges[-_MOST_TOKENS:]):
+        prefix, stem, suffix = name[:start], name[start:end], name[end:]
+        is_trim = stem == name or stem == stem.strip("_. ")
+        if stem and is_trim and not _cuts_number(prefix, stem, suffix):
+            yield prefix, stem, suffix
+
+
+def _cuts_number(prefix: str, stem: str, suffix: str) -> bool:
+    """A minus or a decimal point belongs to the number beside it."""
+    if stem[0].isdigit() and re.search(r"(^|_)-$|\d\.$", prefix):
+        return True
+    return re.match(r"\.\d*[1-9]", suffix) is not None

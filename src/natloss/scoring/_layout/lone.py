@@ -20,8 +20,18 @@ def subjects_of(column: Column) -> list[str]:
     return [
         group.stems[0]
         for group in groups.groups_of([column])
-        if group.affix == ("", "") or _words.is_score("".join(group.affix))
+        if group.is_bare or _words.is_score(group.affix_text)
     ]
+
+
+def sounds_predicted(column: Column) -> bool:
+    name = column.name.casefold()
+    return (
+        any(word in name for word in ("prob", "score", "logit", "confidence", "risk"))
+        or _words.is_predicted(name)
+        or _words.is_score(name)
+        or len(subjects_of(column)) > 1
+    )
 
 
 def classes_for(
@@ -58,10 +68,7 @@ def refuse_confidence(table: Table, column: Column, others: Sequence[Column]) ->
     if (column.values < 0.5).any() or np.isnan(column.values).all():
         return
     is_beside_labels = any(
-        other.is_whole
-        and (_words.is_predicted(other.header) or _words.is_truth(other.header))
-        and len(other.labels) == 2
-        for other in others
+        c.is_whole and c.is_named_as_labels and len(c.labels) == 2 for c in others
     )
     if is_beside_labels or "confidence" in column.header.casefold():
         raise table.refuse(
