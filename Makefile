@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test mypy pytest test-large search bench clean
+.PHONY: demo test mypy pytest test-large test-lowest search fuzz bench clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
@@ -23,9 +23,17 @@ pytest: .venv/.installed-dev
 test-large: .venv/.installed-dev
 	.venv/bin/pytest -m large
 
+# The tests, or those that TESTS names, with every lower bound in pyproject.toml pinned.
+test-lowest: .venv-lowest/.installed
+	.venv-lowest/bin/pytest $(or $(TESTS),-n auto --maxprocesses 4)
+
 # A long, unseeded hunt for a row that breaks the accuracy promise.
 search: .venv/.installed-dev
 	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 tests -k any_floats
+
+# Ten minutes of damaged files for `natloss score`. Each finding is left in build/fuzz.
+fuzz: .venv/.installed-dev
+	.venv/bin/python tests/fuzz.py
 
 # Rewrites the tables and the chart in docs/. Run it on an idle machine.
 bench: .venv/.installed-bench
@@ -34,13 +42,18 @@ bench: .venv/.installed-bench
 	.venv/bin/python -m benchmarks
 
 clean:
-	rm -rf .venv .venv-demo dist
+	rm -rf .venv .venv-demo .venv-lowest build dist
 
-.venv/bin/python .venv-demo/bin/python:
+.venv/bin/python .venv-demo/bin/python .venv-lowest/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/python
 	.venv-demo/bin/python -m pip install --quiet --editable '.[sklearn]'
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml | .venv-lowest/bin/python
+	.venv-lowest/bin/python tests/lowest_versions.py > .venv-lowest/pins.txt
+	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[dev]'
 	touch $@
 
 .venv/.installed-%: pyproject.toml | .venv/bin/python
