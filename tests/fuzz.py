@@ -64,8 +64,8 @@ ARRAY_TYPES = [
 
 def samples():
     """Each is the contents of a file and of any truth, and the flags."""
-    found = [(*both, ()) for both in (*known.TWO_FILES.values(), *known.BAD_PAIRS.values())]
-    for case in (*known.READABLE.values(), *known.REFUSED.values(), *known.SOFT.values()):
+    found = [(*both, ()) for both in [*known.TWO_FILES.values()] * 5 + [*known.BAD_PAIRS.values()]]
+    for case in [*known.READABLE.values(), *known.SOFT.values()] * 5 + [*known.REFUSED.values()]:
         content, *flags = case if isinstance(case, tuple) else (case,)
         found.append((content, None, flags))
     found += [(path.read_bytes(), None, ()) for path in sorted(FILES.iterdir())]
@@ -113,7 +113,8 @@ def converted(rng, data):
     frame = pl.concat([frame] * rng.choice([1, 1, 1, 40]))
     for _ in range(rng.randrange(3)):
         frame = retyped(rng, frame)
-    match rng.choice(["Parquet", "Parquet", "JSON Lines", "array", "workbook"]):
+    # Parquet is the rarest, since it starts a process.
+    match rng.choices(["Parquet", "JSON Lines", "array", "workbook"], [1, 5, 3, 2])[0]:
         case "Parquet":
             options = {"compression": rng.choice(["uncompressed", "zstd", "snappy"])}
             return known.saved(lambda file: frame.write_parquet(file, row_group_size=30, **options))
@@ -150,7 +151,7 @@ def varied(rng, content):
             data = repacked(rng, data) if data.startswith(b"PK") and rng.random() < 0.7 else data
         except (Exception, pl.exceptions.PanicException):  # noqa: BLE001 - not every table fits
             pass
-    for _ in range(rng.choice([0, 0, 1, 1, 1, 2, 4])):
+    for _ in range(rng.choice([0, 0, 0, 1, 1, 1, 3])):
         data = damaged(rng, data[: 2**21])
     return rng.choice([gzip, bz2, lzma]).compress(data) if rng.random() < 0.03 else data
 
@@ -169,8 +170,8 @@ def write_case(rng, pool):
         Path(name).write_bytes(varied(rng, each) if is_varied else as_bytes(each))
         arguments += [] if name == "predictions" else [f"--{name}", name]
     for flag in ("--label", "--pred", "--id", "--weight", "--cluster", "--positive"):
-        arguments += [flag, rng.choice(NAMES)] if rng.random() < 0.04 else []
-    chances = {"--logits": 0.1, "--clip=1e-9": 0.1, "--json": 0.7, "--html=page": 0.005}
+        arguments += [flag, rng.choice(NAMES)] if rng.random() < 0.02 else []
+    chances = {"--logits": 0.05, "--clip=1e-9": 0.1, "--json": 0.7, "--html=page": 0.002}
     return arguments + [flag for flag, chance in chances.items() if rng.random() < chance]
 
 

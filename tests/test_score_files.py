@@ -32,7 +32,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def small_blocks(monkeypatch):
     monkeypatch.setattr("natloss.scoring._reading._FIRST_BLOCK", 300)
     monkeypatch.setattr("natloss.scoring._reading._BLOCK", 500)
-    monkeypatch.setattr("natloss.scoring._reading.frames._BATCH_CELLS", 1)
+    monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 1)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,7 @@ READABLE = {
     "a title as wide as the data": "Model A, final / label,p / 1,0.7 / 0,0.4",
     "Excel's separator line": "sep=; / label;p / 1;0,7 / 0;0,4",
     "line ends in a cell": 'text,y,a,b / "one / two",a,0.7,0.3 / x,b,0.4,0.6',
+    "a long run of digits": "y,p,text / 1,0.7," + "1" * 100_000 + "x / 0,0.4,x",
     "a stray quote": 'text,y,a,b / 5" disk,a,0.7,0.3 / 3" disk,b,0.4,0.6',
     "Windows line ends": BYTES.replace(b"\n", b"\r\n"),
     "old Mac line ends": BYTES.replace(b"\n", b"\r"),
@@ -173,6 +174,10 @@ READABLE = {
         {"gold": "a", "out": [{"label": "a", "score": 0.7}, {"label": "b", "score": 0.3}]},
         {"gold": "b", "out": [{"label": "b", "score": 0.6}, {"label": "a", "score": 0.4}]},
     ),
+    "keys that Polars would take for patterns": json_lines(
+        {"y": 1, "p": 0.7, "^a$": [{"*": "x", "^b$": "y"}]}, {"y": 0, "p": 0.4}
+    ),
+    "brackets in a string": json_lines({"y": 1, "p": 0.7, "t": '"[' * 99}, {"y": 0, "p": 0.4}),
     "a one-hot list": json_lines(
         {"label": [1, 0], "p": [0.7, 0.3]}, {"label": [0, 1], "p": [0.4, 0.6]}
     ),
@@ -313,6 +318,10 @@ REFUSED = {
     "line 3, column 'id': the id is missing": "id,y,p / 1,1,0.9 / ,1,0.9 / 2,0,0.4",
     "another kind of value": '[{"y": 1, "p": 0.7}]',
     "line 1: this is not": '{"y": ' + "[" * 100_000,
+    "line 1: its lists and objects are nested": '{"y": 1, "z": ' + "[" * 40 + "]" * 40 + "}",
+    "line 2: its lists": '{"t": "' + "]" * 40 + '"} / {"z": ' + "[" * 40 + "]" * 40 + "}",
+    "6,000 different keys": json_lines(*({f"k{n}": 1} for n in range(6000))),
+    "column 'a': '[0.7]' is not a number": ("y,a,b / a,[0.7],0.3 / b,[0.4],0.6", "--pred", "*"),
     "the list has 3 numbers": json_lines({"y": 0, "p": [0.7, 0.3]}, {"y": 0, "p": [0.1, 0.2, 0.7]}),
     "names a class twice": json_lines({"y": "a", "k": ["a", "b", "a"], "p": [0.5, 0.3, 0.2]}),
     "--clip must be": (PLAIN, "--clip", "nan"),
@@ -347,6 +356,33 @@ BAD_PAIRS = {
 def test_files_that_do_not_pair_are_refused(words):
     first, second = map(write, ("p", "t"), BAD_PAIRS[words])
     assert words in refusal("score", first, "--truth", second)
+
+
+def test_a_duplicate_id_is_refused_whether_or_not_it_joins_the_rival():
+    first = write("f", "id,y,p / 1,1,0.9 / 1,1,0.9 / 2,0,0.4")
+    for rival in ("id,p / 1,0.7 / 2,0.4", "p / 0.7 / 0.7 / 0.4"):
+        message = refusal("score", first, "--against", write("g", rival))
+        assert "f, line 3, column 'id': the id '1' is a duplicate" in message
+
+
+@pytest.mark.parametrize("name", ["panics.parquet", "aborts.parquet"])
+def test_parquet_that_brings_polars_down_is_refused_in_one_line(name, capfd):
+    assert "Parquet file is damaged" in refusal("score", FILES / name)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("dtype", "end"), [(pl.Date, 2**31 - 1), (pl.Datetime, 2**63 - 1)])
+def test_a_time_beyond_the_calendar_goes_by_its_number(dtype, end):
+    frame = pl.DataFrame({"y": [1, 0], "p": [0.7, 0.4], "at": pl.Series([0, end]).cast(dtype)})
+    assert score(frame, id="at").worst_rows[0]["id"] == str(end)
+    assert score(frame[:1], id="at").worst_rows[0]["id"].startswith("1970-01-01")
+
+
+@pytest.mark.parametrize("q", [[[0.7, 0.3], [0.4, 0.6]], PROBS])
+def test_a_weight_may_vanish_beside_another(q):
+    report = score(q, truth=[0, 1], weight=[1e-320, 1e100])
+    assert report.log_loss == pytest.approx(-math.log(0.6), rel=1e-12)
+    assert 0 <= report.decomposition["miscalibration"] <= report.log_loss
 
 
 def test_limits(monkeypatch, small_blocks):

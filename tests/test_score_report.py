@@ -173,7 +173,7 @@ def test_a_cluster_is_never_split_between_folds():
 
 def test_a_large_file_is_sampled_for_the_split_alone(monkeypatch):
     monkeypatch.setattr("natloss.scoring._sample.MOST_ROWS", 3000)
-    monkeypatch.setattr("natloss.scoring._reading.frames._BATCH_CELLS", 8000)
+    monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 8000)
     z, y = calibrated(20_000, 3)
     z[10_000:] *= 4
     report = score(z, truth=y, logits=True)

@@ -51,7 +51,7 @@ def plan_for(
     table: Table, truth_table: Table, options: Options, given: Mapping[str, Table]
 ) -> Plan:
     """`given` has any weights and clusters that came as arrays."""
-    columns = {each: columns_of(each) for each in (table, truth_table)}
+    columns = {each: columns_of(each) for each in dict.fromkeys([table, truth_table])}
 
     def place_of(role: str, name: str | None) -> Place | None:
         if name is None:

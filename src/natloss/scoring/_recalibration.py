@@ -36,7 +36,8 @@ def recalibrate(
         units = np.argsort(np.argsort(sample.keys[firsts]))[members]
     if not units.any():
         return None
-    weight = np.ones(len(loss)) if weight is None else weight / weight.mean()
+    # A weight that underflowed to 0 could leave a fold or a block with none.
+    weight = np.ones(len(loss)) if weight is None else np.maximum(weight / weight.mean(), 1e-300)
     logs, outcomes = sample.log_probabilities, sample.outcomes
     is_binary, after = logs.shape[1] == 2, np.empty(len(loss))
     temperature = None if is_binary else _best_temperature(logs, outcomes, weight)

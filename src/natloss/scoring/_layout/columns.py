@@ -24,8 +24,8 @@ class Column:
         self.position, self.name, self._table = position, table.name_of(position), table
         #: As the file has it, and so blank if it has none.
         self.header = table.names[position] if table.names else ""
-        self._whole = table.head.frame.to_series(position)
-        self._sample = self._whole.gather_every(stride_of(table))
+        self._whole, stride = table.head.frame.to_series(position), stride_of(table)
+        self._sample = self._whole if stride == 1 else self._whole.gather_every(stride)
 
     @cached_property
     def values(self) -> Array:

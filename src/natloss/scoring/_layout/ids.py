@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import product
 
 from natloss._display import quoted
 from natloss.scoring import _words
@@ -70,8 +69,10 @@ def _sole_keys_of_same_texts(own: Side, other: Side) -> list[Pair]:
         [c for c in side.columns if _could_be_key(c) and not c.is_numeric and len(c.labels) > 2]
         for side in (own, other)
     )
-    pairs = [(a, b) for a in firsts for b in seconds if not set(a.labels).isdisjoint(b.labels)]
-    return pairs if len(pairs) == 1 and other.table.width > 1 else []
+    common = {text for c in firsts for text in c.labels} & {t for c in seconds for t in c.labels}
+    firsts, seconds = ([c for c in cs if common.intersection(c.labels)] for cs in (firsts, seconds))
+    is_sole = len(firsts) == len(seconds) == 1 and other.table.width > 1
+    return [(firsts[0], seconds[0])] if is_sole else []
 
 
 def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column]) -> None:
@@ -79,7 +80,8 @@ def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column])
     firsts, seconds = (
         [c for c in side.columns if c.is_index or _could_be_key(c)] for side in (own, other)
     )
-    pairs = list(product(firsts, seconds)) if other.table.width > 1 else []
+    by_values = {frozenset(column.labels): column for column in seconds if other.table.width > 1}
+    pairs = [(c, by_values[values]) for c in firsts if (values := frozenset(c.labels)) in by_values]
     pairs += [pair for pair in shared.items() if _holds_mostly_distinct_texts(pair[0])]
     for first, second in pairs:
         is_shuffled = first.labels != second.labels and set(first.labels) == set(second.labels)

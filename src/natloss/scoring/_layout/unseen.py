@@ -71,7 +71,7 @@ def _adjoining(classes: list[Column], others: list[Column]) -> list[Column]:
 
 def _shares(column: Column) -> Array:
     """Bounded, so that one wild cell cannot outweigh the rest."""
-    shares: Array = np.clip(np.nan_to_num(column.values), -1, 2)
+    shares: Array = np.where(np.isnan(column.values), 0, column.values).clip(-1, 2)
     return shares
 
 

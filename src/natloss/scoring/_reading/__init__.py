@@ -19,9 +19,9 @@ import numpy as np
 
 from natloss._display import printable
 from natloss._refusal import Refusal
-from natloss.scoring._reading import delimited, frames, json_lines, text, workbook
+from natloss.scoring._reading import delimited, frames, json_lines, parquet, text, workbook
 from natloss.scoring._reading.heading import Hints
-from natloss.scoring._reading.table import Table
+from natloss.scoring._reading.table import Table, damaged
 
 # The first block settles the columns' roles, so a small file is judged whole.
 _FIRST_BLOCK, _BLOCK = 2**20, 2**23
@@ -45,13 +45,13 @@ def open_table(data: Any, role: str, hints: Hints, resources: ExitStack) -> Tabl
     except OSError as error:
         raise Refusal(f"{source} cannot be read: {error.strerror}. Check the path.") from None
     size = os.fstat(file.fileno()).st_size if data != "-" and file.seekable() else 0
-    table = _read(source, file, hints, path=data if size else None)
+    table = _read(source, file, hints, resources, path=data if size else None)
     if size and table.progress() is None:
         table.progress = lambda: file.tell() / size
     return table
 
 
-def _read(source: str, file: IO[bytes], hints: Hints, *, path: Any) -> Table:
+def _read(source: str, file: IO[bytes], hints: Hints, resources: ExitStack, *, path: Any) -> Table:
     first = next(_blocks(source, file, _FIRST_BLOCK), b"")
     for magic, unpack in _PACKERS.items():
         if first.startswith(magic):
@@ -64,7 +64,7 @@ def _read(source: str, file: IO[bytes], hints: Hints, *, path: Any) -> Table:
     file = file if path else _held(source, blocks)
     file.seek(0)
     if first.startswith(_PARQUET):
-        return frames.of_parquet(source, file)
+        return parquet.read(source, file, resources)
     if first.startswith(_NUMPY):
         return frames.of_array(source, _load_array(source, path, file))
     notices: list[str] = []
@@ -88,7 +88,7 @@ def _load_array(source: str, path: Any, file: IO[bytes]) -> Any:
                 f"{source} holds Python objects, which are not safe to load. Save the array as "
                 "numbers, or after .astype(str)."
             ) from None
-        raise frames.damaged(source, ".npy file", error) from None
+        raise damaged(source, ".npy file", error) from None
 
 
 def _blocks(source: str, file: IO[bytes], size: int) -> Iterator[bytes]:
@@ -96,7 +96,7 @@ def _blocks(source: str, file: IO[bytes], size: int) -> Iterator[bytes]:
         while block := file.read(size):
             yield block
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise frames.damaged(source, "file", error) from None
+        raise damaged(source, "file", error) from None
 
 
 def _held(source: str, blocks: Iterator[bytes]) -> IO[bytes]:

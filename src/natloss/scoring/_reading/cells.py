@@ -11,6 +11,9 @@ from natloss._display import quoted
 from natloss._kernels.protocol import Array
 from natloss.scoring._reading.table import Batch, Table
 
+_IN_A_DAY = {"days": 1, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
+_MOST_DAYS = 90_000_000
+
 
 def as_numbers(frame: pl.DataFrame, has_decimal_comma: bool) -> Array:
     """A column-major matrix, with NaN for any cell that is no number."""
@@ -40,6 +43,8 @@ def texts(table: Table, batch: Batch, column: int, noun: str) -> pl.Series:
 def as_texts(series: pl.Series) -> pl.Series:
     if series.dtype.is_float():
         series = series.fill_nan(None)
+    if series.dtype.is_nested() or (series.dtype.is_temporal() and not _is_in_calendar(series)):
+        series = series.to_physical()
     if series.dtype.is_nested() or series.dtype in (pl.Binary, pl.Object, pl.Duration):
         return pl.Series([_as_text(item) for item in series.to_list()], dtype=pl.String)
     return series.cast(pl.String)
@@ -82,6 +87,14 @@ def list_matrix(table: Table, batch: Batch, column: int, width: int) -> Array:
         problem = f"the list has {lengths[row]} numbers, and the first has {width}."
         raise table.refuse(f"{problem} Give one for each class.", batch.places[row], column)
     return values.reshape(-1, width)
+
+
+def _is_in_calendar(times: pl.Series) -> bool:
+    """Polars panics when it prints any other, such as a database's date of "infinity"."""
+    unit = "days" if times.dtype == pl.Date else getattr(times.dtype, "time_unit", "ns")
+    days = times.to_physical().cast(pl.Float64) / _IN_A_DAY[unit]
+    least, most = (0, 1) if times.dtype == pl.Time else (-_MOST_DAYS, _MOST_DAYS)
+    return days.is_between(least, most, closed="left").all()
 
 
 def _as_text(item: object) -> str | None:

@@ -1,21 +1,20 @@
-"""Sources whose columns already have types: data frames, arrays and Parquet."""
+"""Sources whose columns already have types: data frames and arrays."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
 from natloss import _arrays
-from natloss._display import printable
 from natloss._inputs import Wrapped
 from natloss._refusal import Refusal
-from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
+from natloss.scoring._reading.table import Batch, Table, damaged, no_rows, require_width
 
-_BATCH_CELLS = 2**21
+BATCH_CELLS = 2**21
 
 
 def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[Batch]) -> Table:
@@ -34,26 +33,6 @@ def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[Batch]
 
     stripped = [name.strip() for name in names]
     return Table(source, unit, stripped, aligned(head), lambda numbers: map(aligned, flat))
-
-
-def of_parquet(source: str, file: IO[bytes]) -> Table:
-    done = total = 0
-
-    def batches() -> Iterator[Batch]:
-        nonlocal done, total
-        try:
-            scan = pl.scan_parquet(file)
-            total, first = scan.select(pl.len()).collect().item(), scan.head(1).collect()
-            for frame in scan.collect_batches(
-                chunk_size=_rows_at_once(first.estimated_size() // 8)
-            ):
-                yield Batch(frame, np.arange(done, done := done + frame.height))
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise damaged(source, "Parquet file", error) from None
-
-    table = table_of(source, "row", batches())
-    table.progress = lambda: done / total
-    return table
 
 
 def of_object(source: str, data: Any) -> Table:
@@ -131,13 +110,6 @@ def series_of(source: str, values: Any) -> pl.Series:
     return pl.Series(texts.tolist())
 
 
-def damaged(source: str, kind: str, error: BaseException) -> Refusal:
-    return Refusal(
-        f"{source}: this {kind} is damaged or cut short ({printable(error, 150)}). Write or copy "
-        "it again."
-    )
-
-
 def _as_array(source: str, data: Any) -> Any:
     try:
         return _arrays.as_numpy(data)
@@ -166,8 +138,8 @@ def _of_columns(source: str, columns: list[tuple[Any, pl.Series]]) -> Table:
     return table_of(source, "row", batches)
 
 
-def _rows_at_once(cells: float) -> int:
-    return max(_BATCH_CELLS // max(int(cells), 8), 16)
+def _rows_at_once(cells: int) -> int:
+    return max(BATCH_CELLS // max(cells, 8), 16)
 
 
 def _flattened(frame: pl.DataFrame) -> pl.DataFrame:
@@ -180,10 +152,13 @@ def _flattened(frame: pl.DataFrame) -> pl.DataFrame:
         if isinstance(dtype, pl.Struct):
             parts = list(series.struct.unnest()) if dtype.fields else []
         elif isinstance(dtype, pl.List) and isinstance(dtype.inner, pl.Struct):
-            keys = [field.name for field in dtype.inner.fields]
-            parts = [series.list.eval(pl.element().struct.field(key)).alias(key) for key in keys]
+            # By number, since Polars would read a name such as "*" or "^a$" as a pattern.
+            keys = {str(n): field.name for n, field in enumerate(dtype.inner.fields)}
+            lists = series.alias("").list.eval(pl.element().struct.rename_fields(list(keys)))
+            parts = [lists.list.eval(pl.element().struct[n]).alias(key) for n, key in keys.items()]
         else:
-            columns[name] = series.arr.to_list() if isinstance(dtype, pl.Array) else series
+            is_array = isinstance(dtype, pl.Array)
+            columns[name] = series.alias("").arr.to_list() if is_array else series
             continue
         columns |= {f"{name}.{part.name}": part for part in parts}
     return pl.DataFrame(columns)

@@ -1,0 +1,66 @@
+"""Parquet, read by a process of its own.
+
+On a damaged file Polars may print a panic or abort, and Python can prevent neither.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from natloss.scoring._reading import frames
+from natloss.scoring._reading.table import Batch, Table, damaged
+
+_WORKER = Path(__file__).with_name("parquet_worker.py")
+
+
+def read(source: str, file: IO[bytes], resources: ExitStack) -> Table:
+    worker = _start(file, resources)
+    done, total = 0, _receive(source, worker)
+
+    def batches() -> Iterator[Batch]:
+        nonlocal done
+        while (frame := _receive(source, worker)) is not None:
+            yield Batch(frame, np.arange(done, done := done + frame.height))
+        if done != total:  # a panic in one of Polars' threads only ends the batches
+            raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
+
+    table = frames.table_of(source, "row", batches())
+    table.progress = lambda: done / max(total, done)
+    return table
+
+
+def _start(file: IO[bytes], resources: ExitStack) -> subprocess.Popen[bytes]:
+    worker = subprocess.Popen(
+        [sys.executable, "-P", _WORKER, str(frames.BATCH_CELLS)],
+        stdin=subprocess.PIPE if isinstance(file, io.BytesIO) else file,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+    )
+    resources.enter_context(worker)
+    resources.callback(worker.kill)  # a refusal may come before the last batch
+    if worker.stdin is not None:
+        with suppress(BrokenPipeError), worker.stdin, file:
+            worker.stdin.write(file.read())
+    return worker
+
+
+def _receive(source: str, worker: subprocess.Popen[bytes]) -> Any:
+    assert worker.stdout is not None
+    try:
+        message = pickle.load(worker.stdout)
+    except (EOFError, pickle.UnpicklingError):
+        message = f"the process that was reading it ended with status {worker.wait()}"
+    if isinstance(message, str):
+        raise damaged(source, "Parquet file", message)
+    return message
