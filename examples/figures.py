@@ -1,4 +1,4 @@
-"""Draws the figures of docs/mathematics.md, into the folder that is given."""
+"""Draws the figures of docs/mathematics.md, into a folder. Usage: figures.py [FOLDER]"""
 
 import sys
 from pathlib import Path
@@ -22,6 +22,7 @@ def coin_losses(rng: np.random.Generator) -> list[float]:
 
 
 def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(0)
     log_odds = rng.normal(0, 1.5, 20_000)
     happened = rng.logistic(size=20_000) < log_odds
@@ -41,4 +42,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "figures"))
