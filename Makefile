@@ -24,8 +24,9 @@ test-large: .venv/.installed-dev
 	.venv/bin/pytest -m large
 
 # The tests, or those that TESTS names, with every lower bound in pyproject.toml pinned.
+# Old releases use names that their own, newer dependencies have deprecated.
 test-lowest: .venv-lowest/.installed
-	.venv-lowest/bin/pytest $(or $(TESTS),-n auto --maxprocesses 4)
+	.venv-lowest/bin/pytest -W ignore::DeprecationWarning $(or $(TESTS),-n auto --maxprocesses 4)
 
 # A long, unseeded hunt for a row that breaks the accuracy promise.
 search: .venv/.installed-dev
