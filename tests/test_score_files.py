@@ -265,6 +265,7 @@ REFUSED = {
     "Parquet file is damaged": PARQUET[:-20],
     ".npy file is damaged": saved(lambda f: np.save(f, PROBS))[:-8],
     "array of text is damaged": saved(lambda f: np.save(f, np.uint32([2**30]).view("U1"))),
+    "holds |V2": saved(lambda f: np.save(f, np.zeros(2, "V2"))),
     "Python objects": saved(lambda f: np.save(f, np.array([{}]))),
     "shape (1, 2, 3)": saved(lambda f: np.save(f, PROBS[None])),
     "workbook is damaged": workbook(SHEET)[:-30],
@@ -383,6 +384,11 @@ def test_a_weight_may_vanish_beside_another(q):
     report = score(q, truth=[0, 1], weight=[1e-320, 1e100])
     assert report.log_loss == pytest.approx(-math.log(0.6), rel=1e-12)
     assert 0 <= report.decomposition["miscalibration"] <= report.log_loss
+
+
+def test_a_column_of_lists_may_start_with_empty_ones():
+    rows = [{"y": 1, "p": 0.5, "tags": []}] * 10 + [{"y": 0, "p": 0.5, "tags": ["a"]}]
+    assert scored(write("f", json_lines(*rows)))["log_loss"] == pytest.approx(math.log(2))
 
 
 def test_limits(monkeypatch, small_blocks):

@@ -69,7 +69,8 @@ class Column:
     def holds_number_lists(self) -> bool:
         if self.lists is None:
             return False
-        values = cells.as_numbers(self.lists.head(10).explode().to_frame(), False)
+        filled = self.lists.filter(self.lists.list.len() > 0)
+        values = cells.as_numbers(filled.head(10).explode().to_frame(), False)
         return bool(np.isnan(values).mean() <= 0.5)
 
     @property

@@ -82,7 +82,7 @@ def of_array(source: str, array: Any) -> Table:
 
 def series_of(source: str, values: Any) -> pl.Series:
     array = _as_array(source, values)
-    if array.ndim not in (1, 2) or array.dtype.kind == "c" or array.dtype.names:
+    if array.ndim not in (1, 2) or array.dtype.kind == "c" or array.dtype.type is np.void:
         raise Refusal(
             f"{source} holds {array.dtype} of shape {array.shape}. Give it real numbers or "
             "labels, one a row."
