@@ -1,5 +1,9 @@
 PYTHON ?= python3
 
+# Few of the installed modules are ever imported, so Python compiles those as it goes.
+INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test mypy pytest test-large test-lowest search fuzz bench clean
 
 demo: .venv-demo/.installed
@@ -39,7 +43,7 @@ fuzz: .venv/.installed-dev
 # Rewrites the tables and the chart in docs/. Run it on an idle machine.
 bench: .venv/.installed-bench
 	-! .venv/bin/python -c "import torch; exit(not torch.cuda.is_available())" || \
-		.venv/bin/python -m pip install --quiet liger-kernel cut-cross-entropy
+		.venv/bin/python $(INSTALL) liger-kernel cut-cross-entropy
 	.venv/bin/python -m benchmarks
 
 clean:
@@ -49,14 +53,14 @@ clean:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/python
-	.venv-demo/bin/python -m pip install --quiet --editable '.[sklearn]'
+	.venv-demo/bin/python $(INSTALL) --editable '.[sklearn]'
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml | .venv-lowest/bin/python
 	.venv-lowest/bin/python tests/lowest_versions.py > .venv-lowest/pins.txt
-	.venv-lowest/bin/python -m pip install --quiet --constraint .venv-lowest/pins.txt --editable '.[dev]'
+	.venv-lowest/bin/python $(INSTALL) --constraint .venv-lowest/pins.txt --editable '.[dev]'
 	touch $@
 
 .venv/.installed-%: pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	.venv/bin/python $(INSTALL) --editable '.[$*]'
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -47,6 +48,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _is_needless_on_triton(item)]
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that torch and transformers hold."""
+    gc.collect()
+    gc.freeze()
 
 
 def _is_needless_on_triton(item):
