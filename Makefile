@@ -32,9 +32,9 @@ test-large: .venv/.installed-dev
 test-lowest: .venv-lowest/.installed
 	.venv-lowest/bin/pytest -W ignore::DeprecationWarning $(or $(TESTS),-n auto --maxprocesses 4)
 
-# A long, unseeded hunt for a row that breaks the accuracy promise.
+# A long, unseeded hunt for the worst error. SEARCH_EXAMPLES sets its length.
 search: .venv/.installed-dev
-	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 tests -k any_floats
+	HYPOTHESIS_PROFILE=search .venv/bin/pytest -n auto --maxprocesses 4 -m search tests/test_search.py
 
 # Ten minutes of damaged files for `natloss score`. Each finding is left in build/fuzz.
 fuzz: .venv/.installed-dev

@@ -56,6 +56,25 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_terminal_summary(terminalreporter):
+    """What `test_search` recorded, as a table."""
+    worst = {}
+    for report in (*terminalreporter.getreports("passed"), *terminalreporter.getreports("failed")):
+        for name, value in report.user_properties:
+            if name == "worst error":
+                measure, column, error = value
+                row = worst.setdefault(measure, {})
+                row[column] = max(row.get(column, 0), error)
+    if not worst:
+        return
+    columns = sorted({column for row in worst.values() for column in row})
+    terminalreporter.section("the worst error found, as a fraction of the bound")
+    terminalreporter.line(" " * 20 + "".join(f"{column:>19}" for column in columns))
+    for measure, row in sorted(worst.items()):
+        cells = (f"{row[column]:19.3f}" if column in row else " " * 19 for column in columns)
+        terminalreporter.line(f"{measure:20}{''.join(cells)}")
+
+
 def _is_needless_on_triton(item):
     """The kernels leave many jobs to the portable back end, so a test must ask for them."""
     given = getattr(getattr(item, "callspec", None), "params", {})
