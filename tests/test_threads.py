@@ -131,6 +131,19 @@ def test_an_error_on_a_helper_reaches_the_caller():
     assert threads_that_meet() == 2
 
 
+def test_the_caller_waits_for_a_slow_helper():
+    meeting, caller, done = threading.Barrier(2, timeout=30), threading.get_ident(), []
+
+    def task(number):
+        meeting.wait()
+        if threading.get_ident() != caller:
+            time.sleep(0.1)
+        done.append(number)
+
+    threads.for_each(task, 2)
+    assert sorted(done) == [0, 1]
+
+
 def test_the_default_follows_omp_num_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen_count", None)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

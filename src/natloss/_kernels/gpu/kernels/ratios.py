@@ -71,7 +71,7 @@ def kl_divergence(
     while sweeps_left > 0:
         terms, surplus = _sum_terms(work, p_row, q_row, centre, rows, tile, plan)
         bias = surplus * surplus * 0.5
-        divergence = tl.maximum(terms - bias, 0.0).to(tl.float32)
+        divergence = (terms - bias).to(tl.float32)  # not negative once it has settled
         # Settled rows keep their centre, so a row's result does not depend on its neighbours.
         unsettled = (4 * bias > terms) & rows.counted & ~rows.spoilt
         centre = tl.where(unsettled, centre + surplus.to(tl.float32), centre)
