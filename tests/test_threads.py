@@ -92,10 +92,9 @@ def test_a_child_forked_during_a_call_works_with_threads_of_its_own():
         busy.join()
 
 
-@pytest.mark.xfail(strict=True, reason="products do not hold off a fork yet")
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_fork_waits_for_a_product_on_blas_s_threads(monkeypatch):
+def test_a_fork_waits_for_a_product_on_blas_s_threads(monkeypatch, two_threads):
     """OpenBLAS stops its threads before a fork, and hangs the parent if they are at work."""
     began, ended, multiply = threading.Event(), threading.Event(), blas._routine("gemm", 4, 13)
 
@@ -107,7 +106,7 @@ def test_a_fork_waits_for_a_product_on_blas_s_threads(monkeypatch):
 
     blas._libraries()
     monkeypatch.setattr(blas, "_routine", lambda *_: slowly)
-    head = nl.Linear(np.ones((2, 256), np.float32), np.ones((8000, 256), np.float32))
+    head = nl.Linear(np.ones((64, 256), np.float32), np.ones((8000, 256), np.float32))
     with ThreadPoolExecutor(1) as pool:
         entropy = pool.submit(nl.entropy, head)
         assert began.wait(60)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
+from natloss._kernels import forks
 from natloss._kernels.cpu import blas, narrow_product, scheduling, sparse, staging
 from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.cpu.sparse import SparseRows
@@ -58,7 +60,9 @@ def _multiply_dense(a: Array, b: Array, out: Array, add: bool) -> None:
         return
     for start in range(0, len(a), _MULTIPLIED_AT_ONCE):
         rows = slice(start, start + _MULTIPLIED_AT_ONCE)
-        blas.multiply(a[rows], b, out[rows], add=add)
+        # OpenBLAS stops its threads before a fork, and would hang the parent if they were at work.
+        with nullcontext() if scheduling.is_serial.get() else forks.held_off():
+            blas.multiply(a[rows], b, out[rows], add=add)
 
 
 def _cleared(out: Array) -> Array:
