@@ -71,9 +71,8 @@ def js_divergence(batch: Batch) -> list[Value]:
         def terms(at: Cursor) -> tuple[Value, Value]:
             return _js_terms(pairing(at), p_weight, q_weight)
 
-        total, surplus = (tile.sum(lambda at, k=k: at.once(terms)[k]) for k in range(2))
-        tile.sweep()
-        return total.value / p.total_mass, surplus.value / p.total_mass
+        total, surplus = tile.sums(terms, 2)
+        return total / p.total_mass, surplus / p.total_mass
 
     return [_centred_sum(batch, tile, p, q, sums, curvature=p_weight * q_weight)]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -136,6 +136,16 @@ class Tile(ABC):
     def sum(self, formula: Formula, rebased: Callable[[Segment], Value] | None = None) -> Reduction:
         self._sums.append(Reduction(formula, rebased))
         return self._sums[-1]
+
+    def sums(self, formulas: Callable[[Cursor], Sequence[Value]], count: int) -> list[Value]:
+        """Of several terms that share their work. Makes a sweep."""
+
+        def term(number: int) -> Formula:
+            return lambda at: at.once(formulas)[number]
+
+        sums = [self.sum(term(number)) for number in range(count)]
+        self.sweep()
+        return [total.value for total in sums]
 
     def sweep(self) -> None:
         """Find the pending maxima in one pass, then the pending sums, which may use them."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.exponentials import exp, expm1_and_excess, quick_exp
@@ -20,12 +19,6 @@ _LOWEST_GAP = -(2.0**32)
 _LIFT = 60
 
 
-class _Terms(NamedTuple):
-    mass: Value
-    growth: Value
-    excess: Value
-
-
 def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, Value]]:
     """From a centre to the means of e^d - 1 and e^d - 1 - d, and whether they can be trusted."""
     p, q = tile.source(batch.p), tile.source(batch.q)
@@ -37,7 +30,7 @@ def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, V
         origin, origin_low = two_sum(tops_apart, centre)
         origin_low, q_factor = origin_low + tops_low, exp(-centre).value
 
-        def terms(at: Cursor) -> _Terms:
+        def terms(at: Cursor) -> list[Value]:
             p_logit, q_logit = at.read(p), at.read(q)
             high, low = two_sum(q_logit, -p_logit)
             gap = (high - at.row(origin)) + (low - at.row(origin_low))
@@ -47,16 +40,12 @@ def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, V
             log = where(is_far, q_logit - at.row(q_top.value), p_logit - at.row(p_top.value))
             mass, parts = quick_exp(log, _LIFT), expm1_and_excess(gap)
             growth, excess = (mass * where(is_far, at.row(q_factor), part) for part in parts)
-            return _Terms(where(is_far, 0, mass), growth, excess)
+            return [where(is_far, 0, mass), growth, abs(growth), excess]
 
-        mass = tile.sum(lambda at: at.once(terms).mass)
-        growth = tile.sum(lambda at: at.once(terms).growth)
-        movement = tile.sum(lambda at: abs(at.once(terms).growth))
-        excess = tile.sum(lambda at: at.once(terms).excess)
-        tile.sweep()
+        mass, growth, movement, excess = tile.sums(terms, 4)
         # Each d is off by up to a rounding of the origin's low part, which must not show either.
-        doubt = (abs(origin) + abs(tops_apart)) * float(centre.finfo.eps) * movement.value
-        is_resolved = (doubt <= 8 * excess.value) & is_finite(movement.value)
-        return growth.value / mass.value, excess.value / mass.value, is_resolved
+        doubt = (abs(origin) + abs(tops_apart)) * float(centre.finfo.eps) * movement
+        is_resolved = (doubt <= 8 * excess) & is_finite(movement)
+        return growth / mass, excess / mass, is_resolved
 
     return means_about

@@ -80,9 +80,7 @@ def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, V
             trouble = where((q_mass <= floor) & is_possible, -1, at_most(lowest, 0))
             return _Terms(p_mass, difference, excess.to(tile.element), trouble)
 
-        sums = [tile.sum(lambda at, k=k: at.once(terms)[k]) for k in range(len(_Terms._fields))]
-        tile.sweep()
-        total = _Terms(*(each.value for each in sums))
+        total = _Terms(*tile.sums(terms, len(_Terms._fields)))
         is_resolved = (
             (total.trouble == 0)
             & is_finite(total.difference)
