@@ -12,7 +12,7 @@ from scipy import sparse
 
 import natloss as nl
 from natloss._engine.tensors import mkl
-from natloss._kernels import threads
+from natloss._kernels import forks, threads
 from natloss._kernels.cpu import algebra, blas, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
@@ -71,7 +71,7 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
     made, multiply = [], mkl._multiply
     monkeypatch.setattr(mkl, "_multiply", lambda *a, add: made.append(multiply(*a, add=add)))
     monkeypatch.setattr(mkl, "_is_at_home", lambda: is_intel)
-    monkeypatch.setattr(mkl, "_PROCESS", mkl._PROCESS + is_forked)
+    monkeypatch.setattr(forks, "_FIRST_PROCESS", forks._FIRST_PROCESS + is_forked)
     request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
     torch.backends.mkldnn.matmul.fp32_precision = precision
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)

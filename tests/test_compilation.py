@@ -87,7 +87,7 @@ def own_copy(tmp_path):
 
 def test_import_loads_nothing_heavy():
     loaded = python("-c", "import sys, natloss; print(*sys.modules)").split()
-    assert "numpy" in loaded
+    assert {"numpy", "natloss._kernels.forks"} <= set(loaded)
     assert not {"numba", "llvmlite", "scipy", "torch", "pandas"} & set(loaded)
 
 

@@ -348,6 +348,10 @@ BAD_PAIRS = {
         "name,y / b,0 / b,0 / a,1",
     ),
     "in another order": (",p / 1,0.7 / 0,0.4", ",y / 0,1 / 1,0"),
+    "column 'k': its values are those": (
+        "k,p / 3,0.1 / 4,0.2 / 5,0.8 / 6,0.9",
+        "a,b,label / 6,3,1 / 5,4,1 / 4,5,0 / 3,6,0",
+    ),
     "could be joined by 'a_id', 'b_id'": ("a_id,b_id,p / 1,2,0.7", "a_id,b_id,y / 1,2,1"),
     "the label 'c' has no column": ("a,b / 0.7,0.3 / 0.4,0.6", "a,b,c / 1,0,0 / 0,0,1"),
 }

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_FIRST_PROCESS = os.getpid()  # `import natloss` loads this module
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -20,6 +21,10 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_lock.release,
         after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
     )
+
+
+def is_child() -> bool:
+    return os.getpid() != _FIRST_PROCESS
 
 
 @contextmanager

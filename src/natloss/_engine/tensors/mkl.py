@@ -6,21 +6,19 @@ uses. OpenBLAS's would spin against them at each change. On AMD's processors MKL
 
 from __future__ import annotations
 
-import os
 from functools import cache
 
 import torch
 
 from natloss._engine.tensors.adoption import from_numpy
+from natloss._kernels import forks
 from natloss._kernels.protocol import Array, Product
-
-_PROCESS = os.getpid()
 
 
 def product_for(threads: int) -> Product | None:
     is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
-    is_usable = threads == torch.get_num_threads() and os.getpid() == _PROCESS
+    is_usable = threads == torch.get_num_threads() and not forks.is_child()
     return _multiply if is_exact and is_usable and _is_at_home() else None
 
 

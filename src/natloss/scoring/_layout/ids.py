@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from natloss._display import quoted
@@ -80,8 +81,10 @@ def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column])
     firsts, seconds = (
         [c for c in side.columns if c.is_index or _could_be_key(c)] for side in (own, other)
     )
-    by_values = {frozenset(column.labels): column for column in seconds if other.table.width > 1}
-    pairs = [(c, by_values[values]) for c in firsts if (values := frozenset(c.labels)) in by_values]
+    by_values: defaultdict[frozenset[str], list[Column]] = defaultdict(list)
+    for column in seconds if other.table.width > 1 else []:
+        by_values[frozenset(column.labels)].append(column)
+    pairs = [(first, second) for first in firsts for second in by_values[frozenset(first.labels)]]
     pairs += [pair for pair in shared.items() if _holds_mostly_distinct_texts(pair[0])]
     for first, second in pairs:
         is_shuffled = first.labels != second.labels and set(first.labels) == set(second.labels)
