@@ -7,6 +7,7 @@ from functools import cache
 
 from numba.core import codegen, config
 
+from natloss._kernels import forks
 from natloss._kernels.cpu.simd.value import Type, width_of
 
 
@@ -15,7 +16,8 @@ def has(feature: str) -> bool:
     """Whether code may use an LLVM feature. NUMBA_CPU_FEATURES overrides the host's."""
     features = getattr(config, "CPU_FEATURES", None)
     if features is None:
-        features = codegen.get_host_cpu_features()
+        with forks.held_off():  # any call to LLVM takes a lock
+            features = codegen.get_host_cpu_features()
     return f"+{feature}" in features.split(",")
 
 
