@@ -4,7 +4,7 @@ PYTHON ?= python3
 INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test mypy pytest test-large test-lowest search fuzz bench clean
+.PHONY: demo test test-all mypy pytest test-large test-lowest search fuzz bench clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
@@ -21,7 +21,11 @@ mypy: .venv/.installed-dev
 	.venv/bin/mypy
 
 pytest: .venv/.installed-dev
-	.venv/bin/pytest -n auto --maxprocesses 4
+	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (large or search or thorough)'
+
+# The cases that tests/tiers.py keeps out of `make test`, after it.
+test-all: test
+	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
 
 # Arrays past 2^31 elements. Needs about 5 GB of memory.
 test-large: .venv/.installed-dev

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from tiers import is_thorough
 
 # A first call compiles, so no deadline can hold.
 settings.register_profile(
@@ -46,14 +47,20 @@ def pytest_configure(config):
         config.option.ignore = [*(config.option.ignore or ()), *map(str, unusable)]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not _is_needless_on_triton(item)]
+    for item in items:
+        if is_thorough(item.nodeid):
+            item.add_marker("thorough")
 
 
-def pytest_collection_finish():
+@pytest.fixture(scope="session", autouse=True)
+def _quick_collections():
     """Or every full collection would walk all that torch and transformers hold."""
-    gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -158,14 +158,23 @@ def test_kernels_for_a_generic_processor_use_no_avx_intrinsic(kernel, tmp_path):
     assert "llvm.x86.avx" not in code
 
 
+CHOICES = {
+    "few": "(test_two_distributions and accuracy and float32 and logits-logits-97) "
+    "or (gradient_are_exact and float32 and label-logits-3-False) or (outside_a_gradient and 32)",
+    "many": "test_edge_cases or every_half or half_precision_gradient or outside_an_array "
+    "or (test_two_distributions and (17 or 97) and (logits-logits or probs-probs)) "
+    "or (binary_measures and float32) or (gradient_are_exact and float32 and 101-True) "
+    "or (test_shortcuts and float32)",
+}
+
+
 @on_x86
-@pytest.mark.parametrize("processor", PROCESSORS)
-def test_older_processors_meet_the_same_bounds(processor):
-    chosen = (
-        "test_edge_cases or every_half or half_precision_gradient or outside_an_array "
-        "or (test_two_distributions and (17 or 97) and (logits-logits or probs-probs)) "
-        "or (binary_measures and float32) or (gradient_are_exact and float32 and 101-True)"
-    )
+@pytest.mark.parametrize(
+    ("processor", "choice"), [("haswell", "few"), ("haswell", "many"), ("nehalem", "many")]
+)
+def test_older_processors_meet_the_same_bounds(processor, choice):
+    files = ["accuracy", "gradients", "layouts"]
+    paths = ["tests"] if choice == "many" else [f"tests/test_{name}.py" for name in files]
     summary = python(
         *(
             "-m",
@@ -173,9 +182,9 @@ def test_older_processors_meet_the_same_bounds(processor):
             "-q",
             "-p",
             "no:cacheprovider",
-            "tests",
+            *paths,
             "-k",
-            f"({chosen}) and not (portable or triton)",
+            f"({CHOICES[choice]}) and not (portable or triton)",
         ),
         NUMBA_CPU_NAME=processor,
         NUMBA_CPU_FEATURES=PROCESSORS[processor],
