@@ -97,11 +97,11 @@ def _of_kl(result, p, q):
 
 def cross_entropy(p, q, draw):
     classes, options = len(q.row.probs), {}
-    if draw(st.booleans(), "weighted"):
-        weights = draw(st.lists(_WEIGHTS, min_size=1, max_size=5), "class_weight")
+    if draw(st.booleans(), label="weighted"):
+        weights = draw(st.lists(_WEIGHTS, min_size=1, max_size=5), label="class_weight")
         options["class_weight"] = np.resize(weights, classes).tolist()
     if q.row.kind == "logits":
-        options["z_loss"] = draw(st.sampled_from([0.0, 0.0, 2.0**-13]), "z_loss")
+        options["z_loss"] = draw(st.sampled_from([0.0, 0.0, 2.0**-13]), label="z_loss")
     return [_of_cross_entropy(nl.cross_entropy(p.given, q.given, **options), p, q, **options)]
 
 
@@ -114,7 +114,7 @@ def kl_divergence(p, q, draw):
 
 
 def js_divergence(p, q, draw):
-    beta = draw(st.just(0.5) | st.floats(1e-6, 1 - 1e-6), "beta")
+    beta = draw(st.just(0.5) | st.floats(1e-6, 1 - 1e-6), label="beta")
     result = nl.js_divergence(p.given, q.given, beta=beta)
     true = oracle.js_divergence(p.row, q.row, beta)
     by_p, by_q = of_js(p.row, q.row, exact(beta)), of_js(q.row, p.row, 1 - exact(beta))
@@ -203,7 +203,7 @@ def _by_forecast(zero, one, row):
 
 
 def binary_cross_entropy(p, q, draw):
-    weight, a, b = draw(st.none() | _WEIGHTS, "pos_weight"), p.row, q.row
+    weight, a, b = draw(st.none() | _WEIGHTS, label="pos_weight"), p.row, q.row
     result = nl.binary_cross_entropy(p.given, q.given, pos_weight=weight)
     weight = 1 if weight is None else weight
     true = oracle.cross_entropy(a, b, [1, weight])

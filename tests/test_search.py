@@ -39,15 +39,19 @@ def draw_side(draw, measure, kind, scores, name):
     is_binary = measure in OF_ELEMENTS
     classes = 2 if is_binary else len(scores)
     if kind in ("labels", "smoothed"):
-        label = draw(st.integers(0, classes - 1), f"label of {name}")
-        smoothing = draw(st.floats(1e-12, 1), "smoothing") if kind == "smoothed" else 0.0
+        label = draw(st.integers(0, classes - 1), label=f"label of {name}")
+        smoothing = draw(st.floats(1e-12, 1), label="smoothing") if kind == "smoothed" else 0.0
         labels = torch.tensor([label] if is_binary else label)
         given = nl.Labels(labels, smoothing=smoothing, classes=classes)
         return Side(given, oracle.label_row(label, classes, smoothing), label=label)
     note(f"{name} = {kind} {scores.tolist()}")
     leaf = from_numpy(scores).requires_grad_()
     row = binary_row(kind, scores[0]) if is_binary else Row(kind, scores)
-    if kind == "logits" and measure not in OF_ARRAYS and draw(st.booleans(), f"Linear {name}"):
+    if (
+        kind == "logits"
+        and measure not in OF_ARRAYS
+        and draw(st.booleans(), label=f"Linear {name}")
+    ):
         # One feature of 1 makes the product exact, and the weight's gradient that of the logits.
         return Side(nl.Linear(leaf.new_ones(1), leaf[:, None]), row, leaf)
     return Side(WRAPPERS[kind](leaf), row, leaf)
