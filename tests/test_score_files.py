@@ -368,6 +368,7 @@ def test_a_duplicate_id_is_refused_whether_or_not_it_joins_the_rival():
     for rival in ("id,p / 1,0.7 / 2,0.4", "p / 0.7 / 0.7 / 0.4"):
         message = refusal("score", first, "--against", write("g", rival))
         assert "f, line 3, column 'id': the id '1' is a duplicate" in message
+        assert "--cluster" in message
 
 
 @pytest.mark.parametrize("name", ["panics.parquet", "aborts.parquet"])

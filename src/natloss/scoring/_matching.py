@@ -17,7 +17,10 @@ _BY_POSITION = (
     "Rows without ids are matched by position: give both as many, or join them with --id. If a "
     "header is only numbers, put a name in it."
 )
-_DUPLICATE = "is a duplicate. Give each row its own, or choose another column with --id."
+_DUPLICATE = (
+    "is a duplicate. Give each row its own, or choose another column with --id. If rows share it "
+    "on purpose, pass it as --cluster."
+)
 _UNPAIRED = "Add it there, or remove it here."
 
 
@@ -122,8 +125,7 @@ class UniqueCheck:
         row = int(_is_repeat(hashes).argmax())
         first, head = int(np.argmax(hashes == hashes[row])), ids_of(table, table.head, self._column)
         name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
-        problem = f"the id {name} {_DUPLICATE} If rows share it on purpose, pass it as --cluster."
-        raise table.refuse(problem, places[row], self._column)
+        raise table.refuse(f"the id {name} {_DUPLICATE}", places[row], self._column)
 
 
 def _is_repeat(values: Array) -> Array:
