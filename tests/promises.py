@@ -153,7 +153,7 @@ def summarize(p, q, draw):
 
 def _numbers(draw, like, name, largest):
     some = st.lists(scores("logits", np.float32).filter(lambda x: abs(x) < largest), min_size=1)
-    numbers = np.resize(draw(some, name), like.numel())
+    numbers = np.resize(draw(some, label=name), like.numel())
     return torch.tensor(numbers, dtype=torch.float64 if like.itemsize == 8 else torch.float32)
 
 

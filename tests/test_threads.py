@@ -44,6 +44,12 @@ def test_the_same_bits_for_any_number_of_threads(shape):
         assert_all_same(results(shape), expected)
 
 
+def test_blocks_whose_sums_overflow_together_give_infinity():
+    z, y = np.zeros((2**20, 2)), np.zeros(2**20, int)
+    z[[0, -1], 0] = -1e308
+    assert nl.cross_entropy(y, nl.Logits(z), reduction="sum") == np.inf
+
+
 def test_calls_from_eight_threads_at_once():
     def work(seed):
         return results((700, 900), seed)

@@ -37,7 +37,7 @@ class Blocks:
         if not self._length:
             return Block((...,), 0, self._inner)
         outer, cut = divmod(number, self._cuts)
-        start, stop = (self._length * edge // self._cuts for edge in (cut, cut + 1))
+        start, stop = self._length * cut // self._cuts, self._length * (cut + 1) // self._cuts
         first_row = (outer * self._length + start) * self._inner
         selector = [slice(start, stop)]
         for size in reversed(self._outer):

@@ -13,7 +13,7 @@ from natloss._kernels.protocol import Array, Operand
 #: What `encode` makes of a label that names no class, of an ignored one, and of a NaN one-hot row.
 UNKNOWN, IGNORED, UNDEFINED = -1, -2, -3
 
-_INT64 = np.iinfo(np.int64)
+_INT64 = np.dtype(np.int64)
 _COLUMNS_AT_ONCE = 2**18
 
 
@@ -22,12 +22,13 @@ def is_plain(labels: Operand) -> bool:
     return (
         labels.kind == "labels"
         and labels.columns is None
-        and np.can_cast(labels.array.dtype, np.int64)
-        and (
-            labels.ignore is None
-            or (isinstance(labels.ignore, int) and _INT64.min <= labels.ignore <= _INT64.max)
-        )
+        and (labels.array.dtype == _INT64 or np.can_cast(labels.array.dtype, _INT64))
+        and (labels.ignore is None or (isinstance(labels.ignore, int) and _fits(labels.ignore)))
     )
+
+
+def _fits(number: int) -> bool:
+    return -(2**63) <= number < 2**63
 
 
 def encode(labels: Operand, block: Array, classes: int) -> Array:

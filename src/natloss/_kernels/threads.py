@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -50,35 +51,33 @@ class _Work:
 
     def __init__(self, task: Callable[[int], None], count: int) -> None:
         self._task: Callable[[int], None] | None = task
-        self._numbers = iter(range(count))
-        self._changed = threading.Condition()
-        self._helpers = 0
+        self._numbers = deque(range(count))
+        # Each helper holds one while it works. A `Condition` would cost as much as a small block.
+        self._busy: list[threading.Lock] = []
         self.error: BaseException | None = None
 
     def take_tasks(self) -> None:
-        while True:
-            with self._changed:
-                task, number = self._task, next(self._numbers, None)
-            if task is None or number is None:
+        while (task := self._task) is not None:
+            try:
+                number = self._numbers.popleft()
+            except IndexError:
                 return
             task(number)
 
     def help(self) -> None:
-        with self._changed:
-            self._helpers += 1
-        try:
-            self.take_tasks()
-        except BaseException as error:  # noqa: BLE001 - raised again by the caller
-            self.error, self._task = error, None
-        finally:
-            with self._changed:
-                self._helpers -= 1
-                self._changed.notify()
+        busy = threading.Lock()
+        with busy:
+            self._busy.append(busy)
+            try:
+                self.take_tasks()
+            except BaseException as error:  # noqa: BLE001 - raised again by the caller
+                self.error, self._task = error, None
 
     def close(self) -> None:
-        with self._changed:
-            self._task = None  # also frees the caller's arrays from a helper's queue
-            self._changed.wait_for(lambda: self._helpers == 0)
+        self._task = None  # also frees the caller's arrays from a helper's queue
+        for busy in self._busy:
+            with busy:
+                pass
 
 
 class _Pool:

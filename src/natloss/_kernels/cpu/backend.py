@@ -54,9 +54,8 @@ def run(job: Job) -> Result:
             bad_rows.append(block.first_row + status)
 
     threads.for_each(run_block, blocks.count, block_threads)
-    sums = (totals[0] if blocks.count == 1 else _add_rows(totals)).tolist()
-    sums_in_unit = [total / job.unit for total in sums[:outputs]]
-    return Result(launcher.finish(), sums_in_unit, sums[-1], min(bad_rows, default=None))
+    sums = [_add_blocks(totals, output) / job.unit for output in range(outputs)]
+    return Result(launcher.finish(), sums, _add_blocks(totals, -1), min(bad_rows, default=None))
 
 
 def ratio(numerator: float, denominator: float, if_zero: float) -> float:
@@ -74,10 +73,12 @@ def _quick_count(job: Job, rows: int) -> int | None:
     return int(np.count_nonzero(job.p.array != job.p.ignore))
 
 
-def _add_rows(totals: Array) -> Array:
-    with np.errstate(all="ignore"):
-        added: Array = np.ascontiguousarray(totals.T).sum(axis=1)  # pairwise along the last axis
-    return added
+def _add_blocks(totals: Array, slot: int) -> float:
+    parts: list[float] = totals[:, slot].tolist()
+    try:
+        return math.fsum(parts)
+    except (OverflowError, ValueError):  # it refuses to give inf, or inf - inf
+        return sum(parts)
 
 
 def _run_long_row(
@@ -111,6 +112,7 @@ def _as_lookup(job: Job) -> Job | None:
         and job.out is None
         and not job.z_loss
         and math.prod(job.batch) >= _LOOKUP_ROWS
+        and not job.q.array.flags.c_contiguous
         and all(n == 1 or not step for n, step in zip(job.batch, job.q.array.strides, strict=False))
     ):
         return None

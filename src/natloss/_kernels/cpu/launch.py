@@ -42,7 +42,8 @@ class Launcher:
 
         ignore = None
         if job.p is not None and job.p.is_labels:
-            ignore = job.p.ignore if labels.is_plain(job.p) else labels.IGNORED
+            self._has_plain_labels = labels.is_plain(job.p)
+            ignore = job.p.ignore if self._has_plain_labels else labels.IGNORED
         self._options = (
             self.classes,
             int(ignore is not None),
@@ -165,7 +166,7 @@ class Launcher:
         if p is None or not p.is_labels:
             return _NO_INTEGERS, weights
         given = p.array[block.selector]
-        if labels.is_plain(p):
+        if self._has_plain_labels:
             return _adjacent(given, _NO_INTEGERS.dtype), weights
         if p.kind == "labels":
             return labels.encode(p, given.reshape(-1), self.classes), weights

@@ -15,7 +15,7 @@ from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.cpu.simd import target
 from natloss._kernels.protocol import DIVERGENCES, Array, Job, Kind, Operand
 
-_FLOAT64 = np.dtype(np.float64)
+_FLOAT64, _INT64 = np.dtype(np.float64), np.dtype(np.int64)
 _FORMS: dict[Kind, Form] = {
     "logits": "logits",
     "probs": "masses",
@@ -28,6 +28,8 @@ _FORMS: dict[Kind, Form] = {
 # Sizes in elements. Half of the smallest block takes less time than waking a thread.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**19, 2**22
 _STAGED_BLOCK = 2**18
+# The same holds up to here for a kernel that only reads logits, in rows of at least so many.
+_LIGHT_CALL, _LIGHT_CLASSES = 3 * 2**19, 512
 _BLOCKS_WANTED, _SPANS_WANTED = 32, 16
 # Below this it is cheaper to copy scattered rows together than to call the kernel on each run.
 _SHORTEST_RUN = 2**15
@@ -87,17 +89,18 @@ def plan(job: Job) -> Plan:
 
 
 def _turned(job: Job) -> tuple[str, ...]:
-    names = [name for name, array in _score_arrays(job).items() if staging.is_transposed(array)]
-    return () if not names or _is_scattered(job, _run(job), job.classes or 1) else tuple(names)
-
-
-def _run(job: Job) -> int:
-    """How many consecutive rows are evenly spaced in every array."""
     arrays = _score_arrays(job)
-    if sums_gradient(job):
-        del arrays["matrix"]
-    runs = (evenly_spaced_rows(array, len(job.batch)) for array in arrays.values())
-    return min(runs, default=math.prod(job.batch))
+    names = tuple([name for name, array in arrays.items() if staging.is_transposed(array)])
+    return () if not names or _is_scattered(job, _run(job, arrays), job.classes or 1) else names
+
+
+def _run(job: Job, arrays: dict[str, Array]) -> int:
+    """How many consecutive rows are evenly spaced in every array."""
+    run = math.prod(job.batch)
+    for name, array in arrays.items():
+        if not (array.flags.c_contiguous or (name == "matrix" and sums_gradient(job))):
+            run = min(run, evenly_spaced_rows(array, len(job.batch)))
+    return run
 
 
 def _is_scattered(job: Job, run: int, width: int) -> bool:
@@ -154,15 +157,26 @@ def rows_per_block(job: Job, plan: Plan) -> int:
     if rows * width <= _SHORTEST_RUN:
         return rows
 
-    run, least = _run(job), 1
-    if job.classes and any(map(staging.is_transposed, _score_arrays(job).values())):
+    arrays = _score_arrays(job)
+    run, least = _run(job, arrays), 1
+    if job.classes and any(map(staging.is_transposed, arrays.values())):
         least = min(_TRANSPOSED_ROWS, _TRANSPOSED_BYTES // (width * plan.arithmetic.itemsize))
     scattered = _is_scattered(job, run, width)
-    copies = one_hot or scattered or _is_staged(job, plan)
-    limit = max(_STAGED_BLOCK // width if copies else _even_share(rows, width), least)
+    copies = one_hot or scattered or _is_staged(job, plan, arrays)
+    share = rows if _is_light(plan.variant, rows, width) else _even_share(rows, width)
+    limit = max(_STAGED_BLOCK // width if copies else share, least)
     if _converts_rows(job):
         limit = min(limit, _CONVERTED_ROWS)
     return limit if scattered else min(limit, run)
+
+
+def _is_light(variant: Variant, rows: int, width: int) -> bool:
+    return (
+        rows * width <= _LIGHT_CALL
+        and width >= _LIGHT_CLASSES
+        and (variant.p, variant.q, variant.arithmetic) == ("labels", "logits", "float32")
+        and not variant.matrix_type
+    )
 
 
 def _even_share(rows: int, width: int) -> int:
@@ -175,7 +189,7 @@ def _even_share(rows: int, width: int) -> int:
 def columns_per_launch(job: Job, plan: Plan) -> int:
     """For a long row: whole segments."""
     share = min((job.classes or 0) // _SPANS_WANTED, _LARGEST_BLOCK)
-    elements = _STAGED_BLOCK if _is_staged(job, plan) else share
+    elements = _STAGED_BLOCK if _is_staged(job, plan, _score_arrays(job)) else share
     return max(elements // SEGMENT_CLASSES, 1) * SEGMENT_CLASSES
 
 
@@ -188,16 +202,14 @@ def _score_arrays(job: Job) -> dict[str, Array]:
     return arrays
 
 
-def _is_staged(job: Job, plan: Plan) -> bool:
-    return (
-        sums_gradient(job)
-        or any(side and staging.is_transformed(side) for side in (job.p, job.q))
-        or any(
-            array.dtype != getattr(plan, f"{name}_type")
-            or not (name in plan.variant.turned or _has_adjacent_scores(array, job))
-            for name, array in _score_arrays(job).items()
-        )
-    )
+def _is_staged(job: Job, plan: Plan, arrays: dict[str, Array]) -> bool:
+    for name, array in arrays.items():
+        is_in_order = name in plan.variant.turned or _has_adjacent_scores(array, job)
+        if not is_in_order or array.dtype != getattr(plan, f"{name}_type"):
+            return True
+    p, q = job.p, job.q
+    is_transformed = (p and staging.is_transformed(p)) or (q and staging.is_transformed(q))
+    return is_transformed or sums_gradient(job)
 
 
 def sums_gradient(job: Job) -> bool:
@@ -209,9 +221,9 @@ def _converts_rows(job: Job) -> bool:
     if job.upstream or (job.classes is None and job.class_weight is not None):
         return True
     weights = job.sample_weight
-    if weights is not None and not (weights.dtype == np.float64 and weights.flags.c_contiguous):
+    if weights is not None and not (weights.dtype == _FLOAT64 and weights.flags.c_contiguous):
         return True
     if job.p is None or not job.p.is_labels:
         return False
     array = job.p.array
-    return not (labels.is_plain(job.p) and array.dtype == np.int64 and array.flags.c_contiguous)
+    return not (array.dtype == _INT64 and array.flags.c_contiguous and labels.is_plain(job.p))
