@@ -14,6 +14,9 @@ from natloss._engine.tensors.adoption import from_numpy
 from natloss._kernels import forks
 from natloss._kernels.protocol import Array, Product
 
+# MKL keeps a packed copy of part of the right factor, which grows with that factor's columns.
+_COLUMNS_AT_ONCE = 8192
+
 
 def product_for(threads: int) -> Product | None:
     is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
@@ -29,4 +32,7 @@ def _is_at_home() -> bool:
 
 
 def _multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
-    from_numpy(out).addmm_(from_numpy(a), from_numpy(b), beta=int(add))
+    left, right, product = from_numpy(a), from_numpy(b), from_numpy(out)
+    for start in range(0, out.shape[1], _COLUMNS_AT_ONCE):
+        columns = slice(start, start + _COLUMNS_AT_ONCE)
+        product[:, columns].addmm_(left, right[:, columns], beta=int(add))
