@@ -303,6 +303,7 @@ REFUSED = {
     "the cluster is missing": ("y,p,c / 1,0.7,a / 0,0.4,", "--cluster", "c"),
     "line 3, column 'k': the id 'a' is a duplicate": ("y,p,k / 1,0.7,a / 0,0.4,a", "--id", "k"),
     "line 2: this is not a JSON object": '{"y": 1, "p": 0.7} / {"y": 0, "p',
+    "line 1: this is not a JSON object": '// exported / {"y": 1, "p": 0.7}',
     "line 2, column 'p': 'NaN' is not": '{"y": 1, "p": 0.7} / {"y": 0, "p": NaN}',
     "line 2, column 'p': the list is missing": json_lines(
         {"y": 1, "p": [0.1, 0.9]}, {"y": 0, "tags": ["a"]}

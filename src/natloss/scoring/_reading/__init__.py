@@ -33,6 +33,8 @@ _PACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _PARQUET, _NUMPY, _ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
+# It looks past comments and code fences, so that the refusal is of those lines, and not of a CSV.
+_JSON_START = re.compile(rb'\s*+(?:(?://|#|```).*+\s*+)*+(\{\s*["}]|\[\s*[\[{])')
 
 
 def open_table(data: Any, role: str, hints: Hints, resources: ExitStack) -> Table:
@@ -74,7 +76,7 @@ def _read(source: str, file: IO[bytes], hints: Hints, resources: ExitStack, *, p
 
 def _read_text(source: str, blocks: Iterator[bytes], hints: Hints) -> Table:
     first = next(blocks, b"")
-    is_json = re.match(rb'\s*(\{\s*["}]|\[\s*[\[{])', first) is not None
+    is_json = _JSON_START.match(first) is not None
     chunks = text.chunks(source, chain([first], blocks), quoted_lines=not is_json)
     return json_lines.read(source, chunks) if is_json else delimited.read(source, chunks, hints, [])
 
