@@ -1,7 +1,8 @@
 """Makes Triton's interpreter as inexact as a GPU may be, and stricter about addresses.
 
-The interpreter works in NumPy: its `exp2` and division are correctly rounded, it keeps subnormal
-results, and it reads any address. It also truncates to bfloat16, where a GPU rounds.
+The interpreter works in NumPy: its `exp2` and division are correctly rounded, and it reads any
+address. It keeps the subnormal float32s that NVIDIA's `exp2`, `abs`, `floor` and `log` flush to 0.
+It also truncates to bfloat16, where a GPU rounds.
 """
 
 import ml_dtypes
@@ -74,8 +75,19 @@ def install(monkeypatch):
     monkeypatch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
     monkeypatch.setattr(builder, "create_exp2", exp2)
     monkeypatch.setattr(builder, "create_fdiv", divide)
+    for name in ("create_fabs", "create_floor", "create_log"):
+        monkeypatch.setattr(builder, name, _flushing(getattr(builder, name)))
     _speed_up(monkeypatch)
     return memory
+
+
+def _flushing(operation):
+    def flushed(self, x):
+        if x.data.dtype == np.float32:
+            x = TensorHandle(np.where(abs(x.data) < _TINY, 0, x.data), tl.float32)
+        return operation(self, x)
+
+    return flushed
 
 
 def _perturbed(true, dtype, is_exact):
