@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,12 @@ def blas_threads():
 
 
 @pytest.fixture
+def growing_blas():
+    if not all(map(blas._can_add_threads, blas._libraries())):
+        pytest.skip("this OpenBLAS is held to the threads that it started with")
+
+
+@pytest.fixture
 def three_threads(monkeypatch):
     monkeypatch.setattr(threads, "_chosen_count", 3)
 
@@ -34,6 +41,7 @@ def three_threads(monkeypatch):
     ids=["little work", "small weight", "few rows", "large weight"],
 )
 @pytest.mark.parametrize("chosen_by", ["natloss", "torch"])
+@pytest.mark.usefixtures("growing_blas")
 def test_our_threads_or_blas_s_share_the_work(
     monkeypatch, rows, classes, workers, blas_count, chosen_by
 ):
@@ -83,6 +91,21 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
         assert (a - b).abs().max() < 2e-5 * b.abs().max()
 
 
+@pytest.mark.parametrize(
+    ("version", "start", "during"),
+    [("0.3.27.dev", 1, 1), ("0.3.28", 2, 2), ("0.3.28", 4, 3), ("0.3.30", 1, 3)],
+)
+def test_an_old_openblas_gets_no_more_threads_than_it_had(monkeypatch, version, start, during):
+    counts = [start]
+    library = SimpleNamespace(internal_api="openblas", version=version, filepath="old")
+    library.get_num_threads, library.set_num_threads = lambda: counts[-1], counts.append
+    monkeypatch.setattr(blas, "_libraries", lambda: [library])
+    with blas._Limit()(3):
+        assert counts[-1] == during
+    assert counts[-1] == start
+
+
+@pytest.mark.usefixtures("growing_blas")
 def test_limits_on_blas_nest_and_may_end_in_any_order():
     with blas.limited_to(2):
         pass
@@ -99,6 +122,7 @@ def test_limits_on_blas_nest_and_may_end_in_any_order():
     assert blas_threads() == before
 
 
+@pytest.mark.usefixtures("growing_blas")
 def test_a_limit_may_begin_and_end_on_any_thread_and_leaves_the_user_s_alone():
     with threadpoolctl.threadpool_limits(3):
         with blas.limited_to(1):

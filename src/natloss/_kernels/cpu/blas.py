@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,6 +109,12 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _can_add_threads(library: Any) -> bool:
+    """Older OpenBLAS may crash with more threads than it started with: one, under torchrun."""
+    version = [int(part) for part in re.findall(r"\d+", library.version or "")]
+    return library.internal_api != "openblas" or version >= [0, 3, 30]
+
+
 class _Limit:
     """BLAS has one thread count for the process: the latest caller's, while any remain."""
 
@@ -144,8 +151,10 @@ class _Limit:
             current = library.get_num_threads()
             original, left = self._counts.get(library.filepath, (current, current))
             original = original if current == left else current
-            if (count or original) != current:
-                library.set_num_threads(count or original)
+            wanted = count or original
+            wanted = wanted if _can_add_threads(library) else min(wanted, original)
+            if wanted != current:
+                library.set_num_threads(wanted)
                 # threadpoolctl ignores all threads but the first to set it, until that lets go.
                 getattr(library, "clear_controlling_thread", lambda: None)()
             self._counts[library.filepath] = original, library.get_num_threads()
