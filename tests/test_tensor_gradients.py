@@ -190,6 +190,14 @@ def test_so_do_identical_subnormal_counts():
     assert not np.any(gradients(nl.kl_divergence(*map(nl.Counts, leaves)), *leaves))
 
 
+@pytest.mark.parametrize("measure", [nl.cross_entropy, nl.kl_divergence])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gradient_whose_parts_both_overflow_is_infinite(measure, dtype, tensor_backend):
+    q = leaf(np.array([[1, 3], [0, 1]], dtype) * np.finfo(dtype).smallest_subnormal)
+    (found,) = torch.autograd.grad(measure(nl.Probs([0.5, 0.5]), nl.Counts(q)).sum(), q)
+    assert found.tolist() == [[-np.inf, np.inf], [0, np.inf]]
+
+
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32])

@@ -144,9 +144,13 @@ def _of_soft_target(
     pull = pull if weight is None else pull * weight
     if isinstance(q, LogitRows):
         return q.masses * push - p.masses * pull
-    assert p.mass.root is not None
+    assert p.mass.root is not None and q.mass.root is not None
     pulls, root = p.mass.possible & (pull != 0), p.mass.root / q.scores.sqrt()
     gradient = push / q.top - where(pulls, root * pull * root, 0)
+    # Both parts may overflow, if the scores are subnormal.
+    root = p.mass.root / q.mass.root
+    divided_last = (push - where(pulls, root * pull * root, 0)) / q.top
+    gradient = where(gradient.isfinite(), gradient, divided_last)
     is_balanced = (p.mass.root == q.mass.root) & (push == pull)
     return where(pulls & (is_balanced | ~q.mass.possible), 0, gradient)
 

@@ -13,7 +13,7 @@ from natloss._kernels.cpu.formulas.rows import Entry, Rows
 from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows, ScoredRows
 from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.targets import GivenRows
-from natloss._kernels.cpu.simd.value import F64, Value, where
+from natloss._kernels.cpu.simd.value import F64, Value, is_finite, where
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 
@@ -174,8 +174,9 @@ def soft_gradient(
         truth, forecast = p.at(at).mass, q.at(at).mass
         pulls = truth.possible & (pull(at) != 0)
         pulled = where(pulls, truth.split().over(forecast, pull(at), at.row(octaves)), 0)
-        # Both parts may overflow, if the scores are subnormal.
-        is_balanced = truth.split().over(forecast, pull(at)) == at.row(push)
-        return where(pulls & (is_balanced | ~forecast.possible), 0, at.row(lifted_push) - pulled)
+        # Lifted, both parts may overflow if the scores are subnormal. Unlifted, the pull may.
+        net = at.row(push) - where(pulls, truth.split().over(forecast, pull(at)), 0)
+        net = where(is_finite(net), ldexp(net, at.row(octaves)), at.row(lifted_push) - pulled)
+        return where(pulls & ~forecast.possible, 0, net)
 
     return gradient
