@@ -372,6 +372,36 @@ def test_a_duplicate_id_is_refused_whether_or_not_it_joins_the_rival():
         assert "--cluster" in message
 
 
+@pytest.mark.parametrize(
+    ("rows", "is_doubted"),
+    [
+        ("y,a,b / a,0.7,0.3 / b,0.4,0.6", True),
+        ("y,a,b / a,0.7,0.3 / b,0.4,0.9", False),
+        ("y,p / 1,0.7 / 0,0.4", True),
+        ("y,p / 1,0.7 / 0,-0.4", False),
+    ],
+)
+def test_logits_that_could_be_probabilities_get_a_notice(rows, is_doubted):
+    notices = score(write("f", rows), logits=True).notices
+    assert any("leave out --logits" in notice for notice in notices) == is_doubted
+
+
+def test_a_list_where_a_number_belongs_is_refused():
+    file = write("f", json_lines({"y": 1, "p": 0.7, "w": [1, 2]}, {"y": 0, "p": 0.4, "w": [3]}))
+    assert "line 1, column 'w': '[1, 2]' is not a number" in refusal("score", file, "--weight", "w")
+
+
+def test_a_signalling_nan_is_refused_without_a_warning():
+    rows = np.array([(1, 0.7), (0, 0.4)], [("y", "i4"), ("p", "f4")])
+    rows["p"].view("u4")[1] = 0x7F800001
+    assert "is not a number" in refusal("score", write("f", saved(lambda f: np.save(f, rows))))
+
+
+def test_text_that_starts_as_zlib_does_is_read_as_text():
+    report = score(write("f", "y,x^2,b / x^2,0.5,0.5 / b,0.75,0.25"))
+    assert report.log_loss == pytest.approx(np.log(8) / 2)
+
+
 @pytest.mark.parametrize("name", ["panics.parquet", "aborts.parquet"])
 def test_parquet_that_brings_polars_down_is_refused_in_one_line(name, capfd):
     assert "Parquet file is damaged" in refusal("score", FILES / name)

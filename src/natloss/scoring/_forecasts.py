@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,6 +21,16 @@ class Forecasts:
     is_list: bool
     #: A column of lists that name the classes, row by row.
     names_column: int | None
+    _could_be_probabilities: bool = field(default=True, init=False)
+
+    @property
+    def notices(self) -> list[str]:
+        """Of all the batches that have been read."""
+        notice = (
+            f"{self.table.source}: the predictions were read as logits, but every row could hold "
+            "probabilities. If they do, leave out --logits."
+        )
+        return [notice] if self.are_logits and self._could_be_probabilities else []
 
     @property
     def number_columns(self) -> list[int]:
@@ -38,6 +48,8 @@ class Forecasts:
         else:
             scores = self._from_parallel_lists(batch, self.names_column)
         if self.are_logits:
+            if self._could_be_probabilities:
+                self._could_be_probabilities = _are_probabilities(scores, is_lone=is_lone)
             if is_lone:  # infinite log-odds become a masked class
                 scores = np.minimum(np.hstack([-scores, scores]), 0)
             self._check_logits(batch, scores)
@@ -86,3 +98,9 @@ class Forecasts:
                 batch.places[row],
                 self.columns[0 if self.is_list else scores[row].argmax()],
             )
+
+
+def _are_probabilities(scores: Array, *, is_lone: bool) -> bool:
+    if scores.min() < 0 or scores.max() > 1:
+        return False
+    return is_lone or bool(np.abs(scores.sum(axis=1) - 1).max() <= SUM_TOLERANCE)

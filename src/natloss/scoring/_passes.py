@@ -102,7 +102,7 @@ class Reader:
             matcher.finish(table)
         if unique is not None:
             unique.finish()
-        table.notices += sums.notices + plan.truth.sum_check.notices
+        table.notices += plan.forecasts.notices + sums.notices + plan.truth.sum_check.notices
         whole = kept.take_arrays(len(self._classes))
         return Scored(
             loss=whole["loss"],
@@ -130,7 +130,7 @@ class Reader:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
             loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
         matcher.finish(table)
-        table.notices += sums.notices
+        table.notices += rival.forecasts.notices + sums.notices
         return loss
 
     def _measure(

@@ -121,6 +121,8 @@ def _numbers(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
 
 
 def _not_a_number(cell: object) -> str:
+    if isinstance(cell, pl.Series):
+        cell = as_texts(cell.implode())[0]
     if cell is None or cell == "":
         return "the number is missing. Fill it in, or remove the row."
     return (

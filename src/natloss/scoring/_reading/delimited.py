@@ -71,7 +71,7 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
             schema=schema,
             decimal_comma=heading.has_decimal_comma and heading.separator != ",",
         )
-    except pl.exceptions.PolarsError:
+    except (pl.exceptions.PolarsError, OSError):  # it takes text that starts with x^ for zlib's
         return None
     if frame.height != chunk.lines:
         return None

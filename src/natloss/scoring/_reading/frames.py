@@ -96,7 +96,8 @@ def series_of(source: str, values: Any) -> pl.Series:
             )
         return pl.Series([None if item is None else str(item) for item in items], dtype=pl.String)
     if array.dtype.kind in "fV":
-        return pl.Series(array.astype(np.float64, copy=False))
+        with np.errstate(all="ignore"):  # a signalling NaN is refused later, like any other
+            return pl.Series(array.astype(np.float64, copy=False))
     if array.dtype.kind in "iub":
         return pl.Series(array.astype(array.dtype.newbyteorder("="), copy=False))
     texts = np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array
