@@ -218,3 +218,8 @@ def test_logsumexp_takes_infinities():
     assert_same_bits(nl.logsumexp(z), np.array([np.inf, np.inf, -np.inf, np.nan, 0]))
     assert np.isnan(nl.softmax(z)[:4]).all()
     assert np.isnan(nl.log_softmax(z)[:4]).all()
+
+
+def test_two_columns_in_a_binary_measure_point_to_the_general_one():
+    with pytest.raises(ValueError, match="use cross_entropy or kl_divergence"):
+        nl.binary_cross_entropy([0, 1], [[0.2, 0.8], [0.4, 0.6]])

@@ -367,3 +367,8 @@ def test_memory_does_not_grow_with_the_rows():
 
     peak(1)  # compiles
     assert 64 * 2**20 < peak(5000) < 128 * 2**20  # the logits would take 1144 MiB
+
+
+def test_a_whole_layer_is_no_weight():
+    with pytest.raises(TypeError, match="Pass its weight and its bias"):
+        nl.Linear(torch.ones(2, 4), torch.nn.Linear(4, 3))

@@ -25,5 +25,8 @@ def require(module: str, *, needed_by: str) -> None:
         if error.name != module:
             raise
         name, extra = _EXTRAS[module]
-        message = f"{needed_by} needs {name}: install natloss with its {extra} extra."
+        message = (
+            f"{needed_by} needs {name}: install natloss with its {extra} extra. In a clone, that "
+            f"is pip install '.[{extra}]'"
+        )
         raise MissingExtraError(message, name=module) from None

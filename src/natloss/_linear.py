@@ -45,6 +45,8 @@ class Linear(Scores):
     ) -> None:
         if not isinstance(round_logits, bool):
             raise TypeError(f"round_logits must be True or False, not {round_logits!r:.60}.")
+        if hasattr(weight, "in_features"):
+            raise TypeError("weight is a whole layer. Pass its weight and its bias.")
         given = [features, weight] if bias is None else [features, weight, bias]
         names = zip(given, ("features", "weight", "bias"), strict=False)
         arrays = [

@@ -243,7 +243,7 @@ def _job_of_scores(
             f"{p_name}, of shape {p.shape}, has {p_shape[-1]} classes, but {q_name}, of shape "
             f"{q.shape}, has {classes}."
             + (
-                " Wrap observed classes in Labels, with one for each row."
+                " Wrap observed classes in Labels, with one for each row and no class axis."
                 if could_be_labels
                 else ""
             )

@@ -168,7 +168,10 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: Any) -
 
 def _tensor(value: Any, name: str) -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}.")
+        raise TypeError(
+            f"{name} must be a tensor, not {type(value).__name__}. For arrays, and for wrappers "
+            "such as Linear, use the functions in natloss itself, which take the truth first."
+        )
     tensor: Tensor = _inputs.as_numbers(value, name)
     return tensor
 

@@ -112,6 +112,8 @@ def _job_of_two(measure: Measure, p: Any, q: Any) -> Job:
         raise ValueError(
             f"p has shape {shape}, but q has shape {forecast.shape}. Binary measures "
             "pair elements one to one and never broadcast: reshape one to match the other."
+            + " For a column of q for each class, use cross_entropy or kl_divergence."
+            * (forecast.shape[:-1] == shape and forecast.shape[-1] > 1)
         )
     _class_names.require_same(_column_names(p), "p", _column_names(q), "q")
     second = _pairing.scores_operand(forecast, "q", forecast._array, dtype)

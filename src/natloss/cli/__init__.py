@@ -131,7 +131,7 @@ def _lm_command(
     texts: Annotated[
         list[Path] | None,
         Argument(
-            metavar="TEXT...",
+            metavar="TEXT",
             help="A text file (one document) or JSON Lines (one a line). - is standard input.",
             readable=False,
         ),
@@ -153,7 +153,8 @@ def _lm_command(
         str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. A GPU, if there is one.")
     ] = None,
     dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="float32 (a CPU's default), bfloat16 or float16.")
+        str | None,
+        Option(metavar="TYPE", help="float32 (a CPU's default), bfloat16, float16 or float64."),
     ] = None,
     field: Annotated[
         str | None, Option(metavar="NAME", help="The field of JSON Lines that holds the text.")
@@ -183,7 +184,7 @@ def _explain_command(
     p: Annotated[
         str, Argument(metavar="P", help="The truth's probabilities, such as 1,0,0 or 1/3,2/3.")
     ],
-    q: Annotated[str | None, Argument(metavar="[Q]", help="The prediction's.")] = None,
+    q: Annotated[str | None, Argument(metavar="Q", help="The prediction's.")] = None,
     logits: Annotated[bool, Option("--logits", help="The last list holds logits.")] = False,
     bits: _Bits = False,
     plot: Annotated[

@@ -6,8 +6,8 @@
 
 from natloss import _extras
 
-_extras.require("transformers", needed_by="natloss lm")
-_extras.require("torch", needed_by="natloss lm")
+_extras.require("transformers", needed_by="measuring a language model")
+_extras.require("torch", needed_by="measuring a language model")
 
 from natloss.lm._evaluation import evaluate
 from natloss.lm._report import Report
