@@ -391,6 +391,13 @@ def test_a_list_where_a_number_belongs_is_refused():
     assert "line 1, column 'w': '[1, 2]' is not a number" in refusal("score", file, "--weight", "w")
 
 
+def test_big_endian_text_is_read_and_checked_as_such():
+    rows = np.array([("a", 0.5, 0.5), ("b", 0.75, 0.25)], [("y", ">U1"), ("a", "f8"), ("b", "f8")])
+    assert score(rows).log_loss == pytest.approx(np.log(8) / 2)
+    swapped = saved(lambda f: np.save(f, np.array(["a", "b"], "<U1").view(">U1")))
+    assert "array of text is damaged" in refusal("score", write("f", swapped))
+
+
 def test_a_signalling_nan_is_refused_without_a_warning():
     rows = np.array([(1, 0.7), (0, 0.4)], [("y", "i4"), ("p", "f4")])
     rows["p"].view("u4")[1] = 0x7F800001

@@ -103,9 +103,10 @@ def series_of(source: str, values: Any) -> pl.Series:
     texts = np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array
     if texts.dtype.kind == "T":
         return pl.Series(texts.tolist(), dtype=pl.String)
-    texts = np.ascontiguousarray(texts.astype(str))
+    texts = texts.astype(str)
+    texts = np.ascontiguousarray(texts, texts.dtype.newbyteorder("<"))
     try:
-        texts.tobytes().decode("utf-32")  # NumPy lets any number be a character
+        texts.tobytes().decode("utf-32-le")  # NumPy lets any number be a character
     except UnicodeError as error:
         raise damaged(source, "array of text", error) from None
     return pl.Series(texts.tolist())
