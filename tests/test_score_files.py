@@ -398,6 +398,11 @@ def test_big_endian_text_is_read_and_checked_as_such():
     assert "array of text is damaged" in refusal("score", write("f", swapped))
 
 
+def test_an_id_in_bytes_that_are_not_utf8_is_still_shown():
+    rows = np.array([(b"a", 1, 0.9), (b"b\xd7", 0, 0.8)], [("id", "S2"), ("y", "i4"), ("p", "f8")])
+    assert score(rows).worst_rows[0]["id"] == "b\ufffd"
+
+
 def test_a_signalling_nan_is_refused_without_a_warning():
     rows = np.array([(1, 0.7), (0, 0.4)], [("y", "i4"), ("p", "f4")])
     rows["p"].view("u4")[1] = 0x7F800001

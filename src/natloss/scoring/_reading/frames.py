@@ -100,7 +100,7 @@ def series_of(source: str, values: Any) -> pl.Series:
             return pl.Series(array.astype(np.float64, copy=False))
     if array.dtype.kind in "iub":
         return pl.Series(array.astype(array.dtype.newbyteorder("="), copy=False))
-    texts = np.strings.decode(array, errors="replace") if array.dtype.kind == "S" else array
+    texts = np.strings.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
     if texts.dtype.kind == "T":
         return pl.Series(texts.tolist(), dtype=pl.String)
     texts = texts.astype(str)
