@@ -48,6 +48,8 @@ class Blocks:
 
 def evenly_spaced_rows(array: Array, batch_axes: int) -> int:
     """How many consecutive rows share one stride, and so can be flattened without a copy."""
+    if array.flags.c_contiguous:
+        return math.prod(array.shape[:batch_axes])
     rows, stride = 1, 0
     for axis in reversed(range(batch_axes)):
         if array.shape[axis] == 1:

@@ -152,7 +152,8 @@ class _Limit:
             original, left = self._counts.get(library.filepath, (current, current))
             original = original if current == left else current
             wanted = count or original
-            wanted = wanted if _can_add_threads(library) else min(wanted, original)
+            if wanted > original and not _can_add_threads(library):
+                wanted = original
             if wanted != current:
                 library.set_num_threads(wanted)
                 # threadpoolctl ignores all threads but the first to set it, until that lets go.

@@ -40,9 +40,9 @@ class Launcher:
         if job.class_weight is not None and job.classes is not None:
             self._class_weight = _adjacent(job.class_weight, self.plan.arithmetic)
 
+        self._has_plain_labels = job.p is not None and labels.is_plain(job.p)
         ignore = None
         if job.p is not None and job.p.is_labels:
-            self._has_plain_labels = labels.is_plain(job.p)
             ignore = job.p.ignore if self._has_plain_labels else labels.IGNORED
         self._options = (
             self.classes,

@@ -98,7 +98,7 @@ def _run(job: Job, arrays: dict[str, Array]) -> int:
     """How many consecutive rows are evenly spaced in every array."""
     run = math.prod(job.batch)
     for name, array in arrays.items():
-        if not (array.flags.c_contiguous or (name == "matrix" and sums_gradient(job))):
+        if not (name == "matrix" and sums_gradient(job)):
             run = min(run, evenly_spaced_rows(array, len(job.batch)))
     return run
 
