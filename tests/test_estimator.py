@@ -290,7 +290,8 @@ def test_a_missing_extra_is_named():
         [sys.executable, "-c", script], capture_output=True, text=True, check=False
     )
     assert done.stderr.strip().endswith(
-        "with its sklearn extra. In a clone, that is pip install '.[sklearn]'"
+        "needs scikit-learn: install natloss with its sklearn extra. In a clone, that is "
+        "pip install '.[sklearn]'"
     )
 
 
