@@ -17,6 +17,7 @@ from natloss._kernels import forks, threads
 from natloss._kernels.cpu import algebra, blas, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
+from natloss._versions import can_add_blas_threads
 
 
 def blas_threads():
@@ -26,7 +27,7 @@ def blas_threads():
 
 @pytest.fixture
 def growing_blas():
-    if not all(map(blas._can_add_threads, blas._libraries())):
+    if not all(can_add_blas_threads(b.internal_api, b.version) for b in blas._libraries()):
         pytest.skip("this OpenBLAS is held to the threads that it started with")
 
 
@@ -64,10 +65,10 @@ def test_our_threads_or_blas_s_share_the_work(
 @pytest.mark.parametrize(
     ("is_intel", "precision", "is_forked", "products"),
     [
-        (True, "none", False, 3),
-        (False, "none", False, 0),
-        (True, "bf16", False, 0),
-        (True, "none", True, 0),
+        (True, "highest", False, 3),
+        (False, "highest", False, 0),
+        (True, "medium", False, 0),
+        (True, "highest", True, 0),
     ],
 )
 def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
@@ -78,10 +79,10 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
     unfused = torch.nn.functional.cross_entropy(features.double() @ weight.double().T + bias, y)
     made, multiply = [], mkl._multiply
     monkeypatch.setattr(mkl, "_multiply", lambda *a, add: made.append(multiply(*a, add=add)))
-    monkeypatch.setattr(mkl, "_is_at_home", lambda: is_intel)
+    monkeypatch.setattr(mkl, "_is_mkl_on_intel", lambda: is_intel)
     monkeypatch.setattr(forks, "_FIRST_PROCESS", forks._FIRST_PROCESS + is_forked)
-    request.addfinalizer(lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "none"))
-    torch.backends.mkldnn.matmul.fp32_precision = precision
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(precision)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(threads, "_chosen_count", None)
     loss = nl.cross_entropy(y, nl.Linear(features, weight, bias), reduction="mean")

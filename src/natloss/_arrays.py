@@ -132,7 +132,11 @@ def has_tangent(tensor: AnyArray) -> bool:
 def autocast_type(device: Any) -> Any:
     """The type that autocast now gives a product on this device, or None if it is off."""
     torch = sys.modules["torch"]
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # Dynamo cannot trace that question in every release.
+    has_it = (
+        device.type != "meta" if is_in_dynamo() else torch.amp.is_autocast_available(device.type)
+    )
+    is_on = has_it and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_on else None
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from natloss import _arrays
 from natloss._engine import faults, jobs
 from natloss._engine.tensors.call import Call, Tensors, call_of
 from natloss._kernels import labels
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import AnyArray, Job, Operand
+from natloss._kernels.protocol import AnyArray, Array, Job, Operand
 
 _INT64_LIMIT = 2**63
 
@@ -90,5 +90,10 @@ def from_numpy(array: AnyArray) -> Tensor:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.itemsize == 2 and array.dtype.name == "bfloat16":
         return from_numpy(array.view(np.int16)).view(torch.bfloat16).data
-    # Only DLPack takes a read-only array without a warning. natloss never writes to an input.
-    return torch.from_numpy(array) if array.flags.writeable else from_dlpack(array)
+    return torch.from_numpy(array if array.flags.writeable else _writable_view(array))
+
+
+def _writable_view(array: Array) -> Array:
+    """torch warns of a read-only array, though natloss never writes to an input."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -10,25 +10,33 @@ from functools import cache
 
 import torch
 
+from natloss import _versions
 from natloss._engine.tensors.adoption import from_numpy
 from natloss._kernels import forks
 from natloss._kernels.protocol import Array, Product
 
 # MKL keeps a packed copy of part of the right factor, which grows with that factor's columns.
 _COLUMNS_AT_ONCE = 8192
+_NOT_INTEL = ("znver", "bdver", "btver", "amd", "c86", "generic", "x86-64")
 
 
 def product_for(threads: int) -> Product | None:
-    is_exact = torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    """torch's product, if it is the faster here, is exact, and would use so many threads."""
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
     is_usable = threads == torch.get_num_threads() and not forks.is_child()
-    return _multiply if is_exact and is_usable and _is_at_home() else None
+    if is_usable and _is_mkl_on_intel() and _versions.is_cpu_matmul_exact():
+        return _multiply
+    return None
 
 
 @cache
-def _is_at_home() -> bool:
-    name = str(torch.cpu.get_capabilities().get("cpu_name"))
-    return bool(torch.backends.mkl.is_available()) and "Intel" in name
+@forks.held_off()  # any call to LLVM takes a lock
+def _is_mkl_on_intel() -> bool:
+    """MKL runs only on x86, so a processor that LLVM knows and is not AMD's is Intel's."""
+    from llvmlite import binding  # noqa: PLC0415 - a GPU needs none of Numba
+
+    is_other = binding.get_host_cpu_name().startswith(_NOT_INTEL)
+    return bool(torch.backends.mkl.is_available()) and not is_other
 
 
 def _multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:

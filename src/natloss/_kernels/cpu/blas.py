@@ -6,7 +6,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Any
 from numba.extending import get_cython_function_address
 from threadpoolctl import ThreadpoolController
 
+from natloss import _versions
 from natloss._kernels.protocol import Array
 
 _LARGEST_SIZE = 2**31 - 1
@@ -109,12 +109,6 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def _can_add_threads(library: Any) -> bool:
-    """Older OpenBLAS may crash with more threads than it started with: one, under torchrun."""
-    version = [int(part) for part in re.findall(r"\d+", library.version or "")]
-    return library.internal_api != "openblas" or version >= [0, 3, 30]
-
-
 class _Limit:
     """BLAS has one thread count for the process: the latest caller's, while any remain."""
 
@@ -152,8 +146,8 @@ class _Limit:
             original, left = self._counts.get(library.filepath, (current, current))
             original = original if current == left else current
             wanted = count or original
-            if wanted > original and not _can_add_threads(library):
-                wanted = original
+            if not _versions.can_add_blas_threads(library.internal_api, library.version):
+                wanted = min(wanted, original)
             if wanted != current:
                 library.set_num_threads(wanted)
                 # threadpoolctl ignores all threads but the first to set it, until that lets go.
