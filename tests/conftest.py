@@ -95,7 +95,7 @@ def _is_needless_on_triton(item):
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    monkeypatch.setattr("natloss._kernels.threads._chosen_count", 2)
+    monkeypatch.setattr("natloss._kernels.thread_count._chosen", (2, os.getpid()))
 
 
 @pytest.fixture

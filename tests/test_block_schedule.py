@@ -1,6 +1,7 @@
 """How a head's blocks are shared among threads, and the products that serve them."""
 
 import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,27 +14,27 @@ from scipy import sparse
 
 import natloss as nl
 from natloss._engine.tensors import mkl
-from natloss._kernels import forks, threads
-from natloss._kernels.cpu import algebra, blas, scheduling
+from natloss._kernels import blas_threads, forks, thread_count
+from natloss._kernels.cpu import algebra, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
 from natloss._versions import can_add_blas_threads
 
 
-def blas_threads():
+def blas_counts():
     pools = threadpoolctl.threadpool_info()
     return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
 
 
 @pytest.fixture
 def growing_blas():
-    if not all(can_add_blas_threads(b.internal_api, b.version) for b in blas._libraries()):
+    if not all(can_add_blas_threads(b.internal_api, b.version) for b in blas_threads._libraries()):
         pytest.skip("this OpenBLAS is held to the threads that it started with")
 
 
 @pytest.fixture
 def three_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_chosen_count", 3)
+    monkeypatch.setattr(thread_count, "_chosen", (3, os.getpid()))
 
 
 @pytest.mark.parametrize(
@@ -49,17 +50,19 @@ def test_our_threads_or_blas_s_share_the_work(
     seen, original = set(), algebra.run_workers
 
     def run_workers(job, plan, work):
-        original(job, plan, lambda worker: (seen.add((worker, *blas_threads())), work(worker)))
+        original(job, plan, lambda worker: (seen.add((worker, *blas_counts())), work(worker)))
 
     monkeypatch.setattr(algebra, "run_workers", run_workers)
-    monkeypatch.setattr(threads, "_chosen_count", 3 if chosen_by == "natloss" else None)
+    chosen = (3, os.getpid()) if chosen_by == "natloss" else None
+    monkeypatch.setattr(thread_count, "_chosen", chosen)
+    monkeypatch.setattr(thread_count, "_processors", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3 if chosen_by == "torch" else 5)
-    with blas.limited_to(1):  # loads every library
+    with blas_threads.limited_to(1):  # loads every library
         pass
-    before = blas_threads()
+    before = blas_counts()
     nl.entropy(nl.Linear(torch.ones(rows, 100), torch.ones(classes, 100)))
     assert seen == {(worker, blas_count) for worker in range(workers)}
-    assert blas_threads() == before
+    assert blas_counts() == before
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,8 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision(precision)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    monkeypatch.setattr(threads, "_chosen_count", None)
+    monkeypatch.setattr(thread_count, "_chosen", None)
+    monkeypatch.setattr(thread_count, "_processors", lambda: 8)
     loss = nl.cross_entropy(y, nl.Linear(features, weight, bias), reduction="mean")
     found, expected = (torch.autograd.grad(each, [features, weight]) for each in (loss, unfused))
     assert len(made) == products
@@ -100,49 +104,62 @@ def test_an_old_openblas_gets_no_more_threads_than_it_had(monkeypatch, version, 
     counts = [start]
     library = SimpleNamespace(internal_api="openblas", version=version, filepath="old")
     library.get_num_threads, library.set_num_threads = lambda: counts[-1], counts.append
-    monkeypatch.setattr(blas, "_libraries", lambda: [library])
-    with blas._Limit()(3):
+    monkeypatch.setattr(blas_threads, "_libraries", lambda: [library])
+    with blas_threads._Limits().limited_to(3):
         assert counts[-1] == during
     assert counts[-1] == start
 
 
 @pytest.mark.usefixtures("growing_blas")
 def test_limits_on_blas_nest_and_may_end_in_any_order():
-    with blas.limited_to(2):
+    with blas_threads.limited_to(2):
         pass
-    before, first, second = blas_threads(), blas.limited_to(1), blas.limited_to(3)
-    with blas.limited_to(1):
-        with blas.limited_to(None):
-            assert blas_threads() == before
-        assert blas_threads() == {1}
+    before, first, second = blas_counts(), blas_threads.limited_to(1), blas_threads.limited_to(3)
+    with blas_threads.limited_to(1):
+        with blas_threads.limited_to(4):
+            assert blas_counts() == {4}
+        assert blas_counts() == {1}
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
-    assert blas_threads() == {3}
+    assert blas_counts() == {3}
     second.__exit__(None, None, None)
-    assert blas_threads() == before
+    assert blas_counts() == before
 
 
 @pytest.mark.usefixtures("growing_blas")
 def test_a_limit_may_begin_and_end_on_any_thread_and_leaves_the_user_s_alone():
     with threadpoolctl.threadpool_limits(3):
-        with blas.limited_to(1):
-            assert blas_threads() == {1}
-        assert blas_threads() == {3}
-    before, first, second = blas_threads(), blas.limited_to(5), blas.limited_to(5)
+        with blas_threads.limited_to(1):
+            assert blas_counts() == {1}
+        assert blas_counts() == {3}
+    before, first, second = blas_counts(), blas_threads.limited_to(5), blas_threads.limited_to(5)
 
     def limit_as_a_user():
         with threadpoolctl.threadpool_limits(4):
-            return blas_threads()
+            return blas_counts()
 
     with ThreadPoolExecutor(1) as other:
         first.__enter__()
         other.submit(second.__enter__).result()
         first.__exit__(None, None, None)
-        assert blas_threads() == {5}
+        assert blas_counts() == {5}
         other.submit(second.__exit__, None, None, None).result()
-        assert blas_threads() == before
+        assert blas_counts() == before
         assert other.submit(limit_as_a_user).result() == {4}
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(6000, 100), (400, 20_000)])
+def test_a_blas_that_cannot_be_limited_is_as_exact(monkeypatch, three_threads, rows, classes):
+    """As Apple's Accelerate is."""
+    monkeypatch.setattr(blas_threads, "_libraries", list)
+    rng = np.random.default_rng(0)
+    features, weight = (rng.standard_normal((n, 100)) / 3 for n in (rows, classes))
+    y = rng.integers(classes, size=rows)
+    loss, gradient = nl.cross_entropy_and_grad(y, nl.Linear(features, weight))
+    expected, by_logits = nl.cross_entropy_and_grad(y, nl.Logits(features @ weight.T))
+    np.testing.assert_allclose(loss, expected, rtol=1e-12)
+    np.testing.assert_allclose(gradient.weight, by_logits.T @ features, rtol=0, atol=1e-12)
 
 
 def test_workers_give_the_same_bits_every_time(three_threads):

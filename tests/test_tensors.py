@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import natloss as nl
 import natloss.torch
-from natloss._kernels import threads
+from natloss._kernels import thread_count, threads
 from natloss._kernels.portable import backend as portable
 
 P, Z = np.random.default_rng(0).standard_normal((2, 4, 5))
@@ -218,7 +218,8 @@ def test_threads_follow_torch_until_they_are_set(monkeypatch):
         original(task, count, thread_count)
 
     monkeypatch.setattr(threads, "for_each", for_each)
-    monkeypatch.setattr(threads, "_chosen_count", None)
+    monkeypatch.setattr(thread_count, "_chosen", None)
+    monkeypatch.setattr(thread_count, "_processors", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     q = nl.Logits(torch.tensor(Z))
     nl.entropy(q)

@@ -11,7 +11,7 @@ import pytest
 from cases import assert_same_bits
 
 import natloss as nl
-from natloss._kernels import threads
+from natloss._kernels import blas_threads, threads
 from natloss._kernels.cpu import blas
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -110,7 +110,7 @@ def test_a_fork_waits_for_a_product_on_blas_s_threads(monkeypatch, two_threads):
         ended.set()
         multiply(*arguments)
 
-    blas._libraries()
+    blas_threads._libraries()
     monkeypatch.setattr(blas, "_routine", lambda *_: slowly)
     head = nl.Linear(np.ones((64, 256), np.float32), np.ones((8000, 256), np.float32))
     with ThreadPoolExecutor(1) as pool:
@@ -147,9 +147,3 @@ def test_the_caller_waits_for_a_slow_helper():
 
     threads.for_each(task, 2)
     assert sorted(done) == [0, 1]
-
-
-def test_the_default_follows_omp_num_threads(monkeypatch):
-    monkeypatch.setattr(threads, "_chosen_count", None)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert nl.get_num_threads() == 1

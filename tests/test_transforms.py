@@ -365,6 +365,10 @@ def test_a_vectorised_jacobian():
     assert_close(found, jacrev(lambda z: z.softmax(1))(z))
 
 
+def use_two_threads(worker):
+    nl.set_num_threads(2)
+
+
 class Losses(torch.utils.data.Dataset):
     def __len__(self):
         return 4
@@ -380,7 +384,12 @@ class Losses(torch.utils.data.Dataset):
 def test_data_loader_workers(start, two_threads):
     expected = [Losses()[index] for index in range(4)]  # the parent's threads have started
     loader = torch.utils.data.DataLoader(
-        Losses(), batch_size=None, num_workers=2, multiprocessing_context=start, timeout=100
+        Losses(),
+        batch_size=None,
+        num_workers=2,
+        multiprocessing_context=start,
+        timeout=100,
+        worker_init_fn=use_two_threads,
     )
     assert_close(list(loader), expected)
 

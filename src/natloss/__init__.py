@@ -6,7 +6,7 @@
 """
 
 from natloss._distributions import Counts, Labels, Logits, Probs
-from natloss._kernels.threads import get_num_threads, set_num_threads
+from natloss._kernels.thread_count import get_num_threads, set_num_threads
 from natloss._linear import Linear
 from natloss._measures.arrays import log_softmax, logsumexp, one_hot, softmax
 from natloss._measures.binary import (

@@ -5,45 +5,13 @@ Numba's own pool will not do: depending on its layer, it aborts on concurrent ca
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-
-def _default_count() -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # Process pools such as joblib's set this to keep their workers from oversubscribing.
-    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return max(1, min(available or 1, int(limit)) if limit.isdecimal() else available or 1)
-
-
-_chosen_count: int | None = None
-
-
-def get_num_threads() -> int:
-    """Return the number of threads that a large call uses.
-
-    Until `set_num_threads` is called, that is the number of processors that this process may run
-    on, or `OMP_NUM_THREADS` if it is lower, and calls on tensors follow torch's count instead.
-    """
-    return _chosen_count or _default_count()
-
-
-def chosen_count() -> int | None:
-    return _chosen_count
-
-
-def set_num_threads(n: int) -> None:
-    """Use `n` threads for large calls, throughout the process. Results do not depend on `n`."""
-    global _chosen_count  # noqa: PLW0603
-    if isinstance(n, bool) or not hasattr(n, "__index__"):
-        raise TypeError(f"n must be a whole number of threads, not {n!r}.")
-    if n < 1:
-        raise ValueError(f"n must be at least 1, not {n}. Pass 1 to use the calling thread alone.")
-    _chosen_count = operator.index(n)
+from natloss._kernels.thread_count import get_num_threads
 
 
 class _Work:

@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from natloss._distributions import Counts, Probs
-from natloss._kernels.cpu import blas
+from natloss._kernels import blas_threads
 from natloss._kernels.protocol import Array
 from natloss._progress import progress_bar
 from natloss.sklearn import _data, _lbfgs, _prediction, _settings, _sgd
@@ -186,7 +186,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         before = dict(vars(self))
         try:
             # After the solvers' small products, BLAS's threads would spin on the workers' cores.
-            with blas.limited_to(1):
+            with blas_threads.limited_to(1):
                 yield
         except BaseException:
             self.__dict__ = before

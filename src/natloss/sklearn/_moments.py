@@ -10,6 +10,7 @@ from scipy import sparse
 from natloss._kernels import threads
 from natloss._kernels.cpu import column_powers
 from natloss._kernels.protocol import Array
+from natloss._kernels.thread_count import get_num_threads
 from natloss.sklearn._data import working_type
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _SMALLEST_SHARE = 2**19, 2**20, 2**21
@@ -72,7 +73,7 @@ def _explain(features: Any, column: int) -> NoReturn:
 def _dense_sums(features: Array, shares: Array, origin: Array) -> Array:
     (rows, width), dtype = features.shape, working_type(features)
     step = max(_DENSE_BLOCK // width, _FEWEST_ROWS)
-    workers = max(min(threads.get_num_threads(), features.size // _SMALLEST_SHARE), 1)
+    workers = max(min(get_num_threads(), features.size // _SMALLEST_SHARE), 1)
     sums = np.zeros((workers, 2, width))
 
     def work(worker: int) -> None:

@@ -16,9 +16,9 @@ from scipy.linalg import blas
 
 from natloss._engine.counting import Counted
 from natloss._engine.linear import Loop
-from natloss._kernels import threads
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Array, Head, Job, Operand, Reduction, Result
+from natloss._kernels.thread_count import get_num_threads
 from natloss.sklearn._data import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
@@ -49,7 +49,7 @@ class Objective:
         self.rows, self.width = features.shape
         self.shape = (self.width + 1, targets.logits)
         self._mean_weight = moments.weight / moments.rows
-        self._threads = threads.get_num_threads()
+        self._threads = get_num_threads()
         #: The parameters in the working type, where the loops read them.
         self._layer = np.zeros(self.shape, self.dtype)
 

@@ -14,7 +14,7 @@ from natloss._engine import backends, evaluation
 from natloss._engine.tensors import mkl
 from natloss._engine.tensors.adoption import from_numpy
 from natloss._engine.tensors.call import Call, Tensors, first_of, has_head, job_of
-from natloss._kernels import threads
+from natloss._kernels import thread_count
 from natloss._kernels.portable import devices
 from natloss._kernels.protocol import Job
 
@@ -82,7 +82,7 @@ def job_for(call: Call, tensors: Tensors) -> Job:
     if not uses_numba(tensors):
         return job_of(call, [None if t is None else _arrays.resolved(t.detach()) for t in tensors])
     job = job_of(call, [None if tensor is None else _arrays.as_numpy(tensor) for tensor in tensors])
-    job.threads = threads.chosen_count() or torch.get_num_threads()
+    job.threads = thread_count.for_tensors()
     if has_head(tensors):
         job.product = mkl.product_for(job.threads)
     return job

@@ -15,6 +15,7 @@ from natloss._kernels.cpu import planning
 from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, TOTALS
 from natloss._kernels.cpu.launch import Launcher
 from natloss._kernels.protocol import Array, Job, Measure, Operand, Result
+from natloss._kernels.thread_count import get_num_threads
 
 # From these sizes on, one q for all labels is worth a table of its own size.
 _LOOKUP_ELEMENTS, _LOOKUP_ROWS = 2**18, 16
@@ -40,7 +41,7 @@ def run(job: Job) -> Result:
     span = planning.columns_per_launch(job, launcher.plan) if is_long else 0
     # Rows that add to one gradient take turns, which fixes the order of the additions.
     share_blocks = not planning.sums_gradient(job) and not (
-        is_long and rows < 4 * (job.threads or threads.get_num_threads())
+        is_long and rows < 4 * (job.threads or get_num_threads())
     )
     block_threads, span_threads = (job.threads, 1) if share_blocks else (1, job.threads)
 

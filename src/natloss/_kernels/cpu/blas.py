@@ -5,17 +5,11 @@ wrappers copy a matrix whose rows have gaps.
 from __future__ import annotations
 
 import ctypes
-import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from numba.extending import get_cython_function_address
-from threadpoolctl import ThreadpoolController
 
-from natloss import _versions
 from natloss._kernels.protocol import Array
 
 _LARGEST_SIZE = 2**31 - 1
@@ -101,60 +95,3 @@ def _routine(name: str, itemsize: int, arguments: int) -> Any:
     prefix = "s" if itemsize == 4 else "d"
     address = get_cython_function_address("scipy.linalg.cython_blas", prefix + name)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
-
-
-@cache
-def _libraries() -> list[Any]:
-    _routine("gemm", 4, 13)  # only a library that has been loaded can be found
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _Limit:
-    """BLAS has one thread count for the process: the latest caller's, while any remain."""
-
-    def __init__(self) -> None:
-        self._count: int | None = None
-        #: For each library: the count that the process gave it, and the one that we left it with.
-        self._counts: dict[str, tuple[int, int]] = {}
-        self.forget_callers()
-
-    def forget_callers(self) -> None:
-        self._lock = threading.Lock()
-        self._requests: dict[object, int | None] = {}
-
-    @contextmanager
-    def __call__(self, count: int | None) -> Iterator[None]:
-        """None asks for the count that the process had."""
-        caller = object()
-        try:
-            with self._lock:
-                self._requests[caller] = count
-                self._apply()
-            yield
-        finally:
-            with self._lock:
-                self._requests.pop(caller, None)
-                self._apply()
-
-    def _apply(self) -> None:
-        count = next(reversed(self._requests.values()), None)
-        if count == self._count:
-            return
-        self._count = count
-        for library in _libraries():
-            current = library.get_num_threads()
-            original, left = self._counts.get(library.filepath, (current, current))
-            original = original if current == left else current
-            wanted = count or original
-            if not _versions.can_add_blas_threads(library.internal_api, library.version):
-                wanted = min(wanted, original)
-            if wanted != current:
-                library.set_num_threads(wanted)
-                # threadpoolctl ignores all threads but the first to set it, until that lets go.
-                getattr(library, "clear_controlling_thread", lambda: None)()
-            self._counts[library.filepath] = original, library.get_num_threads()
-
-
-limited_to = _Limit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=limited_to.forget_callers)

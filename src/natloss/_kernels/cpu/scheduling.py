@@ -12,10 +12,10 @@ from contextvars import ContextVar, copy_context
 
 import numpy as np
 
-from natloss._kernels import threads
-from natloss._kernels.cpu import blas
+from natloss._kernels import blas_threads, threads
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Job, Operand, Product, Schedule
+from natloss._kernels.thread_count import get_num_threads
 
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
 _LARGE_BLOCK_BYTES, _FEWEST_ROWS, _MOST_ROWS = 104 * 2**20, 128, 8192
@@ -42,7 +42,8 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
     row_bytes = (classes + 2 * width) * job.dtype.itemsize
     weight_size = classes * sum(side.array.shape[-1] for side in heads)
     work = max(rows, _WEIGHT_COST) * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)
-    shares = max(min(work // _SMALLEST_SHARE, job.threads or threads.get_num_threads()), 1)
+    count = 1 if work < 2 * _SMALLEST_SHARE else job.threads or get_num_threads()
+    shares = max(min(work // _SMALLEST_SHARE, count), 1)
 
     if any(isinstance(side.array, SparseRows) for side in heads):
         # A worker must do more than zero its gradient and add that to the others'.
@@ -53,7 +54,7 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
         or shares * weight_size * job.dtype.itemsize > _WORKERS_BYTES
     ):
         block_rows = min(max(_LARGE_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
-        return Schedule(block_rows, 1, job.threads or threads.chosen_count())
+        return Schedule(block_rows, 1, count)
     most = max(_LARGE_BLOCK_BYTES // (shares * row_bytes), _FEWEST_ROWS)
     return Schedule(min(max(_SMALL_BLOCK_BYTES // row_bytes, _SMALL_BLOCK_ROWS), most), shares, 1)
 
@@ -65,7 +66,7 @@ def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
         with np.errstate(all="ignore"):
             work(worker)
 
-    with blas.limited_to(plan.threads_each):
+    with blas_threads.limited_to(plan.threads_each or 1):
         threads.for_each(lambda k: copy_context().run(quietly, k), plan.workers, plan.workers)
 
 
