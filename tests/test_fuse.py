@@ -3,6 +3,9 @@
 import copy
 import inspect
 import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import accelerate.hooks
 import peft
@@ -195,6 +198,32 @@ def test_a_copy_is_fused_and_on_its_own():
     assert_fused_like(other, tiny(seed=3))
     assert all(p.grad is None for p in model.parameters())
     assert unfuse(other)(**batch()).logits is not None and model(**batch()).logits is None
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_each_replica_of_data_parallel_uses_its_own_weights(is_copied, monkeypatch):
+    def doubled(tensors, devices, detach):
+        """In place of copies on each GPU, and unlike the original's weights."""
+        return [[tensor * (2 if tensor.requires_grad else 1) for tensor in tensors]] * len(devices)
+
+    def parallel_step(model):
+        replicas = torch.nn.parallel.replicate(model, [0, 1])
+        with ThreadPoolExecutor(2) as pool:
+            outputs = list(pool.map(lambda k: replicas[k](**batch(k)), range(2)))
+        sum(output.loss for output in outputs).backward()
+        return outputs, {name: p.grad for name, p in model.named_parameters()}, replicas
+
+    replication = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", doubled)
+    model = copy.deepcopy(fuse(tiny())) if is_copied else fuse(tiny())
+    (found, gradients, replicas), (expected, expected_gradients, _) = map(
+        parallel_step, (model, tiny())
+    )
+    assert [output.logits for output in found] == [None, None]
+    torch.testing.assert_close([o.loss for o in found], [o.loss for o in expected])
+    assert_same_gradients(gradients, expected_gradients, 1e-4)
+    last = weakref.ref(replicas.pop())
+    assert last() is None
 
 
 @pytest.mark.parametrize("way", ["save_pretrained", "pickle"])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import weakref
 from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ from natloss.transformers._loss import fused_call, require_usual_loss
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_STATE = "_natloss_fusion"
+_STATE, _REPLICATE = "_natloss_fusion", "_replicate_for_data_parallel"
 
 
 def fuse(model: Model) -> Model:
@@ -31,7 +32,8 @@ def fuse(model: Model) -> Model:
     loss is not its own, `ValueError` says why, and it is left unfused.
 
     Args:
-        model: A transformers model, bare or wrapped by PEFT, DDP, FSDP2 or `torch.compile`.
+        model: A transformers model, bare or wrapped by PEFT, DDP, `DataParallel`, FSDP2 or
+            `torch.compile`.
     """
     inner = _layer.language_model(unfuse(model))
     opening = f"This {type(inner).__name__} cannot be fused"
@@ -41,6 +43,7 @@ def fuse(model: Model) -> Model:
     if not _is_wrapped(inner):
         vars(inner)[_STATE] = {"forward": vars(inner).get("forward")}
         inner.forward = _wrapper_for(inner)
+        vars(inner)[_REPLICATE] = MethodType(_replicate_for_data_parallel, inner)
     vars(inner)[_STATE].update(tail=tuple(tail), settings=_probe.settings_of(inner))
     return model
 
@@ -49,10 +52,11 @@ def unfuse(model: Model) -> Model:
     """Undo `fuse`, in place, and return the model. One that is not fused is left as it is."""
     inner = _layer.language_model(model)
     attributes = vars(inner)
-    if not _is_wrapped(inner):
-        attributes.pop(_STATE, None)
-    elif getattr(getattr(inner.forward, "__func__", None), "__code__", None) is _WRAPPER_CODE:
-        del attributes["forward"]
+    if _STATE not in attributes:
+        return model
+    if _is_outermost(inner) or not _is_wrapped(inner):
+        attributes.pop("forward", None)
+        attributes.pop(_REPLICATE, None)
         if (earlier := attributes.pop(_STATE)["forward"]) is not None:
             inner.forward = earlier
     else:  # another library has wrapped ours since, so it stays and passes calls on
@@ -61,7 +65,7 @@ def unfuse(model: Model) -> Model:
 
 
 def _align(weight: Tensor, model: nn.Module) -> None:
-    """Unless that would untie it from another parameter."""
+    """Copy a weight to an address that BLAS can read, unless another parameter shares it."""
     if _layer.is_misaligned(weight):
         others = (other for other in model.parameters() if other is not weight)
         if all(other.data_ptr() != weight.data_ptr() for other in others):
@@ -72,6 +76,21 @@ def _is_wrapped(model: Any) -> bool:
     """A pickled model comes back with its state, but with its class's own method."""
     function = getattr(model.forward, "__func__", None)
     return _STATE in vars(model) and function is not type(model).forward
+
+
+def _is_outermost(model: Any) -> bool:
+    """Whether the model's `forward` is our wrapper itself, and not another library's around it."""
+    return getattr(getattr(model.forward, "__func__", None), "__code__", None) is _WRAPPER_CODE
+
+
+def _replicate_for_data_parallel(model: Any) -> Any:
+    """A replica with a wrapper of its own. torch would copy the one bound to the original."""
+    replica = getattr(type(model), _REPLICATE)(model)
+    if _is_outermost(model):
+        # A cycle would keep each step's copy of the weights until the collector ran.
+        itself = weakref.ref(replica)
+        replica.forward = lambda *arguments, **options: _forward(itself(), arguments, options)
+    return replica
 
 
 def _checked_tail(probe: _probe.Probe) -> _probe.Tail:

@@ -117,7 +117,7 @@ def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 def tail_of_logits(probe: Probe) -> Tail:
-    """The one before the logits that the model returns."""
+    """The scale and cap that the model applies to the logits that it returns."""
     tail = _fit_tail(probe, lambda: probe.run().logits)
     with standing_in(probe.model, probe.layer) as stand_in:
         probe.run()
@@ -130,7 +130,7 @@ def tail_of_logits(probe: Probe) -> Tail:
 
 
 def tail_of_loss(probe: Probe) -> Tail:
-    """The one before its loss."""
+    """The scale and cap that the model applies to its logits before the loss."""
 
     def logits_of_loss() -> Tensor:
         given: list[Tensor] = []
