@@ -22,7 +22,7 @@ def gathered(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
     for dim in reversed(dims):
         own, stack = stack, stack.new_empty((mesh.size(dim) * len(stack), *tensor.shape))
         if tensor.numel():
-            dist.all_gather_single(stack, own, mesh.get_group(dim))
+            dist.all_gather(list(stack.chunk(mesh.size(dim))), own, mesh.get_group(dim))
     return stack
 
 
