@@ -85,10 +85,7 @@ def _of_cross_entropy(result, p, q, class_weight=None, z_loss=0.0):
     slopes = [-w * log if w else mp.zero for w, log in zip(weights, q.row.logs, strict=True)]
     by_p = gradient_through(p.row, slopes) if mp.isfinite(true) else None
     scale = true + z_loss * abs(q.row.logsumexp) * _logsumexp_scale(q.row)
-    by_q = _by_q(p, q, class_weight, z_loss)
-    if by_q and class_weight and q.row.kind == "counts":  # the floor comes before their total
-        by_q = by_q[0], max(by_q[1], oracle.FLOOR[result.itemsize] / mp.exp(q.row.logsumexp))
-    return Promise(result, true, scale, by_p, by_q)
+    return Promise(result, true, scale, by_p, _by_q(p, q, class_weight, z_loss))
 
 
 def _of_kl(result, p, q):

@@ -198,6 +198,20 @@ def test_a_gradient_whose_parts_both_overflow_is_infinite(measure, dtype, tensor
     assert found.tolist() == [[-np.inf, np.inf], [0, np.inf]]
 
 
+@pytest.mark.parametrize("kind", ["logits", "counts"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_class_weights_may_leave_a_share_that_only_tiny_counts_show(kind, dtype, tensor_backend):
+    info, weights = np.finfo(dtype), [0, 1.75, 0]
+    q = np.array([3, 5, 1], dtype) * info.smallest_subnormal
+    for depth in (0.5, 0.9, 1.1, 1.5, 1.9):
+        half = depth * np.log(info.tiny) / 2
+        p = np.array([-half, half, -half] if kind == "logits" else np.exp([-half, half, 0]), dtype)
+        loss = nl.cross_entropy(WRAPPERS[kind](p), nl.Counts(z := leaf(q)), class_weight=weights)
+        terms = oracle.gradient_terms(Row(kind, p), Row("counts", q), weights)
+        for found, (push, pull) in zip(torch.autograd.grad(loss, z)[0], terms, strict=True):
+            oracle.assert_exact(found.numpy(), push - pull, max(map(max, terms)))
+
+
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32])

@@ -140,18 +140,19 @@ def _of_soft_target(
     p: Rows, q: Rows, scale: Tensor, push: Tensor, weight: Tensor | None = None
 ) -> Tensor:
     """The gradient of scale · (push · logsumexp - Σ w·p·log(q's mass)). Equal rows give exact 0."""
-    push, pull = push * scale / q.total, scale / p.total
-    pull = pull if weight is None else pull * weight
     if isinstance(q, LogitRows):
-        return q.masses * push - p.masses * pull
+        pull = scale / p.total if weight is None else scale / p.total * weight
+        return q.masses * (push * scale / q.total) - p.masses * pull
+    # Either term of Σ w·p / Σ q - w·p / q may be out of range, but their square roots never are.
     assert p.mass.root is not None and q.mass.root is not None
-    pulls, root = p.mass.possible & (pull != 0), p.mass.root / q.scores.sqrt()
-    gradient = push / q.top - where(pulls, root * pull * root, 0)
-    # Both parts may overflow, if the scores are subnormal.
-    root = p.mass.root / q.mass.root
-    divided_last = (push - where(pulls, root * pull * root, 0)) / q.top
-    gradient = where(gradient.isfinite(), gradient, divided_last)
-    is_balanced = (p.mass.root == q.mass.root) & (push == pull)
+    roots = weighted(p.mass.root / p.total.sqrt(), None if weight is None else weight.sqrt())
+    largest = roots.amax(1, keepdim=True)
+    norm = where(largest > 0, row_sum((roots / largest).square()).sqrt() * largest, 0)
+    pushed = norm / q.top.sqrt() / q.total.sqrt()
+    pulls = p.mass.possible if weight is None else p.mass.possible & (weight != 0)
+    pulled = where(pulls, roots / q.scores.sqrt(), 0)
+    is_balanced = (p.mass.root == q.mass.root) & (push / q.total == weighted(1 / p.total, weight))
+    gradient = (pushed - pulled) * scale * (pushed + pulled)
     return where(pulls & (is_balanced | ~q.mass.possible), 0, gradient)
 
 

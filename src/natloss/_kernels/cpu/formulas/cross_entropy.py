@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from natloss._kernels.cpu.batch import Batch
 from natloss._kernels.cpu.formulas.average import Average
-from natloss._kernels.cpu.formulas.floats import frexp, ldexp
+from natloss._kernels.cpu.formulas.floats import Mass, frexp, ldexp
 from natloss._kernels.cpu.formulas.labelled import LabelledLogits, observe, starts_from_label
 from natloss._kernels.cpu.formulas.rows import Entry, Rows
 from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows, ScoredRows
 from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.targets import GivenRows
-from natloss._kernels.cpu.simd.value import F64, Value, is_finite, where
+from natloss._kernels.cpu.simd.value import F64, Value, at_least, where
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 
@@ -68,6 +69,32 @@ def _class_share(batch: Batch, tile: Tile, p: Rows) -> Callable[[], Value]:
     return lambda: weighted.value / p.total_mass
 
 
+def _split_class_share(
+    batch: Batch, tile: Tile, p: Rows, share: Callable[[], Value]
+) -> Callable[[], Mass]:
+    """Σ w·p, kept even where it underflows: a tiny total of counts will divide it."""
+    weight = class_weight_of(batch)
+    if weight is None:
+        return lambda: frexp(share())
+    info = batch.rows.constant(0).finfo
+    lift, least = info.maxexp * 5 // 4, float(info.smallest_normal) * 2**26
+
+    def lifted_term(at: Cursor) -> Value:
+        mass = p.at(at).mass.split()
+        assert mass.exponent is not None
+        return where(mass.possible, ldexp(mass.mantissa * weight(at), mass.exponent + lift), 0)
+
+    lifted = tile.sum(lifted_term)
+
+    def split() -> Mass:
+        is_tiny = share() < least
+        parts = frexp(where(is_tiny, lifted.value / p.total_mass, share()))
+        assert parts.exponent is not None
+        return replace(parts, exponent=where(is_tiny, parts.exponent - lift, parts.exponent))
+
+    return split
+
+
 def _of_labels(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
     q, observed = observe(batch, tile)
     share = batch.rows.constant(1) if batch.class_share is None else batch.class_share
@@ -95,14 +122,18 @@ def _of_smoothed_labels(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
 def _of_distributions(batch: Batch, tile: Tile) -> tuple[ScoredRows, Value]:
     q, p = rows_of_q(batch, tile), rows_of_p(batch, tile)
     loss, share = cross_entropy_of(tile, p, q, class_weight_of(batch)), _class_share(batch, tile, p)
+    if batch.variant.by and isinstance(q, MassRows):
+        split_share = _split_class_share(batch, tile, p, share)
     sweep(batch, tile, p, q)
     if _is_shared_out(batch):
         batch.class_share = share()
     if batch.variant.by and isinstance(p, GivenRows):
         batch.write_matrix(_given_gradient(batch, p, q, share()))
-    elif batch.variant.by:
+    elif batch.variant.by and isinstance(q, LogitRows):
         push = share() + _z_loss_slope(batch, q)
-        batch.write_matrix(soft_gradient(p, q, batch.scale(), push, class_weight_of(batch)))
+        batch.write_matrix(_by_logits(p, q, batch.scale(), push, class_weight_of(batch)))
+    elif batch.variant.by:
+        batch.write_matrix(_by_masses(p, q, batch.scale(), split_share(), class_weight_of(batch)))
     return q, loss(share())
 
 
@@ -154,29 +185,34 @@ def _given_gradient(batch: Batch, p: GivenRows, q: ScoredRows, share: Value) -> 
     return gradient
 
 
-def soft_gradient(
-    p: Rows, q: ScoredRows, scale: Value, push: Value, weight: Formula | None = None
-) -> Formula:
-    """The gradient of scale · (push · logsumexp - Σ w·p·log(q's mass)). Equal rows give exact 0."""
+def soft_gradient(p: Rows, q: ScoredRows, scale: Value) -> Formula:
+    """The gradient of -scale · Σ p·log q. Equal rows give exact 0."""
     if isinstance(q, LogitRows):
-        of_q, of_p = q.probabilities(push * scale), p.probabilities(scale)
-        return lambda at: of_q(at) - (of_p(at) if weight is None else of_p(at) * weight(at))
-    assert isinstance(q, MassRows)
-    p_scale, push = scale / p.total_mass, push * scale / q.total_mass
+        return _by_logits(p, q, scale, scale.like(1), None)
+    return _by_masses(p, q, scale, frexp(scale.like(1)), None)
 
-    def pull(at: Cursor) -> Value:
-        return at.row(p_scale) if weight is None else at.row(p_scale) * weight(at)
 
-    octaves = -q.scale_exponent
-    lifted_push = ldexp(push, octaves)
+def _by_logits(p: Rows, q: LogitRows, scale: Value, push: Value, weight: Formula | None) -> Formula:
+    """The gradient of scale · (push · logsumexp - Σ w·p·logit)."""
+    of_q, of_p = q.probabilities(push * scale), p.probabilities(scale)
+    return lambda at: of_q(at) - (of_p(at) if weight is None else of_p(at) * weight(at))
+
+
+def _by_masses(p: Rows, q: ScoredRows, scale: Value, push: Mass, weight: Formula | None) -> Formula:
+    """scale · (push / Σ q - w·p / q). Either term may be out of range where the result is not."""
+    assert isinstance(q, MassRows) and push.exponent is not None
+    pushed, push_exponent = push.mantissa * scale / q.total_mass, push.exponent
+    p_scale, octaves = scale / p.total_mass, -q.scale_exponent
 
     def gradient(at: Cursor) -> Value:
-        truth, forecast = p.at(at).mass, q.at(at).mass
-        pulls = truth.possible & (pull(at) != 0)
-        pulled = where(pulls, truth.split().over(forecast, pull(at), at.row(octaves)), 0)
-        # Lifted, both parts may overflow if the scores are subnormal. Unlifted, the pull may.
-        net = at.row(push) - where(pulls, truth.split().over(forecast, pull(at)), 0)
-        net = where(is_finite(net), ldexp(net, at.row(octaves)), at.row(lifted_push) - pulled)
+        truth, forecast = p.at(at).mass.split(), q.at(at).mass
+        assert truth.exponent is not None and forecast.exponent is not None
+        pull = at.row(p_scale) if weight is None else at.row(p_scale) * weight(at)
+        pulls = truth.possible & (pull != 0)
+        own = at.row(push_exponent)
+        larger = where(pulls, at_least(truth.exponent - forecast.exponent, own), own)
+        pulled = where(pulls, truth.over(forecast, pull, -larger), 0)
+        net = ldexp(ldexp(at.row(pushed), own - larger) - pulled, larger + at.row(octaves))
         return where(pulls & ~forecast.possible, 0, net)
 
     return gradient

@@ -201,7 +201,7 @@ def _write_label_gradient(batch: Batch, scale: Value) -> None:
 
 def _write_soft_gradient(batch: Batch, scale: Value) -> None:
     _, p, q = _swept_pair(batch)
-    batch.write_matrix(soft_gradient(p, q, scale, scale.like(1)))
+    batch.write_matrix(soft_gradient(p, q, scale))
 
 
 def _of_entropy(tile: Tile, rows: Rows) -> _Gradient:
