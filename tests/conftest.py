@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from tiers import is_thorough
+from marks import is_thorough
 
 # A first call compiles, so no deadline can hold.
 settings.register_profile(
@@ -36,9 +36,6 @@ def _has_gpu():
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "also_on_gpu(**values): on the Triton kernels too, with these parameters"
-    )
     # Triton reads this once, when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
     if not NEEDS_TRITON:
@@ -48,11 +45,15 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not _is_needless_on_triton(item)]
+    quick, thorough = set(), set()
     for item in items:
-        if is_thorough(item.nodeid):
+        if is_thorough(item):
             item.add_marker("thorough")
+        (thorough if item.get_closest_marker("thorough") else quick).add(item.nodeid.split("[")[0])
+    if (skipped := thorough - quick) and not any("[" in argument for argument in config.args):
+        raise pytest.UsageError(f"CI would run no case of {sorted(skipped)}: leave it one.")
 
 
 @pytest.fixture(scope="session", autouse=True)

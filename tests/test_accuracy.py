@@ -4,11 +4,21 @@ import numpy as np
 import oracle
 import pytest
 from cases import CLASS_COUNTS, WRAPPERS, as_kind, bfloat16, logit_pairs
+from marks import thorough_if
 from oracle import Row, assert_exact, mp
 
 import natloss as nl
 
-pytestmark = pytest.mark.usefixtures("every_backend")
+pytestmark = [
+    pytest.mark.usefixtures("every_backend"),
+    thorough_if(lambda dtype, classes: dtype == np.float64 and classes in (97, 101, 128, 1031)),
+    thorough_if(lambda backend, classes: backend != "numba" and classes in (96, 128, 1031)),
+    thorough_if(
+        lambda backend, dtype, classes: (
+            backend == "portable" and dtype == np.float64 and classes not in (None, 3, 127)
+        )
+    ),
+]
 
 DTYPES = [np.float32, np.float64]
 KINDS = ["logits", "probs", "counts"]
@@ -95,6 +105,7 @@ def test_two_distributions(dtype, p_kind, q_kind, classes):
 
 
 @pytest.mark.parametrize("kind", ["logits", "probs"])
+@thorough_if(lambda kind: kind == "probs")
 def test_two_distributions_over_several_chunks(kind):
     names, p, q = logit_pairs(1100, np.float32)
     check_two_distributions(kind, as_kind(kind, p), kind, as_kind(kind, q), names)
@@ -105,6 +116,7 @@ def test_two_distributions_over_several_chunks(kind):
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
+@thorough_if(lambda kind, classes: (kind, classes) == ("probs", 101))
 def test_labels_as_a_distribution(dtype, kind, classes, smoothing):
     names, _, logits = logit_pairs(classes, dtype)
     scores = as_kind(kind, logits)
@@ -153,6 +165,7 @@ def test_expectation(dtype, kind, classes):
 @pytest.mark.parametrize("classes", [3, 101])
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 @pytest.mark.also_on_gpu
+@thorough_if(lambda dtype, classes: (dtype, classes) in ((np.float16, 101), (bfloat16, 3)))
 def test_half_precision_is_exact_for_the_values_as_stored(dtype, classes):
     names, p, q = logit_pairs(classes, np.float32)
     with np.errstate(over="ignore"):
@@ -196,6 +209,7 @@ def grouped_row(kind, values, counts):
 @pytest.mark.parametrize("kind", ["logits", "counts"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"], classes=[2**18])
+@thorough_if(lambda backend: backend != "numba")
 def test_long_rows_of_equal_terms(dtype, kind, classes):
     """Equal terms round the same way every time, the worst case for a sum."""
     deep = -88.0 if dtype == np.float32 else -680.0
@@ -227,6 +241,7 @@ def test_long_rows_of_equal_terms(dtype, kind, classes):
 
 @pytest.mark.parametrize("kind", ["logits", "counts"])
 @pytest.mark.parametrize("dtype", DTYPES)
+@thorough_if(lambda backend: backend != "numba")
 def test_long_rows_whose_segments_differ(dtype, kind):
     """Each segment is summed against its own top class, which may be masked, tied or far down."""
     counts, deep = [2**18, 2**18 - 1, 1, 2**18, 2**22 + 1], 1 if dtype == np.float32 else 8

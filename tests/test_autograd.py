@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from cases import assert_close
+from marks import thorough_if
 from measures import BINARY, EVERY, REDUCIBLE, as_tuple
 
 import natloss as nl
@@ -98,6 +99,7 @@ def test_functions_on_plain_arrays_along_any_axis(function):
 @pytest.mark.parametrize(
     "name", ["summarize", "decompose", "js_divergence", "binary_kl_divergence"]
 )
+@thorough_if(lambda classes: classes > 2**18)
 def test_several_blocks_and_long_rows(name, rows, classes):
     a, b, y = random(rows, classes), random(rows, classes, seed=1), torch.arange(rows) % classes
     directions = random(rows, classes, seed=2).detach(), random(rows, classes, seed=3).detach()
@@ -200,6 +202,7 @@ def test_nothing_counted(measure, rows):
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.also_on_gpu
+@thorough_if(lambda dtype: dtype == torch.float16)
 def test_a_half_precision_gradient_is_the_float32_one_rounded(dtype, name):
     found = []
     for working in (dtype, torch.float32):

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 import torch
 from classification import TIGHT, assert_same_model, load, made_up, objective
+from marks import thorough_if
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
@@ -322,6 +323,7 @@ def test_a_class_without_weight_is_never_predicted():
 
 @pytest.mark.parametrize("solver", ["lbfgs", "sgd"])
 @pytest.mark.parametrize("held", ["file", "sparse", "soft"])
+@thorough_if(lambda held, solver: (held, solver) != ("file", "lbfgs"))
 def test_neither_the_logits_nor_a_copy_of_the_data_is_ever_whole(
     solver, held, tmp_path, two_threads
 ):

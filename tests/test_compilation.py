@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from marks import thorough_if
 
 import natloss
 
@@ -172,6 +173,7 @@ CHOICES = {
 @pytest.mark.parametrize(
     ("processor", "choice"), [("haswell", "few"), ("haswell", "many"), ("nehalem", "many")]
 )
+@thorough_if(lambda choice: choice == "many")
 def test_older_processors_meet_the_same_bounds(processor, choice):
     files = ["accuracy", "gradients", "layouts"]
     paths = ["tests"] if choice == "many" else [f"tests/test_{name}.py" for name in files]

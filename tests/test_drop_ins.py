@@ -8,6 +8,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from marks import thorough_if
 from torch.nn import functional
 
 import natloss.torch as drop_in
@@ -50,6 +51,7 @@ WEIGHTS = [None, random(CLASSES).abs(), torch.tensor([0, 1, -0.5, 3.0], dtype=to
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("ignore_index", [-100, 2])
+@thorough_if(lambda backend, shape: backend == "portable" and shape != (7, 4))
 def test_cross_entropy_of_class_indices(shape, ignore_index):
     batch = shape[:1] + shape[2:] if len(shape) > 1 else ()
     target = (torch.arange(math.prod(batch)).reshape(batch) + 1) % (CLASSES + 1)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from cases import assert_same_bits
+from marks import thorough_if
 
 import natloss as nl
 
@@ -195,6 +196,7 @@ def every_result(wrap, scores, y):
         (nl.Counts, slice(None), 0),
     ],
 )
+@thorough_if(lambda classes: classes > 2**18)
 def test_an_undefined_row_is_nan_and_leaves_the_others_alone(wrap, columns, junk, classes):
     scores = nl.softmax(np.random.default_rng(0).standard_normal((3, classes), np.float32))
     y = np.array([0, 1, 2])

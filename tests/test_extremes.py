@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import thorough_if
 from test_accuracy import check_one_distribution, check_two_distributions
 from test_binary import check_binary
 
@@ -44,6 +45,7 @@ def pairs_of_rows(draw, kind, dtype):
 @pytest.mark.parametrize("kind", ["logits", "counts"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @given(data=st.data())
+@thorough_if(lambda backend, kind: backend == "portable" or kind == "counts")
 def test_rows_of_any_floats(dtype, kind, data):
     p, q = data.draw(pairs_of_rows(kind, dtype))
     check_one_distribution(kind, q, np.array([1]), [f"{q!r}"])
@@ -53,6 +55,7 @@ def test_rows_of_any_floats(dtype, kind, data):
 @pytest.mark.parametrize("kind", ["logits", "probs"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @given(data=st.data())
+@thorough_if(lambda backend: backend == "portable")
 def test_binary_forecasts_of_any_floats(dtype, kind, data):
     width = 8 * np.dtype(dtype).itemsize
     numbers = scores(kind, dtype) if kind == "logits" else st.floats(0, 1, width=width)

@@ -11,6 +11,7 @@ import ranks
 import torch
 from commands import natloss
 from language_models import assert_same_gradients, batch, prose, tiny, tokenizer
+from marks import thorough_if
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -82,6 +83,7 @@ def train_on_rank(layout, fuses_first):
         ("in the root, tied", 3),
     ],
 )
+@thorough_if(lambda count: count == 3)
 def test_a_fused_model_trains_as_one_process_does(layout, count, fuses_first):
     alone = model_for(layout)
     train(alone, range(count))

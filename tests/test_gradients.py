@@ -4,6 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from cases import WRAPPERS, as_kind, assert_close, assert_same_bits, bfloat16, logit_pairs
+from marks import thorough_if
 from oracle import Row, assert_exact, mp
 
 import natloss as nl
@@ -24,6 +25,14 @@ def check_gradient(found, terms, *, hard, note):
 @pytest.mark.parametrize("p_kind", ["top label", "any label", "smoothed", "logits", "probs"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
+@thorough_if(lambda q_kind: q_kind == "counts")
+@thorough_if(lambda dtype, classes, weighted: dtype == np.float64 and (weighted or classes > 96))
+@thorough_if(
+    lambda backend, dtype, classes: (backend, dtype) == ("numba", np.float32) and classes < 96
+)
+@thorough_if(
+    lambda backend, dtype, classes: (backend, dtype) == ("portable", np.float64) and classes != 3
+)
 def test_loss_and_gradient_are_exact(dtype, p_kind, q_kind, classes, weighted):
     rng = np.random.default_rng(0)
     names, p_logits, q_logits = logit_pairs(classes, dtype)

@@ -6,10 +6,14 @@ from cases import assert_close, assert_same_bits
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from marks import thorough_if
 
 import natloss as nl
 
-pytestmark = pytest.mark.usefixtures("every_backend")
+pytestmark = [
+    pytest.mark.usefixtures("every_backend"),
+    thorough_if(lambda backend: backend == "portable"),
+]
 
 # Multiples of 2^-10, so that sums and shifts of them are exact.
 logit = st.integers(-30 * 1024, 30 * 1024).map(lambda steps: steps / 1024)

@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from cases import assert_close, assert_same_bits, bfloat16
+from marks import thorough_if
 
 import natloss as nl
 
@@ -49,6 +50,7 @@ def test_weights_reductions_and_base(name, weight):
 
 
 @pytest.mark.parametrize("classes", [3, 110, 2**18 + 3])
+@thorough_if(lambda classes: classes > 2**18)
 def test_a_row_of_weight_zero_may_hold_anything(classes):
     q = np.full((4, classes), 1 / classes)
     q[1], q[2], q[3] = np.nan, -3, np.inf

@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from classification import TIGHT, assert_same_model, load, made_up, objective, state_of
+from marks import thorough_if
 from scipy import sparse, special
 from sklearn import datasets
 from sklearn.exceptions import ConvergenceWarning
@@ -130,6 +131,7 @@ def test_a_step_of_our_own_that_diverges_is_taken_back(monkeypatch):
     [(2, 1, 1500, 0.1), (4, 10, 4000, 0.05), (4, 500, 20_000, 0.02)],
 )
 @pytest.mark.parametrize("hold", [np.asarray, sparse.csr_array])
+@thorough_if(lambda chunk, hold: chunk != 500 or hold is not np.asarray)
 def test_one_pass_over_a_stream_of_unscaled_chunks(classes, chunk, rows, bound, hold):
     X, y = made_up(rows, classes=classes)
     X = X * np.geomspace(0.1, 1000, 6)
@@ -141,6 +143,7 @@ def test_one_pass_over_a_stream_of_unscaled_chunks(classes, chunk, rows, bound, 
 
 
 @pytest.mark.parametrize("learning_rate", ["auto", 0.01])
+@thorough_if(lambda learning_rate: learning_rate != "auto")
 def test_weights_count_across_chunks_of_one_row(learning_rate):
     model = SoftmaxClassifier(class_weight={1: 3}, learning_rate=learning_rate)
     for row in range(1500):

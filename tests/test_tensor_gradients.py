@@ -9,13 +9,17 @@ import torch
 from cases import WRAPPERS, as_kind, logit_pairs
 from hypothesis import given
 from hypothesis import strategies as st
+from marks import thorough_if
 from oracle import Row, assert_exact, binary_row, gradient_through, mp
 from test_binary import SCORES
 from test_extremes import pairs_of_rows
 
 import natloss as nl
 
-pytestmark = pytest.mark.usefixtures("tensor_backend")
+pytestmark = [
+    pytest.mark.usefixtures("tensor_backend"),
+    thorough_if(lambda dtype, classes: dtype == np.float64 and classes in (97, 101, 128, 1031)),
+]
 
 DTYPES = [np.float32, np.float64]
 BETA = 0.25
@@ -93,6 +97,11 @@ def test_the_oracles_gradients_are_the_derivatives(kind, value, gradient):
 @pytest.mark.parametrize("kind", ["logits", "probs", "counts"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32], kind=["logits"])
+@thorough_if(
+    lambda kind, dtype, classes: (
+        kind == "counts" or (kind == "probs" and (dtype == np.float64 or classes > 96))
+    )
+)
 def test_one_distribution(dtype, kind, classes):
     names, _, logits = logit_pairs(classes, dtype)
     scores, rng = as_kind(kind, np.tile(logits, (2, 1))), np.random.default_rng(0)
@@ -129,6 +138,12 @@ def test_one_distribution(dtype, kind, classes):
 )
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
+@thorough_if(
+    lambda p_kind, q_kind, dtype, classes: (
+        "counts" in (p_kind, q_kind)
+        or ("probs" in (p_kind, q_kind) and (dtype == np.float64 or classes > 96))
+    )
+)
 def test_two_distributions(dtype, p_kind, q_kind, classes):
     names, p_logits, q_logits = logit_pairs(classes, dtype)
     check_two(p_kind, as_kind(p_kind, p_logits), q_kind, as_kind(q_kind, q_logits), names)
@@ -136,6 +151,7 @@ def test_two_distributions(dtype, p_kind, q_kind, classes):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(data=st.data())
+@thorough_if(lambda backend, dtype: backend == "portable" or dtype == np.float64)
 def test_logits_of_any_floats(dtype, data):
     p, q = data.draw(pairs_of_rows("logits", dtype))
     check_two("logits", p, "logits", q, [f"{p[0, :5]!r} {q[0, :5]!r}"])
@@ -170,6 +186,7 @@ def check_two(p_kind, p_scores, q_kind, q_scores, names):
 @pytest.mark.parametrize("classes", [3, 101, 2**18 + 3])
 @pytest.mark.parametrize("kind", ["logits", "probs", "counts"])
 @pytest.mark.also_on_gpu(kind=["logits"], classes=[3, 101])
+@thorough_if(lambda kind, classes: kind == "counts" or classes > 2**18)
 def test_identical_rows_have_a_gradient_of_exactly_zero(kind, classes):
     logits = (
         logit_pairs(classes, np.float32)[1]
@@ -245,6 +262,7 @@ def check_binary(found, row, terms, note):
 @pytest.mark.parametrize("p_kind", SCORES)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.also_on_gpu(dtype=[np.float32], q_kind=["logits"])
+@thorough_if(lambda p_kind, q_kind, dtype: dtype == np.float64 and "probs" in (p_kind, q_kind))
 def test_binary_measures(dtype, p_kind, q_kind):
     pairs = np.array(list(itertools.product(SCORES[p_kind], SCORES[q_kind]))).astype(dtype)
     leaves = leaf(pairs[:, 0]), leaf(pairs[:, 1])

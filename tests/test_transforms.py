@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from marks import thorough_if
 from measures import BINARY, EVERY, REDUCIBLE, as_tuple
 from test_compilation import python
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -98,6 +99,7 @@ def training_step(z, h, w, y):
     )
 
 
+@thorough_if(lambda backend: backend != "numba")
 def test_inductor_compiles_once_for_any_shape(tensor_backend):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(training_step, fullgraph=True, dynamic=True, backend=counter)
@@ -210,6 +212,7 @@ OPCHECKED = {
 
 @pytest.mark.parametrize("name", OPCHECKED)
 @pytest.mark.also_on_gpu(name=["other axis"])
+@thorough_if(lambda backend, name: backend == "portable" or name not in ("mean", "head"))
 def test_opcheck(name, tensor_backend):
     *inputs, y = data()
     with Record() as record:
@@ -381,6 +384,7 @@ class Losses(torch.utils.data.Dataset):
 
 @pytest.mark.parametrize("start", ["fork", "spawn"] if hasattr(os, "fork") else ["spawn"])
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning", "ignore:This DataLoader will")
+@thorough_if(lambda start: start == "spawn" and hasattr(os, "fork"))
 def test_data_loader_workers(start, two_threads):
     expected = [Losses()[index] for index in range(4)]  # the parent's threads have started
     loader = torch.utils.data.DataLoader(
