@@ -16,6 +16,8 @@ from natloss._kernels.protocol import AnyArray, Array, Head, Kind, Shape
 class _Wrapper(_inputs.Wrapped):
     """Pickles hold the instance dictionary, so its keys are a stored format."""
 
+    #: The names of its attributes. In torch 2.11, `torch.compile` cannot read them from `vars`.
+    _FIELDS: ClassVar[tuple[str, ...]]
     _array: AnyArray
 
     @property
@@ -23,9 +25,15 @@ class _Wrapper(_inputs.Wrapped):
         """The shape of the wrapped array."""
         return _arrays.shape_of(self._array)
 
+    def _set(self, **attributes: Any) -> None:
+        """Set attributes of a wrapper that is still being made."""
+        for name, value in attributes.items():  # `torch.compile` may not trace `update`
+            self.__dict__[name] = value
+
     def _changed(self, **attributes: Any) -> Self:
+        """A copy in which these attributes are replaced."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), **attributes)
+        other._set(**{name: getattr(self, name) for name in self._FIELDS} | attributes)
         return other
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
@@ -51,6 +59,15 @@ class _Wrapper(_inputs.Wrapped):
 class Scores(_Wrapper):
     """A number for each class."""
 
+    _FIELDS: ClassVar[tuple[str, ...]] = (
+        "_array",
+        "_axis",
+        "_untyped",
+        "_names",
+        "_temperature",
+        "_softcap",
+        "_head",
+    )
     _kind: ClassVar[Kind]
     _temperature: float = 1.0
     _softcap: float | None = None
@@ -66,7 +83,7 @@ class Scores(_Wrapper):
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
         is_converted = scores is not array
-        vars(self).update(
+        self._set(
             _array=_inputs.held(array),
             _axis=axis,
             _untyped=is_converted and _inputs.is_untyped(scores),
@@ -88,7 +105,7 @@ class Scores(_Wrapper):
         return [None if self._untyped else _arrays.float_type(self._array)]
 
     def _set_transform(self, temperature: float, softcap: float | None) -> None:
-        vars(self).update(
+        self._set(
             _temperature=_inputs.positive_option(temperature, "temperature"),
             _softcap=None if softcap is None else _inputs.positive_option(softcap, "softcap"),
         )
@@ -194,6 +211,7 @@ class Labels(_Wrapper):
     array([2., 0.])
     """
 
+    _FIELDS = ("_array", "_columns", "_classes", "_smoothing", "_ignore")
     _columns: Mapping[Hashable, int] | None
     _classes: int | None
     _smoothing: float
@@ -215,7 +233,7 @@ class Labels(_Wrapper):
             array = _inputs.as_numbers(y, "y")
         else:  # as objects, or NumPy would turn the 1 of ["a", 1] into "1"
             array = _inputs.as_array(y, "y", object if _inputs.is_untyped(y) else None)
-        vars(self).update(
+        self._set(
             _array=_inputs.refuse_gradient(array, "y"),
             _columns=columns,
             _classes=count,
@@ -227,9 +245,7 @@ class Labels(_Wrapper):
     def _of_integers(cls, array: AnyArray) -> Self:
         """For an array that has been read already. It can have no gradient."""
         labels = object.__new__(cls)
-        vars(labels).update(
-            _array=array, _columns=None, _classes=None, _smoothing=0.0, _ignore=None
-        )
+        labels._set(_array=array, _columns=None, _classes=None, _smoothing=0.0, _ignore=None)
         return labels
 
     def __len__(self) -> int:

@@ -28,6 +28,7 @@ class Linear(Scores):
     ((1, 2), array([0.126928]))
     """
 
+    _FIELDS = (*Scores._FIELDS, "_untyped_parts")
     _kind = "logits"
     _head: Head
     #: For the features, the weight and any bias: whether it came as Python numbers.
@@ -55,7 +56,7 @@ class Linear(Scores):
         _check_shapes(*map(_arrays.shape_of, arrays))
         classes = _class_names.names_on(weight, 0)
         _class_names.require_same(classes, "weight", _class_names.names_on(bias, 0), "bias")
-        vars(self).update(
+        self._set(
             _array=arrays[0],
             _head=Head(arrays[1], None if bias is None else arrays[2], round_logits),
             _axis=-1,
