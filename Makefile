@@ -4,7 +4,17 @@ PYTHON ?= python3
 INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all mypy pytest test-large test-lowest search fuzz bench clean
+IN_PARALLEL = -n auto --maxprocesses 4 --dist worksteal
+QUICK = $(IN_PARALLEL) -m 'not (large or search or thorough)'
+
+DEV_TORCH = 2.13.0
+GPU_HOST = 'torch==2.11.*' 'transformers==5.17.*'
+LOCK = .venv/bin/uv pip compile pyproject.toml --quiet --extra dev --constraint - --upgrade \
+	--python-version 3.11 --python-platform linux --prerelease disallow --no-annotate \
+	--custom-compile-command 'make lock'
+
+.PHONY: demo test test-all mypy pytest test-large test-lowest test-gpu-host test-newest ci lock
+.PHONY: search fuzz bench clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
@@ -21,20 +31,32 @@ mypy: .venv/.installed-dev
 	.venv/bin/mypy
 
 pytest: .venv/.installed-dev
-	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m 'not (large or search or thorough)'
+	.venv/bin/pytest $(QUICK)
 
-# The cases that tests/tiers.py keeps out of `make test`, after it.
+# The slow cases that `make test` leaves out, after it.
 test-all: test
-	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal -m thorough
+	.venv/bin/pytest $(IN_PARALLEL) -m thorough
 
 # Arrays past 2^31 elements. Needs about 5 GB of memory.
 test-large: .venv/.installed-dev
 	.venv/bin/pytest -m large
 
-# The tests, or those that TESTS names, with every lower bound in pyproject.toml pinned.
-# Old releases use names that their own, newer dependencies have deprecated.
-test-lowest: .venv-lowest/.installed
-	.venv-lowest/bin/pytest -W ignore::DeprecationWarning $(or $(TESTS),-n auto --maxprocesses 4)
+# The tests, or those that TESTS names, on the other stacks in requirements/.
+# Their releases use names that newer releases beside them have deprecated.
+test-lowest test-gpu-host test-newest: test-%: .venv-%/.installed
+	.venv-$*/bin/pytest -W ignore::DeprecationWarning -W ignore::FutureWarning $(QUICK) $(TESTS)
+
+# What CI runs: all of `make test`, and on the lowest versions the cases marked `on_every_stack`.
+ci:
+	$(MAKE) --no-print-directory --jobs 2 .venv/.installed-dev .venv-lowest/.installed
+	$(MAKE) --no-print-directory test
+	$(MAKE) --no-print-directory test-lowest TESTS=--sample
+
+# Moves the pins in requirements/ to the newest releases that each stack allows.
+lock: .venv/.installed-dev
+	echo "torch==$(DEV_TORCH)" | $(LOCK) --extra bench --output-file requirements/dev.txt
+	.venv/bin/python requirements/lower_bounds.py | $(LOCK) --output-file requirements/lowest.txt
+	printf '%s\n' $(GPU_HOST) | $(LOCK) --output-file requirements/gpu-host.txt
 
 # A long, unseeded hunt for the worst error. SEARCH_EXAMPLES sets its length.
 search: .venv/.installed-dev
@@ -51,20 +73,20 @@ bench: .venv/.installed-bench
 	.venv/bin/python -m benchmarks
 
 clean:
-	rm -rf .venv .venv-demo .venv-lowest build dist
+	rm -rf .venv .venv-* build dist
 
-.venv/bin/python .venv-demo/bin/python .venv-lowest/bin/python:
-	$(PYTHON) -m venv $(@:/bin/python=)
+.PRECIOUS: %/bin/python .venv-%/.installed
+%/bin/python:
+	$(PYTHON) -m venv $*
 
 .venv-demo/.installed: pyproject.toml | .venv-demo/bin/python
 	.venv-demo/bin/python $(INSTALL) --editable '.[sklearn]'
 	touch $@
 
-.venv-lowest/.installed: pyproject.toml | .venv-lowest/bin/python
-	.venv-lowest/bin/python tests/lowest_versions.py > .venv-lowest/pins.txt
-	.venv-lowest/bin/python $(INSTALL) --constraint .venv-lowest/pins.txt --editable '.[dev]'
+.venv-%/.installed: pyproject.toml requirements/%.txt | .venv-%/bin/python
+	.venv-$*/bin/python $(INSTALL) --constraint requirements/$*.txt --editable '.[dev]'
 	touch $@
 
-.venv/.installed-%: pyproject.toml | .venv/bin/python
-	.venv/bin/python $(INSTALL) --editable '.[$*]'
+.venv/.installed-%: pyproject.toml requirements/dev.txt | .venv/bin/python
+	.venv/bin/python $(INSTALL) --constraint requirements/dev.txt --editable '.[$*]'
 	touch $@

@@ -1,4 +1,4 @@
-"""Prints pip constraints that pin each lower bound in pyproject.toml, for `make test-lowest`."""
+"""Prints pip constraints that pin each lower bound in pyproject.toml, for `make lock`."""
 
 import re
 import tomllib
