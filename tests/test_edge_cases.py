@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from cases import assert_close, assert_same_bits, bfloat16
 
@@ -204,3 +205,18 @@ def test_histograms_out_of_order():
     with pytest.raises(ValueError, match="align"):
         nl.kl_divergence(nl.Counts(p), nl.Counts(q))
     assert_close(nl.kl_divergence(*map(nl.Counts, p.align(q))), 0.8 * math.log(9))
+
+
+def test_named_columns_out_of_order():
+    p, q = pl.DataFrame({"a": [0.9], "b": [0.1]}), pl.DataFrame({"b": [0.1], "a": [0.9]})
+    with pytest.raises(ValueError, match="label their classes differently"):
+        nl.kl_divergence(p, q)
+    with pytest.raises(ValueError, match="q has them in another order"):
+        nl.cross_entropy(nl.Labels(["a"], classes=["a", "b"]), q)
+
+
+def test_rows_out_of_order():
+    p, q = pd.Series([1, 0], ["r2", "r1"]), pd.DataFrame([[0.9, 0.1], [0.3, 0.7]], ["r1", "r2"])
+    with pytest.raises(ValueError, match=r"p\.align\(q"):
+        nl.cross_entropy(p, q)
+    assert_close(nl.cross_entropy(*p.align(q, axis=0), reduction="mean"), 0.231017729798)

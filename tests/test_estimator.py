@@ -38,10 +38,14 @@ def expected_failures(estimator):
     return dict.fromkeys(names, reason) if estimator.solver == "sgd" else {}
 
 
-@parametrize_with_checks(
+CHECKS = parametrize_with_checks(
     [SoftmaxClassifier(), SoftmaxClassifier(solver="sgd")],
     expected_failed_checks=expected_failures,
 )
+
+
+# scikit-learn 1.6 gives the cases as a generator, which pytest has deprecated.
+@pytest.mark.parametrize(CHECKS.args[0], list(CHECKS.args[1]), **CHECKS.kwargs)
 def test_scikit_learn_s_checks(estimator, check):
     check(estimator)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn
 import torch
 from classification import made_up
 from scipy import sparse
@@ -73,10 +74,61 @@ def test_narrow_probabilities_are_summed_in_float64(dtype):
     assert log_loss(Y, narrow) == pytest.approx(expected, rel=1e-12)
 
 
-def test_labels_name_the_columns_in_order():
-    rows, labels = [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3]], ["pear", "apple", "fig"]
-    assert log_loss(["pear", "apple"], rows, labels=labels) == pytest.approx(0.433750283852)
-    assert log_loss([0], [0.9], labels=[1, 0]) == pytest.approx(-math.log(0.9))
+@pytest.mark.parametrize(
+    ("y_true", "y_proba", "labels", "expected"),
+    [
+        (
+            ["pear", "apple"],
+            [[0.7, 0.2, 0.1], [0.1, 0.6, 0.3]],
+            ["pear", "apple", "fig"],
+            0.433750283852,
+        ),
+        ([0, 1, 1], [0.1, 0.8, 0.9], [1, 0], -math.log(0.1 * 0.2 * 0.1) / 3),
+    ],
+)
+def test_unsorted_labels_name_the_columns_with_a_warning(y_true, y_proba, labels, expected):
+    with pytest.warns(UserWarning, match="differs from scikit-learn's") as caught:
+        assert log_loss(y_true, y_proba, labels=labels) == pytest.approx(expected)
+    assert [warning.filename for warning in caught] == [__file__]
+    peer = metrics.log_loss(y_true, y_proba, labels=sorted(labels))
+    advice = [line.strip() for line in str(caught[0].message).splitlines() if line[0] == " "]
+    for code, wanted in zip(advice, (expected, peer), strict=True):
+        exec(code, {"np": np}, given := {"y_proba": y_proba, "labels": labels})
+        for function in (log_loss, metrics.log_loss):
+            assert function(y_true, given["y_proba"], labels=given["labels"]) == pytest.approx(
+                wanted
+            )
+
+
+def test_unsorted_labels_that_change_nothing_give_no_warning():
+    assert log_loss([0], [[0.5, 0.2, 0.3]], labels=[0, 2, 1]) == pytest.approx(math.log(2))
+    assert log_loss([1, 0], [0.5, 0.5], labels=[1, 0]) == pytest.approx(math.log(2))
+    assert log_loss(np.eye(4)[Y], P, labels=[3, 2, 1, 0]) == log_loss(Y, P)
+    assert log_loss(["a"], [[0.5, 0.2, 0.3]], labels=["a", 2, 1]) == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+@pytest.mark.parametrize("y", [Y, np.eye(4)[Y]], ids=["labels", "one-hot"])
+@pytest.mark.parametrize(
+    "names", [["y_true"], ["y_proba"], ["sample_weight"], ["labels"], None], ids=str
+)
+def test_any_argument_may_be_a_tensor(names, y, dispatch, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    given = {"y_true": y, "y_proba": P, "sample_weight": WEIGHT, "labels": np.arange(4)}
+    for name in names or given:
+        given[name] = torch.tensor(given[name], requires_grad=given[name].dtype == float)
+    with sklearn.config_context(array_api_dispatch=dispatch):
+        found = log_loss(**given)
+    assert found == pytest.approx(metrics.log_loss(Y, P, sample_weight=WEIGHT), rel=1e-12)
+
+
+def test_the_classifier_and_the_scorer_take_tensors_under_dispatch(monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    arrays = *made_up(50), abs(WEIGHT)
+    expected = neg_log_loss(SoftmaxClassifier().fit(*arrays), *arrays)
+    with sklearn.config_context(array_api_dispatch=True):
+        tensors = [torch.tensor(array) for array in arrays]
+        assert neg_log_loss(SoftmaxClassifier().fit(*tensors), *tensors) == expected
 
 
 def test_nothing_is_clipped():

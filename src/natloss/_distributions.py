@@ -9,16 +9,19 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _arrays, _class_names, _inputs
+from natloss import _arrays, _axis_names, _inputs
+from natloss._axis_names import Axes
 from natloss._kernels.protocol import AnyArray, Array, Head, Kind, Shape
 
 
 class _Wrapper(_inputs.Wrapped):
-    """Pickles hold the instance dictionary, so its keys are a stored format."""
+    """An immutable array with its options. Its attributes are the format of its pickles."""
 
     #: The names of its attributes. In torch 2.11, `torch.compile` cannot read them from `vars`.
     _FIELDS: ClassVar[tuple[str, ...]]
     _array: AnyArray
+    #: The names along each axis of `shape`, if the array came in a container that has some.
+    _names: Axes | None = None
 
     @property
     def shape(self) -> Shape:
@@ -35,6 +38,14 @@ class _Wrapper(_inputs.Wrapped):
         other = object.__new__(type(self))
         other._set(**{name: getattr(self, name) for name in self._FIELDS} | attributes)
         return other
+
+    def _picked(self, key: Any) -> Self:
+        """A wrapper of `array[key]`, which is an array even if one element is picked."""
+        array = self._array[key]
+        if not _arrays.is_tensor(array):
+            array = np.asarray(array, self._array.dtype)
+        names = self._names and _axis_names.indexed(self._names, key)
+        return self._changed(_array=array, _names=names)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
@@ -57,7 +68,7 @@ class _Wrapper(_inputs.Wrapped):
 
 
 class Scores(_Wrapper):
-    """A number for each class."""
+    """A distribution that is written as a number for each class."""
 
     _FIELDS: ClassVar[tuple[str, ...]] = (
         "_array",
@@ -72,23 +83,30 @@ class Scores(_Wrapper):
     _temperature: float = 1.0
     _softcap: float | None = None
     _head: Head | None = None
-    #: Counted from the end, as broadcasting counts.
+    #: The axis of the classes, counted from the end.
     _axis: int
-    #: It came as Python numbers.
-    _untyped: bool
-    #: pandas' labels for the classes.
-    _names: Any
+    #: Whether the array came as Python numbers, which have no precision of their own.
+    _untyped: bool = False
 
     def _wrap(self, scores: Any, array: AnyArray, name: str, axis: int) -> None:
         if type(axis) is not int or axis != -1:
             axis = _axis_from_end(axis, array, name)
-        is_converted = scores is not array
-        self._set(
-            _array=_inputs.held(array),
-            _axis=axis,
-            _untyped=is_converted and _inputs.is_untyped(scores),
-            _names=_class_names.names_on(scores, axis) if is_converted else None,
-        )
+        self._set(_array=_inputs.held(array), _axis=axis)
+        if scores is not array:
+            names = _axis_names.axes_of(scores, strict=True)
+            self._set(_untyped=_inputs.is_untyped(scores), _names=names)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(**state)
+        if not self.shape:
+            self._set(_names=None)
+        elif not isinstance(self._names, tuple | None):  # 0.1.0 kept pandas' index of the classes
+            names: list[Any] = [None] * len(self.shape)
+            position = 0 if self._head else min(self._axis % len(names), 1)
+            names[self._axis] = _axis_names.of_index(self._names, position)._replace(
+                is_strict=True, variable="weight" if self._head else ""
+            )
+            self._set(_names=tuple(names))
 
     def _classes_last(self) -> AnyArray:
         return _arrays.move_axis(self._array, self._axis, -1)
@@ -96,8 +114,12 @@ class Scores(_Wrapper):
     @property
     def _rows_shape(self) -> Shape:
         """The batch axes, then the classes."""
-        shape, axis = self.shape, self._axis
-        return shape if axis == -1 else (*shape[:axis], *shape[axis + 1 :], shape[axis])
+        return self.shape if self._axis == -1 else _moved_last(self.shape, self._axis)
+
+    @property
+    def _rows_names(self) -> Axes:
+        """The names of the batch axes, then those of the classes. Empty if there are none."""
+        return _moved_last(self._names, self._axis) if self._names else ()
 
     @property
     def _float_types(self) -> list[Any]:
@@ -116,8 +138,7 @@ class Scores(_Wrapper):
     def __getitem__(self, rows: Any) -> Self:
         """Index the batch axes. In one dimension, index the elements, as binary forecasts."""
         if self._array.ndim <= 1:
-            names = None if self._names is None else self._names[rows]
-            return self._changed(_array=_picked(self._array, rows), _names=names)
+            return self._picked(rows)
         key = rows if isinstance(rows, tuple) else (rows,)
         if not any(part is ... for part in key):
             key = (*key, ...)
@@ -127,7 +148,13 @@ class Scores(_Wrapper):
             shape = self._rows_shape[:-1]
             raise IndexError(f"{self!r} is indexed by rows, of shape {shape}: {error}") from None
         axis = max(self._axis, -array.ndim)
-        return self._changed(_array=_arrays.move_axis(array, -1, axis), _axis=axis)
+        names = None
+        if self._names:
+            *batch, classes = self._rows_names
+            batch = [*_axis_names.indexed(tuple(batch), key)] or [None] * (array.ndim - 1)
+            batch.insert(array.ndim + axis, classes)
+            names = tuple(batch)
+        return self._changed(_array=_arrays.move_axis(array, -1, axis), _axis=axis, _names=names)
 
     def __repr__(self) -> str:
         return self._describe(
@@ -141,8 +168,10 @@ class Scores(_Wrapper):
 
 
 class _Masses(Scores):
+    """Non-negative numbers, which are read as divided by their sum."""
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        """scikit-learn looks at a target as an array, to choose how to split it."""
+        """The wrapped array, which scikit-learn looks at to choose how to split a target."""
         return np.asarray(_arrays.as_numpy(self._array), dtype, copy=copy)
 
 
@@ -211,7 +240,7 @@ class Labels(_Wrapper):
     array([2., 0.])
     """
 
-    _FIELDS = ("_array", "_columns", "_classes", "_smoothing", "_ignore")
+    _FIELDS = ("_array", "_names", "_columns", "_classes", "_smoothing", "_ignore")
     _columns: Mapping[Hashable, int] | None
     _classes: int | None
     _smoothing: float
@@ -239,20 +268,23 @@ class Labels(_Wrapper):
             _classes=count,
             _smoothing=smoothing,
             _ignore=None if ignore is None else _read_ignore(ignore, named=columns is not None),
+            _names=None if y is array else _axis_names.axes_of(y),
         )
 
     @classmethod
-    def _of_integers(cls, array: AnyArray) -> Self:
-        """For an array that has been read already. It can have no gradient."""
+    def _of_integers(cls, y: Any, array: AnyArray) -> Self:
+        """Wrap `y`, which has been read as an array of integers, without checking it again."""
         labels = object.__new__(cls)
         labels._set(_array=array, _columns=None, _classes=None, _smoothing=0.0, _ignore=None)
+        if y is not array:
+            labels._set(_names=_axis_names.axes_of(y))
         return labels
 
     def __len__(self) -> int:
         return len(self._array)
 
     def __getitem__(self, rows: Any) -> Self:
-        return self._changed(_array=_picked(self._array, rows))
+        return self._picked(rows)
 
     def __repr__(self) -> str:
         classes = self._classes if self._columns is None else list(self._columns)
@@ -265,9 +297,13 @@ class Labels(_Wrapper):
         )
 
 
-def _picked(array: AnyArray, rows: Any) -> AnyArray:
-    """An array, even if one element is picked."""
-    return array[rows] if _arrays.is_tensor(array) else np.asarray(array[rows], array.dtype)
+#: The arguments of a measure as wrappers, by their names.
+Sides = Mapping[str, Scores | Labels]
+
+
+def _moved_last(items: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
+    """The items of each axis, with one that is counted from the end moved there."""
+    return items if axis == -1 else (*items[:axis], *items[axis + 1 :], items[axis])
 
 
 def _axis_from_end(axis: Any, array: AnyArray, name: str) -> int:

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from natloss import _arrays, _class_names, _inputs
+from natloss import _arrays, _axis_names, _inputs
+from natloss._axis_names import Axes
 from natloss._distributions import Scores
 from natloss._kernels.protocol import AnyArray, Head, Shape
 
@@ -54,15 +55,12 @@ class Linear(Scores):
             _as_autocast_would(_inputs.held(_inputs.as_numbers(part, name))) for part, name in names
         ]
         _check_shapes(*map(_arrays.shape_of, arrays))
-        classes = _class_names.names_on(weight, 0)
-        _class_names.require_same(classes, "weight", _class_names.names_on(bias, 0), "bias")
         self._set(
             _array=arrays[0],
             _head=Head(arrays[1], None if bias is None else arrays[2], round_logits),
             _axis=-1,
-            _untyped=False,
             _untyped_parts=tuple(map(_inputs.is_untyped, given)),
-            _names=classes,
+            _names=_names_of_logits(features, weight, bias, arrays[0].ndim),
         )
         self._set_transform(temperature, softcap)
 
@@ -87,6 +85,22 @@ class Linear(Scores):
         return super().__getitem__(rows)
 
 
+def _names_of_logits(features: Any, weight: Any, bias: Any, ndim: int) -> Axes | None:
+    """The names of the features' rows and of the classes. Refuses parts whose names disagree."""
+    of_features = _axis_names.axes_of(features, "features")
+    of_weight = _axis_names.axes_of(weight, "weight", strict=True)
+    of_bias = _axis_names.axes_of(bias, "bias", strict=of_weight is not None)
+    if not (of_features or of_weight or of_bias):
+        return None
+    *rows, columns = of_features or (None,) * ndim
+    classes, width = of_weight or (None, None)
+    _axis_names.check((columns,), "features", (width,), "weight", last="columns")
+    _axis_names.check((classes,), "weight", of_bias or (), "bias", last="classes")
+    if of_bias and (classes is None or classes.names is None):
+        classes = of_bias[0]
+    return (*rows, classes)
+
+
 def _check_shapes(features: Shape, weight: Shape, bias: Shape | None = None) -> None:
     if len(weight) != 2 or not features:
         raise ValueError(
@@ -108,7 +122,7 @@ def _check_shapes(features: Shape, weight: Shape, bias: Shape | None = None) -> 
 
 
 def _as_autocast_would(array: AnyArray) -> AnyArray:
-    """The layer that this stands for would have its inputs cast."""
+    """Cast a tensor as autocast would cast the inputs of a `torch.nn.Linear`."""
     if not _arrays.is_tensor(array) or not array.is_floating_point() or array.dtype.itemsize == 8:
         return array
     dtype = _arrays.autocast_type(array.device)

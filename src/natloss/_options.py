@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from natloss import _class_names, _inputs
+from natloss import _axis_names, _inputs
 from natloss._arrays import broadcast_shapes, shape_of
+from natloss._distributions import Scores, Sides
 from natloss._kernels.protocol import AnyArray, Job, Reduction
 
 
@@ -16,7 +17,9 @@ def checked_reduction(reduction: Reduction) -> Reduction:
     return reduction
 
 
-def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float | None) -> Job:
+def set_common(
+    job: Job, sides: Sides, sample_weight: Any, reduction: Reduction, base: float | None
+) -> Job:
     job.reduction = checked_reduction(reduction)
     if base is not None:
         base = _inputs.real_option(base, "base")
@@ -25,10 +28,16 @@ def set_common(job: Job, sample_weight: Any, reduction: Reduction, base: float |
         job.unit = math.log(base)
     if sample_weight is not None:
         job.sample_weight = _sample_weight(sample_weight, job)
+        for name, side in sides.items():
+            if side._names and (names := _axis_names.axes_of(sample_weight)):
+                rows = side._names
+                if isinstance(side, Scores) and job.classes is not None:
+                    rows = side._rows_names[:-1]
+                _axis_names.check(names, "sample_weight", rows, name)
     return job
 
 
-def set_class_weight(job: Job, class_weight: Any, p_names: Any, q_names: Any) -> None:
+def set_class_weight(job: Job, sides: Sides, class_weight: Any) -> None:
     if isinstance(class_weight, dict | str):
         raise TypeError(
             f"class_weight must list one weight for each class, in order, not {class_weight!r:.60}."
@@ -39,21 +48,25 @@ def set_class_weight(job: Job, class_weight: Any, p_names: Any, q_names: Any) ->
             f"class_weight has shape {shape_of(weights)}, but there are {job.classes} classes. "
             "Give one weight for each; weights for rows go in sample_weight."
         )
-    names = _class_names.names_on(class_weight, 0)
-    _class_names.require_same(names, "class_weight", q_names, "q")
-    _class_names.require_same(names, "class_weight", p_names, "p")
-    if job.p is not None and job.p.is_labels:
-        _class_names.require_order(names, "class_weight", job.p.columns)
+    if names := _axis_names.axes_of(class_weight, strict=True):
+        for name, side in sides.items():
+            if isinstance(side, Scores):
+                _axis_names.check(names, "class_weight", side._rows_names, name, last="classes")
+            else:
+                _axis_names.check_classes(side._columns, names[0], "class_weight")
     job.class_weight = weights
 
 
-def set_pos_weight(job: Job, pos_weight: Any) -> None:
+def set_pos_weight(job: Job, sides: Sides, pos_weight: Any) -> None:
     weights = _inputs.as_constants(pos_weight, "pos_weight")
     if broadcast_shapes(shape_of(weights), job.batch) != job.batch:
         raise ValueError(
             f"pos_weight, of shape {shape_of(weights)}, does not broadcast to the forecasts' "
             f"shape {job.batch}. Give one number, or one for each position on the last axis."
         )
+    for name, side in sides.items():
+        if side._names and (names := _axis_names.axes_of(pos_weight, strict=True)):
+            _axis_names.check_elements(names, "pos_weight", side._names, name)
     job.class_weight = weights
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _arrays, _class_names, _inputs
-from natloss._distributions import Labels, Probs, Scores
+from natloss import _arrays, _axis_names, _inputs
+from natloss._distributions import Labels, Probs, Scores, Sides
 from natloss._kernels.protocol import (
     UNLIMITED_CLASSES,
     AnyArray,
@@ -19,9 +19,11 @@ from natloss._kernels.protocol import (
 )
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+#: The code for a class of no mass, in each kind of scores.
+_NO_MASS = {"probs": "0", "counts": "0", "logits": 'float("-inf")'}
 
 
-def job_of_one(measure: Measure, given: Any, name: str) -> Job:
+def job_of_one(measure: Measure, given: Scores | Labels, name: str) -> Job:
     if isinstance(given, Labels):
         if given._classes is None and given._smoothing:
             raise ValueError(
@@ -29,39 +31,37 @@ def job_of_one(measure: Measure, given: Any, name: str) -> Job:
             )
         classes = given._classes or UNLIMITED_CLASSES
         return Job(measure, labels_operand(given, name), None, given.shape, classes, _FLOAT64)
-    scores = as_scores(given, name)
-    shape, dtype = _rows_shape(scores, name), working_type(scores)
-    operand = scores_operand(scores, name, scores._classes_last(), dtype)
+    shape, dtype = _rows_shape(given, name), working_type(given)
+    operand = scores_operand(given, name, given._classes_last(), dtype)
     return Job(measure, None, operand, shape[:-1], shape[-1], dtype)
 
 
-def job_of_two(measure: Measure, p: Any, q: Any) -> Job:
-    return job_of_read(measure, *read_two(p, q))
-
-
-def read_two(p: Any, q: Any) -> tuple[Scores | Labels, Scores]:
-    """Both arguments as wrappers."""
+def _read_two(p: Any, q: Any) -> tuple[Scores | Labels, Scores]:
+    """The truth and the prediction as wrappers, with a bare array read by its partner's shape."""
     q_scores = as_scores(q, "q", partner=p)
     if isinstance(p, Scores | Labels):
         return p, q_scores
     array = _inputs.as_numbers(p, "p")
     if array.ndim == q_scores._array.ndim - 1:
-        return _bare_p_as_labels(array, q_scores), q_scores
+        return _bare_p_as_labels(p, array, q_scores), q_scores
     return _bare_scores(p, array, "p", q_scores), q_scores
 
 
-def job_of_read(measure: Measure, p: Scores | Labels, q: Scores) -> Job:
+def job_of_two(measure: Measure, given_p: Any, given_q: Any) -> tuple[Job, Sides]:
+    """The job of a truth and a prediction, and the two as wrappers."""
+    p, q = _read_two(given_p, given_q)
     if isinstance(p, Labels):
-        return _job_of_labels(measure, p, "p", q)
-    return _job_of_scores(measure, p, "p", q, "q", working_type(p, q))
+        return _job_of_labels(measure, p, "p", q), {"p": p, "q": q}
+    return _job_of_scores(measure, p, "p", q, "q", working_type(p, q)), {"p": p, "q": q}
 
 
-def job_of_observed(measure: Measure, y: Any, q: Any) -> Job:
-    q_scores = as_scores(q, "q", partner=y)
+def job_of_observed(measure: Measure, y: Any, q: Any) -> tuple[Job, Sides]:
+    """The job of observed classes and a prediction, and the two as wrappers."""
+    q = as_scores(q, "q", partner=y)
     if isinstance(y, Probs):
         _inputs.refuse_gradient(y._array, "y")
-        dtype = working_type(y, q_scores)
-        return _job_of_scores(measure, y, "y", q_scores, "q", dtype, p_kind="one_hot")
+        job = _job_of_scores(measure, y, "y", q, "q", working_type(y, q), p_kind="one_hot")
+        return job, {"y": y, "q": q}
     if isinstance(y, Scores):
         raise TypeError(
             f"y must be labels, or one-hot rows in Probs, not {type(y).__name__}. "
@@ -69,12 +69,12 @@ def job_of_observed(measure: Measure, y: Any, q: Any) -> Job:
         )
     if not isinstance(y, Labels):
         y = Labels(y)
-        _refuse_bare_one_hot(y._array, q_scores)
+        _refuse_bare_one_hot(y._array, q)
     if y._smoothing:
         raise ValueError(
             f"{measure} is of the observed class, so y cannot be smoothed. Use cross_entropy."
         )
-    return _job_of_labels(measure, y, "y", q_scores)
+    return _job_of_labels(measure, y, "y", q), {"y": y, "q": q}
 
 
 def job_of_expectation(values: Any, p: Any) -> Job:
@@ -87,7 +87,7 @@ def job_of_expectation(values: Any, p: Any) -> Job:
 
 
 def as_scores(given: Any, name: str, partner: Any = None) -> Scores:
-    """A bare array is probabilities, on its partner's axis."""
+    """Wrap a bare array as probabilities, with its classes where its partner has them."""
     if isinstance(given, Scores):
         return given
     if isinstance(given, Labels):
@@ -154,9 +154,9 @@ def _rows_shape(scores: Scores, name: str) -> Shape:
     return shape
 
 
-def _bare_p_as_labels(array: AnyArray, q: Scores) -> Labels:
+def _bare_p_as_labels(p: Any, array: AnyArray, q: Scores) -> Labels:
     if not _arrays.is_float(array):
-        return Labels._of_integers(array)
+        return Labels._of_integers(p, array)
     if 0 in array.shape:  # an empty list is read as floats
         return Labels(array)
     raise TypeError(
@@ -215,7 +215,10 @@ def _job_of_labels(measure: Measure, labels: Labels, name: str, q: Scores) -> Jo
             f"{name} has {labels._classes} classes, but q has {classes}. "
             f"Name every column of q in classes, in order.{_binary_hint(q)}"
         )
-    _class_names.require_order(q._names, "q", labels._columns)
+    if q._names:
+        *rows, named_classes = q._rows_names
+        _axis_names.check(labels._names or (), name, tuple(rows), "q")
+        _axis_names.check_classes(labels._columns, named_classes, "q")
     operand = scores_operand(q, "q", q._classes_last(), dtype)
     return Job(measure, labels_operand(labels, name), operand, batch, classes, dtype)
 
@@ -235,7 +238,10 @@ def _job_of_scores(
             f"{p_name} and {q_name} have their classes on different axes: {p!r} and {q!r}. "
             "Move one of them with moveaxis."
         )
-    _class_names.require_same(p._names, p_name, q._names, q_name)
+    if p._names and q._names:
+        can_grow = p_kind != "values" and p._head is None and q._head is None
+        fills = (_NO_MASS[p._kind], _NO_MASS[q._kind]) if can_grow else None
+        _axis_names.check(p._rows_names, p_name, q._rows_names, q_name, last="classes", fills=fills)
     classes = q_shape[-1]
     if p_shape[-1] != classes:
         could_be_labels = p_kind is None and p._kind != "logits"

@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from natloss import _class_names, _engine, _options, _pairing
-from natloss._distributions import Counts, Labels, Scores
+from natloss import _axis_names, _engine, _options, _pairing
+from natloss._distributions import Counts, Labels, Scores, Sides
 from natloss._kernels.protocol import Job, Measure, Operand, Reduction
 from natloss._measures.arguments import Forecast
 
@@ -36,13 +36,10 @@ def binary_cross_entropy(
     >>> binary_cross_entropy([1, 0], nl.Logits([2.0, 2.0])).round(6)
     array([0.126928, 2.126928])
     """
-    job = _job_of_two("binary_cross_entropy", p, q)
+    job, sides = _job_of_two("binary_cross_entropy", p, q)
     if pos_weight is not None:
-        _options.set_pos_weight(job, pos_weight)
-        names = _class_names.names_on(pos_weight, -1)
-        _class_names.require_same(names, "pos_weight", _column_names(p), "p")
-        _class_names.require_same(names, "pos_weight", _column_names(q), "q")
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+        _options.set_pos_weight(job, sides, pos_weight)
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 def binary_entropy(
@@ -57,11 +54,14 @@ def binary_entropy(
     >>> binary_entropy([0, 0.5, 1], base=2)
     array([0., 1., 0.])
     """
-    if isinstance(p, Labels):
-        job = Job("binary_entropy", _labels(p), None, p.shape, None, _pairing.working_type())
+    side = p if isinstance(p, Labels) else _forecast(p, "p")
+    if isinstance(side, Labels):
+        job = Job("binary_entropy", _labels(side), None, side.shape, None, _pairing.working_type())
     else:
-        job = _job_of_one("binary_entropy", p, "p")
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+        job = _job_of_one("binary_entropy", side, "p")
+    return _engine.evaluate(_options.set_common(job, {"p": side}, sample_weight, reduction, base))[
+        0
+    ]
 
 
 def binary_kl_divergence(
@@ -77,10 +77,10 @@ def binary_kl_divergence(
     >>> binary_kl_divergence([1, 0.5], [0.25, 0.5], base=2).round(12)
     array([2., 0.])
     """
-    job = _job_of_two("binary_kl_divergence", p, q)
+    job, sides = _job_of_two("binary_kl_divergence", p, q)
     if job.p is not None and job.p.is_hard_labels:
         job.measure = "binary_cross_entropy"  # the same, as a certain outcome has no entropy
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 def surprisal(probability: Forecast, *, base: float | None = None) -> Any:
@@ -90,7 +90,7 @@ def surprisal(probability: Forecast, *, base: float | None = None) -> Any:
     array([ 0.,  1.,  2., inf])
     """
     job = _job_of_one("surprisal", probability, "probability")
-    return _engine.evaluate(_options.set_common(job, None, "none", base))[0]
+    return _engine.evaluate(_options.set_common(job, {}, None, "none", base))[0]
 
 
 def _job_of_one(measure: Measure, given: Any, name: str) -> Job:
@@ -100,14 +100,15 @@ def _job_of_one(measure: Measure, given: Any, name: str) -> Job:
     return Job(measure, None, operand, forecast.shape, None, dtype)
 
 
-def _job_of_two(measure: Measure, p: Any, q: Any) -> Job:
+def _job_of_two(measure: Measure, p: Any, q: Any) -> tuple[Job, Sides]:
     forecast = _forecast(q, "q")
-    if isinstance(p, Labels):
-        dtype, first, shape = _pairing.working_type(forecast), _labels(p), p.shape
+    truth = p if isinstance(p, Labels) else _forecast(p, "p")
+    if isinstance(truth, Labels):
+        dtype, first = _pairing.working_type(forecast), _labels(truth)
     else:
-        truth = _forecast(p, "p")
-        dtype, shape = _pairing.working_type(truth, forecast), truth.shape
+        dtype = _pairing.working_type(truth, forecast)
         first = _pairing.scores_operand(truth, "p", truth._array, dtype)
+    shape = truth.shape
     if shape != forecast.shape:
         raise ValueError(
             f"p has shape {shape}, but q has shape {forecast.shape}. Binary measures "
@@ -115,16 +116,10 @@ def _job_of_two(measure: Measure, p: Any, q: Any) -> Job:
             + " For a column of q for each class, use cross_entropy or kl_divergence."
             * (forecast.shape[:-1] == shape and forecast.shape[-1] > 1)
         )
-    _class_names.require_same(_column_names(p), "p", _column_names(q), "q")
+    if truth._names and forecast._names:
+        _axis_names.check_elements(truth._names, "p", forecast._names, "q")
     second = _pairing.scores_operand(forecast, "q", forecast._array, dtype)
-    return Job(measure, first, second, forecast.shape, None, dtype)
-
-
-def _column_names(given: Any) -> Any:
-    """A data frame has a column for each question. A series' index names only rows."""
-    if len(getattr(given, "shape", ())) != 2:
-        return None
-    return given._names if isinstance(given, Scores) else _class_names.names_on(given, -1)
+    return Job(measure, first, second, shape, None, dtype), {"p": truth, "q": forecast}
 
 
 def _forecast(given: Any, name: str) -> Scores:

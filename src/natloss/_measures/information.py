@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from natloss import _engine, _inputs, _options, _pairing
+from natloss._distributions import Labels
 from natloss._kernels.protocol import Reduction
 from natloss._measures.arguments import Distribution, Truth
 
@@ -37,8 +38,11 @@ def entropy(
     >>> print(entropy([0.5, 0.5], base=2))
     1.0
     """
-    job = _pairing.job_of_one("entropy", p, "p")
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    side = p if isinstance(p, Labels) else _pairing.as_scores(p, "p")
+    job = _pairing.job_of_one("entropy", side, "p")
+    return _engine.evaluate(_options.set_common(job, {"p": side}, sample_weight, reduction, base))[
+        0
+    ]
 
 
 def kl_divergence(
@@ -57,10 +61,10 @@ def kl_divergence(
     >>> print(kl_divergence([0.5, 0.5, 0], [0.25, 0.25, 0.5], base=2).round(12))
     1.0
     """
-    job = _pairing.job_of_two("kl_divergence", p, q)
+    job, sides = _pairing.job_of_two("kl_divergence", p, q)
     if job.p is not None and job.p.is_hard_labels:
         job.measure = "cross_entropy"  # the same, as a certain outcome has no entropy
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 def js_divergence(
@@ -80,13 +84,13 @@ def js_divergence(
     >>> print(js_divergence([1, 0], [0, 1], base=2).round(12))
     1.0
     """
-    job = _pairing.job_of_two("js_divergence", p, q)
+    job, sides = _pairing.job_of_two("js_divergence", p, q)
     job.beta = _inputs.real_option(beta, "beta")
     if not 0 < job.beta < 1:
         raise ValueError(
             f"beta must lie strictly between 0 and 1, not {beta}. At the ends, use kl_divergence."
         )
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 def decompose(
@@ -105,9 +109,9 @@ def decompose(
     >>> print(f"{parts.cross_entropy:.3f} = {parts.entropy:.3f} + {parts.kl_divergence:.3f}")
     2.000 = 1.000 + 1.000
     """
-    job = _pairing.job_of_two("decompose", p, q)
+    job, sides = _pairing.job_of_two("decompose", p, q)
     return Decomposition(
-        *_engine.evaluate(_options.set_common(job, sample_weight, reduction, base))
+        *_engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))
     )
 
 

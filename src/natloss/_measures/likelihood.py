@@ -46,8 +46,8 @@ def log_likelihood(
     >>> print(log_likelihood([0, 1, 1], [0.5, 0.5], reduction="sum", base=2).round(12))
     -3.0
     """
-    job = _pairing.job_of_observed("log_likelihood", y, q)
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    job, sides = _pairing.job_of_observed("log_likelihood", y, q)
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 def pmf(y: Observed, q: Distribution) -> Any:
@@ -56,7 +56,8 @@ def pmf(y: Observed, q: Distribution) -> Any:
     >>> print(pmf(nl.Probs([1, 0, 0]), [0.1, 0.3, 0.6]))
     0.1
     """
-    return _engine.evaluate(_pairing.job_of_observed("pmf", y, q))[0]
+    job, _ = _pairing.job_of_observed("pmf", y, q)
+    return _engine.evaluate(job)[0]
 
 
 def summarize(y: Observed, q: Distribution) -> Summary:
@@ -68,4 +69,5 @@ def summarize(y: Observed, q: Distribution) -> Summary:
     >>> summary.log_prob.round(6), summary.top_class
     (array([-0.126928, -2.126928]), array([0, 1]))
     """
-    return Summary(*_engine.evaluate(_pairing.job_of_observed("summarize", y, q)))
+    job, _ = _pairing.job_of_observed("summarize", y, q)
+    return Summary(*_engine.evaluate(job))

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from natloss import _arrays, _engine, _options, _pairing
-from natloss._distributions import Scores
+from natloss._distributions import Scores, Sides
 from natloss._kernels.protocol import Array, Job, Reduction
 from natloss._measures.arguments import Distribution, Truth
 
 
 class LinearGradient(NamedTuple):
-    """By each array of a `Linear`. Without a bias, the last is None."""
+    """The gradient by each array of a `Linear`. Without a bias, the last is None."""
 
     features: Array
     weight: Array
@@ -51,8 +51,8 @@ def cross_entropy(
     >>> cross_entropy([0, 1], nl.Logits([[2.0, 0.0], [2.0, 0.0]])).round(6)
     array([0.126928, 2.126928])
     """
-    job, _ = _job(p, q, class_weight, z_loss, base)
-    return _engine.evaluate(_options.set_common(job, sample_weight, reduction, base))[0]
+    job, sides = _job(p, q, class_weight, z_loss, base)
+    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
 
 
 @_arrays.untraced
@@ -75,13 +75,15 @@ def cross_entropy_and_grad(
     >>> gradient.round(6)
     array([[-0.119203,  0.119203]])
     """
-    job, scores = _job(p, q, class_weight, z_loss, base)
-    _options.set_common(job, sample_weight, reduction, base)
+    job, sides = _job(p, q, class_weight, z_loss, base)
+    _options.set_common(job, sides, sample_weight, reduction, base)
     if _engine.holds_tensor(job):
         raise TypeError(
             "cross_entropy_and_grad is for NumPy arrays. With tensors, call cross_entropy and "
             "then backward."
         )
+    scores = sides["q"]
+    assert isinstance(scores, Scores)
     loss, gradients = _engine.evaluate_with_gradient(job)
     found = [
         _cast(gradient, job.dtype if own_type is None else own_type)
@@ -98,8 +100,8 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
     >>> print(perplexity([0, 3], [[0.25, 0.25, 0.25, 0.25]] * 2))
     4.0
     """
-    job = _pairing.job_of_two("cross_entropy", p, q)
-    return _engine.exponential_of(_options.set_common(job, sample_weight, "mean", None))
+    job, sides = _pairing.job_of_two("cross_entropy", p, q)
+    return _engine.exponential_of(_options.set_common(job, sides, sample_weight, "mean", None))
 
 
 def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
@@ -109,11 +111,9 @@ def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
         return gradient.astype(dtype)
 
 
-def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Scores]:
-    truth, scores = _pairing.read_two(p, q)
-    job = _pairing.job_of_read("cross_entropy", truth, scores)
+def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Sides]:
+    job, sides = _pairing.job_of_two("cross_entropy", p, q)
     if class_weight is not None:
-        p_names = truth._names if isinstance(truth, Scores) else None
-        _options.set_class_weight(job, class_weight, p_names, scores._names)
+        _options.set_class_weight(job, sides, class_weight)
     _options.set_z_loss(job, z_loss, base)
-    return job, scores
+    return job, sides

@@ -18,9 +18,10 @@ from natloss._distributions import Counts, Probs
 from natloss._kernels.cpu import blas
 from natloss._kernels.protocol import Array
 from natloss._progress import progress_bar
-from natloss.sklearn import _data, _lbfgs, _prediction, _settings, _sgd
+from natloss.sklearn import _data, _lbfgs, _names, _prediction, _settings, _sgd
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
+from natloss.sklearn._soft import is_soft
 from natloss.sklearn._solution import Progress, Solution, first_guess
 
 
@@ -65,6 +66,8 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     loss_curve_: list[float]
     #: What `partial_fit` goes on from. Pickles hold it, so its keys are a stored format.
     _stream: dict[str, Any]
+    #: The names of the columns of the soft targets that it was fitted to, if they had any.
+    _target_names: list[Any] | None = None
 
     def __init__(
         self,
@@ -115,6 +118,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             start = self._parameters() if is_warm else first_guess(objective)
             solution, curve = self._solve(objective, start)
             self._keep(data.classes, objective, solution.parameters, curve, None)
+            self._target_names = _names.target_names(y)
         if solution.complaint:
             message = f"{self.solver} failed to converge after {len(curve)} iteration(s)."
             warnings.warn(f"{message} {solution.complaint}.", ConvergenceWarning, stacklevel=2)
@@ -146,6 +150,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             parameters, value = descent.continue_stream(start)
             curve = [*getattr(self, "loss_curve_", []), value]
             self._keep(data.classes, objective, parameters, curve, descent.velocity)
+            self._target_names = self._target_names or _names.target_names(y)
         return self
 
     def decision_function(self, X: Any) -> Array:
@@ -172,6 +177,9 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> float:
         """The accuracy. For soft targets, the share of their weight on the predicted classes."""
         columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
+        _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+        if is_soft(y):
+            _names.check_soft_targets(self, y, "y")
         return _prediction.accuracy(columns, self.classes_, y, sample_weight)
 
     def __sklearn_tags__(self) -> Any:
@@ -181,9 +189,9 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     @contextmanager
     def _fitting(self) -> Iterator[None]:
-        """Attributes are replaced and never changed in place, so a shallow copy can undo a fit."""
+        """Check the parameters, and restore the attributes if the fit inside raises."""
         _settings.check(self)
-        before = dict(vars(self))
+        before = dict(vars(self))  # a fit replaces attributes, and changes none in place
         try:
             # After the solvers' small products, BLAS's threads would spin on the workers' cores.
             with blas.limited_to(1):

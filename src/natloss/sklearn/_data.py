@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn.utils import check_array
 from sklearn.utils.validation import check_consistent_length, validate_data
 
+from natloss import _arrays
 from natloss._engine.faults import listed
 from natloss._kernels.protocol import Array
-from natloss.sklearn import _labels, _targets, _weights
+from natloss.sklearn import _labels, _names, _targets, _weights
 from natloss.sklearn._soft import SoftTargets, is_soft
 
 
@@ -25,17 +27,30 @@ def working_type(features: Any) -> np.dtype[Any]:
 
 
 def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = False) -> Any:
-    """A fit leaves the check for NaN and infinity to `moments_of`."""
+    """X as an array or a CSR matrix. A fit finds NaN and infinity later, in `moments_of`."""
+    if _arrays.is_tensor(X):  # or `array_api_dispatch` would leave it a tensor
+        X = _arrays.as_numpy(X)
     # A file may be too large to convert, so its blocks are converted as they are used.
     is_file = isinstance(X, np.memmap) and X.dtype.kind in "fiub"
     dtype = None if is_file else [np.float64, np.float32]
-    return validate_data(
-        estimator, X, accept_sparse="csr", dtype=dtype, reset=reset, ensure_all_finite=check_finite
-    )
+    options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": check_finite}
+    # Before 1.9, scikit-learn does not see the names of a Polars 2 frame, so they are kept here.
+    names = _names.polars_columns(X)
+    if names is not None and not reset and hasattr(estimator, "feature_names_in_"):
+        _names.require_features(names, list(estimator.feature_names_in_))
+        return check_array(X, input_name="X", estimator=estimator, **options)
+    features = validate_data(estimator, X, reset=reset, **options)
+    if names is not None and reset:
+        estimator.feature_names_in_ = np.array(names, object)
+    return features
 
 
 def for_fit(estimator: Any, X: Any, y: Any, sample_weight: Any, *, reset: bool) -> Data:
-    return _read(estimator, features_of(estimator, X, reset=reset), y, sample_weight, None)
+    _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+    data = _read(estimator, features_of(estimator, X, reset=reset), y, sample_weight, None)
+    if is_soft(y):
+        _names.check_columns(y, "y", data.classes, "model.classes_")
+    return data
 
 
 def for_partial_fit(
@@ -58,7 +73,13 @@ def for_partial_fit(
     features = features_of(estimator, X, reset=known is None)
     if known is None and classes is not None:
         known = given
-    return _read(estimator, features, y, sample_weight, known)
+    _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+    data = _read(estimator, features, y, sample_weight, known)
+    if is_soft(y) and hasattr(estimator, "classes_"):
+        _names.check_soft_targets(estimator, y, "y")
+    elif is_soft(y):
+        _names.check_columns(y, "y", data.classes, "sorted(classes)")
+    return data
 
 
 def _read(estimator: Any, features: Any, y: Any, sample_weight: Any, known: Array | None) -> Data:

@@ -20,7 +20,7 @@ _SOFT_HINT = (
 
 
 def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
-    """Of one axis. `warn` is for a column vector."""
+    """Labels as an array of one axis. With `warn`, a column vector gives a warning."""
     if hasattr(y, "toarray"):
         raise ValueError(f"{name} is a sparse matrix, but must list one label for each row.")
     if _arrays.is_tensor(y):

@@ -16,7 +16,7 @@ from natloss._engine.faults import listed
 from natloss._kernels import threads
 from natloss._kernels.protocol import Array
 from natloss._measures.binary import binary_cross_entropy
-from natloss.sklearn import _labels, _weights
+from natloss.sklearn import _labels, _names, _weights
 
 # Small enough to stay in cache between the two looks at it.
 _CHECKED_AT_ONCE = 2**19
@@ -40,18 +40,50 @@ def log_loss(
         normalize: False gives the sum in place of the mean.
         sample_weight: A weight for each row.
         labels: The class of each column, *in that order*. The default is y_true's, sorted.
+            scikit-learn always sorts them, so another order gives a warning.
         y_pred: The name of `y_proba` before scikit-learn 1.9.
         eps: Clip probabilities to [eps, 1 - eps]. Without it, a true class given 0 costs `inf`.
 
-    >>> round(log_loss(["b", "a"], [[0.9, 0.1], [0.2, 0.8]], labels=["b", "a"]), 6)
+    >>> round(log_loss(["b", "a"], [[0.1, 0.9], [0.8, 0.2]]), 6)
     0.164252
     """
     if not isinstance(normalize, bool | np.bool_):
         raise ValueError(f"normalize must be True or False, not {normalize!r:.60}.")
     if eps is not None and not 0 <= (eps := _inputs.real_option(eps, "eps")) <= 0.5:
         raise ValueError(f"eps must be from 0 to 0.5, or None for no clipping, not {eps}.")
-    proba = _probabilities(y_proba, y_pred)
-    rows, columns = _true_cells(y_true, labels, proba.shape)
+    if not (isinstance(y_pred, str) and y_pred == "deprecated"):
+        if y_proba is not None:
+            raise ValueError("Cannot use both y_pred and y_proba: they are one argument.")
+        y_proba = y_pred
+    if y_proba is None:
+        raise TypeError("log_loss needs y_proba, the predicted probabilities.")
+    return loss_by_position(y_true, y_proba, labels, sample_weight, normalize, eps, warn=True)
+
+
+def loss_by_position(
+    y_true: Any,
+    y_proba: Any,
+    labels: Any,
+    sample_weight: Any,
+    normalize: bool = True,
+    eps: float | None = None,
+    *,
+    warn: bool = False,
+) -> float:
+    """`log_loss` with checked options. With `warn`, names or labels out of order give a warning."""
+    proba = _probabilities(y_proba)
+    rows, columns, classes = _true_cells(y_true, labels, proba.shape)
+    if warn:
+        _names.check_rows(y_true=y_true, y_proba=y_proba, sample_weight=sample_weight, warn=True)
+        if classes is None:
+            _names.check_indicator(y_true, y_proba)
+        else:
+            source = (
+                "np.unique(y_true).tolist()" if labels is None else "np.asarray(labels).tolist()"
+            )
+            _names.check_columns(y_proba, "y_proba", classes, source, warn=True)
+            if labels is not None:
+                _warn_if_sorting_matters(classes, proba, columns)
     weight = _weights.of_rows(sample_weight, len(proba), signed=True)
     _check_values(proba)
 
@@ -78,13 +110,32 @@ def log_loss(
     return float(total) / denominator
 
 
-def _probabilities(y_proba: Any, y_pred: Any) -> Array:
-    if not (isinstance(y_pred, str) and y_pred == "deprecated"):
-        if y_proba is not None:
-            raise ValueError("Cannot use both y_pred and y_proba: they are one argument.")
-        y_proba = y_pred
-    if y_proba is None:
-        raise TypeError("log_loss needs y_proba, the predicted probabilities.")
+def _warn_if_sorting_matters(classes: Array, proba: Array, columns: Array) -> None:
+    """Warn if scikit-learn, which takes the columns to be in sorted order, reads other cells."""
+    keys, rows = _labels.keys_of(classes), np.arange(len(proba))
+    try:
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+    except TypeError:  # scikit-learn refuses such labels
+        return
+    if order == list(range(len(keys))):
+        return
+    if proba.shape[1] == 1:
+        differs, reordered = (proba != 0.5).any(), "1 - np.asarray(y_proba)"
+    else:
+        differs = (proba[rows, columns] != proba[rows, np.argsort(order)[columns]]).any()
+        reordered = "np.asarray(y_proba)[:, np.argsort(labels)]"
+    if differs:
+        warnings.warn(
+            f"labels {listed(keys)} is not sorted, so this result differs from scikit-learn's: "
+            "natloss takes labels as the order of the columns, and scikit-learn takes the columns "
+            "to be in sorted order. For this result from both:\n"
+            f"    y_proba, labels = {reordered}, np.sort(labels)\n"
+            "For scikit-learn's:\n    labels = np.sort(labels)",
+            stacklevel=4,
+        )
+
+
+def _probabilities(y_proba: Any) -> Array:
     proba: Array = check_array(
         _unwrapped(y_proba, "y_proba"),
         ensure_2d=False,
@@ -103,8 +154,10 @@ def _unwrapped(value: Any, name: str) -> Any:
     return _arrays.as_numpy(value) if _arrays.is_tensor(value) else value
 
 
-def _true_cells(y_true: Any, labels: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The row and column of each class that happened."""
+def _true_cells(
+    y_true: Any, labels: Any, shape: tuple[int, ...]
+) -> tuple[Array, Array, Array | None]:
+    """The row and column of each class that happened, and the classes if y_true holds labels."""
     y_true, width = _unwrapped(y_true, "y_true"), max(shape[1], 2)
     classes = None if labels is None else _listed_classes(labels)
     if not hasattr(y_true, "shape"):
@@ -114,17 +167,17 @@ def _true_cells(y_true: Any, labels: Any, shape: tuple[int, ...]) -> tuple[Array
             "Found input variables with inconsistent numbers of samples: y_true has "
             f"{y_true.shape[0]}, and y_proba {shape[0]}."
         )
-    if len(y_true.shape) == 2 and y_true.shape[1] > 1:
+    if is_indicator := len(y_true.shape) == 2 and y_true.shape[1] > 1:
         (rows, columns), found = _indicated(y_true), y_true.shape[1]
         described = f"{found} columns"
     else:
         given, rows = _labels.as_labels(y_true, "y_true"), np.arange(shape[0])
         if classes is None:
-            present, columns = _labels.distinct(given, "y_true")
-            found, described = len(present), listed(_labels.keys_of(present))
+            classes, columns = _labels.distinct(given, "y_true")
+            found, described = len(classes), listed(_labels.keys_of(classes))
         else:
             found, columns = width, _labels.columns_of(given, classes, "y_true", "the labels")
-    if classes is not None and len(classes) != width:
+    if labels is not None and classes is not None and len(classes) != width:
         raise ValueError(
             f"The number of classes in labels is different from that in y_proba: {len(classes)} vs "
             f"{width}. Name each column, in order."
@@ -137,7 +190,7 @@ def _true_cells(y_true: Any, labels: Any, shape: tuple[int, ...]) -> tuple[Array
             f"y_true has {described}."
         )
         raise ValueError(f"{problem} Name each column through the labels argument.")
-    return rows, columns
+    return rows, columns, None if is_indicator else classes
 
 
 def _listed_classes(labels: Any) -> Array:
@@ -183,7 +236,7 @@ def _check_values(proba: Array) -> None:
         _require_range(proba[starts[number] : starts[number] + step], starts[number])
     if worst_gaps.max() > math.sqrt(np.finfo(proba.dtype).eps) + 1e-8:
         warnings.warn(
-            "The y_prob values do not sum to one. Make sure to pass probabilities.", stacklevel=3
+            "The y_prob values do not sum to one. Make sure to pass probabilities.", stacklevel=4
         )
 
 

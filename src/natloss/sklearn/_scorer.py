@@ -10,9 +10,9 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from natloss._distributions import Counts, Labels, Logits
 from natloss._measures.loss import cross_entropy
-from natloss.sklearn import _labels, _weights
+from natloss.sklearn import _labels, _names, _weights
 from natloss.sklearn._classifier import SoftmaxClassifier
-from natloss.sklearn._log_loss import log_loss
+from natloss.sklearn._log_loss import loss_by_position
 from natloss.sklearn._soft import SoftTargets, is_soft
 
 
@@ -29,13 +29,14 @@ class _NegLogLoss:
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
         is_own = isinstance(_last_step(estimator), SoftmaxClassifier)
         is_labels = not is_soft(y_true)
+        _names.check_rows(X=X, y_true=y_true, sample_weight=sample_weight, warn=is_labels)
         is_indicator = is_labels and np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
         if is_indicator or (is_labels and not is_own):
             proba = estimator.predict_proba(X)
             if isinstance(proba, list):  # one two-class forecast for each label
                 proba = np.column_stack([part[:, -1] for part in proba])
             labels = None if is_indicator else estimator.classes_
-            return -log_loss(y_true, proba, sample_weight=sample_weight, labels=labels)
+            return -loss_by_position(y_true, proba, labels, sample_weight)
         # A probability can underflow to 0, and cost infinity, where its logarithm is still finite.
         q = Logits(estimator.predict_log_proba(X)) if is_own else estimator.predict_proba(X)
         weight = _weights.of_rows(sample_weight, len(q))
@@ -46,6 +47,7 @@ class _NegLogLoss:
         else:
             soft = SoftTargets(y_true, len(q), weight)
             soft.require_classes(q.shape[1])
+            _names.check_soft_targets(_last_step(estimator), y_true, "y_true")
             truth, weight = Counts(soft.array), soft.row_weight
         return -float(cross_entropy(truth, q, sample_weight=weight, reduction="mean"))
 
@@ -62,7 +64,7 @@ class _NegLogLoss:
         return request
 
     def _accept_sample_weight(self) -> bool:
-        """A search with several scorers asks each of them this."""
+        """Whether the scorer takes weights, which a search with several scorers asks of each."""
         return True
 
 

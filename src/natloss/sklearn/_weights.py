@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
+from natloss import _arrays
 from natloss._engine.faults import listed
 from natloss._kernels.protocol import Array
 from natloss.sklearn._labels import keys_of
 
 
 def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | None:
+    """The checked weight of each row, in float64. `signed` allows negative ones."""
     if sample_weight is None:
         return None
     if isinstance(sample_weight, Real):
         sample_weight = np.full(rows, sample_weight)
+    elif _arrays.is_tensor(sample_weight):  # or `array_api_dispatch` would leave it a tensor
+        sample_weight = _arrays.as_numpy(sample_weight)
     weights: Array = check_array(
         sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
     )
@@ -39,7 +43,7 @@ def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | N
 
 
 def of_classes(class_weight: Any, classes: Array, totals: Array) -> Array | None:
-    """`totals` is the sample weight that each class has."""
+    """The checked weight of each class. `totals` is the sample weight that each one has."""
     if class_weight is None:
         return None
     if isinstance(class_weight, str):
