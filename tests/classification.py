@@ -4,11 +4,14 @@ import pickle
 from functools import cache
 
 import numpy as np
+import pytest
 from scipy.special import log_softmax
 from sklearn import datasets
 from sklearn.preprocessing import scale
 
 TIGHT = {"tol": 1e-10, "max_iter": 10_000}
+#: scikit-learn 1.6's own L-BFGS passes options that SciPy has since deprecated.
+with_peer_s_lbfgs = pytest.mark.filterwarnings("ignore:.*`iprint`:DeprecationWarning:sklearn")
 
 
 @cache

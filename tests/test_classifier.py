@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
-from classification import TIGHT, assert_same_model, load, made_up, objective
+from classification import TIGHT, assert_same_model, load, made_up, objective, with_peer_s_lbfgs
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
@@ -30,6 +30,7 @@ def reference(X, y, sample_weight=None, **options):
 
 
 @pytest.mark.parametrize("name", ["digits", "iris", "wine", "breast_cancer"])
+@with_peer_s_lbfgs
 def test_coefficients_are_scikit_learn_s(name):
     X, y = load(name)
     own, peer = fitted(X, y), LogisticRegression(**TIGHT).fit(X, y)
@@ -61,8 +62,12 @@ def test_coefficients_are_scikit_learn_s(name):
 @pytest.mark.filterwarnings("ignore:Setting penalty=None")
 def test_each_option_means_what_it_does_there(classes, weighted, options):
     X, y = made_up(classes=classes)
-    weight = np.random.default_rng(1).integers(4, size=len(y)) * 0.7 if weighted else None
-    assert_same_model(fitted(X, y, weight, **options), reference(X, y, weight, **options))
+    repeats = np.random.default_rng(1).integers(4, size=len(y)) if weighted else np.ones_like(y)
+    # The peer gets repeated rows, as scikit-learn 1.6 leaves sample weights out of "balanced".
+    rows = np.arange(len(y)).repeat(repeats)
+    weight, peer_weight = (0.7 * repeats, np.full(len(rows), 0.7)) if weighted else (None, None)
+    peer = reference(X[rows], y[rows], peer_weight, **options)
+    assert_same_model(fitted(X, y, weight, **options), peer)
 
 
 def test_more_features_than_rows():

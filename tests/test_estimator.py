@@ -19,6 +19,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -89,12 +90,18 @@ def test_the_scorer_is_given_weights():
     assert results["mean_test_own"] == pytest.approx(results["mean_test_peer"])
     with sklearn.config_context(enable_metadata_routing=True):
         model = SoftmaxClassifier().set_fit_request(sample_weight=True)
-        scorer, given = (
-            neg_log_loss.set_score_request(sample_weight=True),
-            {"sample_weight": weight},
+        own, peer = (
+            cross_val_score(
+                model,
+                X,
+                Y,
+                cv=3,
+                params={"sample_weight": weight},
+                scoring=scorer.set_score_request(sample_weight=True),
+            )
+            for scorer in (neg_log_loss, get_scorer("neg_log_loss"))
         )
-        routed = cross_val_score(model, X, Y, scoring=scorer, cv=3, params=given)
-    assert routed.mean() == pytest.approx(results["mean_test_own"][0])
+    assert own == pytest.approx(peer)
 
 
 class PlainUnpickler(pickle.Unpickler):

@@ -3,6 +3,8 @@
 import inspect
 import math
 import pickle
+from contextlib import nullcontext
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ import polars as pl
 import pytest
 import sklearn
 import torch
-from classification import made_up
+from classification import made_up, with_peer_s_lbfgs
 from scipy import sparse
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
@@ -59,6 +61,8 @@ def test_the_signature_is_scikit_learn_s_and_eps():
         [(part.name, part.kind, part.default) for part in inspect.signature(f).parameters.values()]
         for f in (log_loss, metrics.log_loss)
     )
+    if peer[1][0] == "y_pred":  # before scikit-learn 1.9 renamed it
+        peer = [peer[0], ("y_proba", peer[1][1], None), *peer[2:], own[-2]]
     assert own == [*peer, ("eps", inspect.Parameter.KEYWORD_ONLY, None)]
     assert log_loss(Y, y_pred=P) == log_loss(y_true=Y, y_proba=P)
 
@@ -107,26 +111,31 @@ def test_unsorted_labels_that_change_nothing_give_no_warning():
     assert log_loss(["a"], [[0.5, 0.2, 0.3]], labels=["a", 2, 1]) == pytest.approx(math.log(2))
 
 
+def dispatching(monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    if not find_spec("sklearn.externals.array_api_compat"):  # scikit-learn 1.6 has no copy of it
+        pytest.importorskip("array_api_compat")
+    return sklearn.config_context(array_api_dispatch=True)
+
+
 @pytest.mark.parametrize("dispatch", [False, True])
 @pytest.mark.parametrize("y", [Y, np.eye(4)[Y]], ids=["labels", "one-hot"])
 @pytest.mark.parametrize(
     "names", [["y_true"], ["y_proba"], ["sample_weight"], ["labels"], None], ids=str
 )
 def test_any_argument_may_be_a_tensor(names, y, dispatch, monkeypatch):
-    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     given = {"y_true": y, "y_proba": P, "sample_weight": WEIGHT, "labels": np.arange(4)}
     for name in names or given:
         given[name] = torch.tensor(given[name], requires_grad=given[name].dtype == float)
-    with sklearn.config_context(array_api_dispatch=dispatch):
+    with dispatching(monkeypatch) if dispatch else nullcontext():
         found = log_loss(**given)
     assert found == pytest.approx(metrics.log_loss(Y, P, sample_weight=WEIGHT), rel=1e-12)
 
 
 def test_the_classifier_and_the_scorer_take_tensors_under_dispatch(monkeypatch):
-    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     arrays = *made_up(50), abs(WEIGHT)
     expected = neg_log_loss(SoftmaxClassifier().fit(*arrays), *arrays)
-    with sklearn.config_context(array_api_dispatch=True):
+    with dispatching(monkeypatch):
         tensors = [torch.tensor(array) for array in arrays]
         assert neg_log_loss(SoftmaxClassifier().fit(*tensors), *tensors) == expected
 
@@ -201,6 +210,7 @@ def test_bad_input_is_named(words, monkeypatch):
 
 @pytest.mark.parametrize("model", [LogisticRegression, SoftmaxClassifier])
 @pytest.mark.parametrize("classes", [2, 4])
+@with_peer_s_lbfgs
 def test_the_scorer_is_scikit_learn_s(model, classes):
     X, y = made_up(50, classes=classes)
     fitted, peer = model().fit(X, NAMES[y]), metrics.get_scorer("neg_log_loss")
@@ -212,7 +222,7 @@ def test_the_scorer_is_scikit_learn_s(model, classes):
     assert pickle.loads(pickle.dumps(neg_log_loss))(fitted, X[:1], ["ant"]) == pytest.approx(-first)
 
 
-@pytest.mark.filterwarnings("ignore:The y_prob values|Stochastic Optimizer")
+@pytest.mark.filterwarnings("ignore:The y_pr(ob|ed) values|Stochastic Optimizer")
 @pytest.mark.parametrize("model", [KNeighborsClassifier(40), MLPClassifier(3, max_iter=5)])
 def test_the_scorer_takes_several_labels_a_row(model):
     y = (P > 0.25).astype(int)

@@ -34,14 +34,15 @@ def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = Fal
     is_file = isinstance(X, np.memmap) and X.dtype.kind in "fiub"
     dtype = None if is_file else [np.float64, np.float32]
     options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": check_finite}
-    # Before 1.9, scikit-learn does not see the names of a Polars 2 frame, so they are kept here.
     names = _names.polars_columns(X)
-    if names is not None and not reset and hasattr(estimator, "feature_names_in_"):
+    if names is None or not (reset or hasattr(estimator, "feature_names_in_")):
+        return validate_data(estimator, X, reset=reset, **options)
+    # Before 1.9, scikit-learn reads a Polars frame's names by a protocol that Polars 2 dropped.
+    if not reset:
         _names.require_features(names, list(estimator.feature_names_in_))
-        return check_array(X, input_name="X", estimator=estimator, **options)
-    features = validate_data(estimator, X, reset=reset, **options)
-    if names is not None and reset:
-        estimator.feature_names_in_ = np.array(names, object)
+        return check_array(X.to_numpy(), input_name="X", estimator=estimator, **options)
+    features = validate_data(estimator, X.to_numpy(), reset=True, **options)
+    estimator.feature_names_in_ = np.array(names, object)
     return features
 
 
