@@ -17,6 +17,8 @@ import natloss as nl
 from natloss._kernels.cpu import scheduling
 from natloss.sklearn import SoftmaxClassifier
 
+# scikit-learn 1.10 prefers alpha = 1 / C, which earlier releases do not have.
+pytestmark = pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 by_classes = pytest.mark.parametrize("classes", [2, 4])
 
 
@@ -39,7 +41,7 @@ def test_coefficients_are_scikit_learn_s(name):
         np.testing.assert_allclose(getattr(own, method)(X), getattr(peer, method)(X), atol=2e-3)
     np.testing.assert_array_equal(own.predict(X), peer.predict(X))
     assert own.score(X, y) == peer.score(X, y)
-    public = {name for name in vars(peer) if name.endswith("_")}
+    public = {name for name in vars(peer) if name.endswith("_")} - {"solver_"}  # new in 1.10
     assert {name for name in vars(own) if name.endswith("_")} == public | {"loss_curve_"}
     for name in public:
         own_value, value = np.asarray(getattr(own, name)), np.asarray(getattr(peer, name))
@@ -80,7 +82,7 @@ def test_more_features_than_rows():
 def test_unscaled_features_converge_by_default(name, dtype):
     X, y = load(name, standardised=False)
     model = SoftmaxClassifier().fit(X.astype(dtype), y)
-    best = LogisticRegression(solver="newton-cholesky", tol=1e-9).fit(X, y)
+    best = LogisticRegression(C=1.0, solver="newton-cholesky", tol=1e-9).fit(X, y)
     assert objective(model, X, y) < 1.005 * objective(best, X, y)
     assert model.n_iter_[0] < 100
 

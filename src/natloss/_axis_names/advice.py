@@ -118,13 +118,14 @@ def _names(axis: Axis) -> str:
 
 def _reindexed(axis: Axis, names: str, fill: str = "") -> str:
     """The code that puts an axis in the order of some names."""
+    as_list = names if names.startswith("[") else f"list({names})"
     match axis.library:
         case "pandas":
             call = f"reindex({('index', 'columns')[axis.position]}={names}{fill})"
         case "xarray":
-            call = f"reindex({{{axis.dims[axis.position]!r}: list({names})}}{fill})"
+            call = f"reindex({{{axis.dims[axis.position]!r}: {as_list}}}{fill})"
         case _:
-            call = f"select(list({names}))"
+            call = f"select({as_list})"
     return f"{axis.variable} = {axis.variable}.{call}"
 
 

@@ -13,6 +13,7 @@ from natloss import _arrays
 from natloss._kernels.labels import is_missing
 
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,17}")
+_UNNAMED = (np.ndarray, type(None), list, tuple, int, float)
 
 
 class Axis(NamedTuple):
@@ -42,7 +43,7 @@ def axes_of(value: Any, variable: str = "", *, strict: bool = False) -> Axes | N
 
     `strict` applies to pandas alone, whose `value_counts` leaves out the classes that it lacks.
     """
-    if value is None or isinstance(value, (np.ndarray, list)) or _arrays.is_tensor(value):
+    if isinstance(value, _UNNAMED) or _arrays.is_tensor(value):
         return None
     if _is_instance(value, "pandas", "Series", "DataFrame"):
         return tuple(
