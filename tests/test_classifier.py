@@ -9,8 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import torch
-from classification import TIGHT, assert_same_model, load, made_up, objective
-from marks import thorough_if
+from classification import TIGHT, assert_same_model, load, made_up, objective, with_peer_s_lbfgs
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 
@@ -18,6 +17,8 @@ import natloss as nl
 from natloss._kernels.cpu import scheduling
 from natloss.sklearn import SoftmaxClassifier
 
+# scikit-learn 1.10 prefers alpha = 1 / C, which earlier releases do not have.
+pytestmark = pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 by_classes = pytest.mark.parametrize("classes", [2, 4])
 
 
@@ -31,6 +32,7 @@ def reference(X, y, sample_weight=None, **options):
 
 
 @pytest.mark.parametrize("name", ["digits", "iris", "wine", "breast_cancer"])
+@with_peer_s_lbfgs
 def test_coefficients_are_scikit_learn_s(name):
     X, y = load(name)
     own, peer = fitted(X, y), LogisticRegression(**TIGHT).fit(X, y)
@@ -39,7 +41,7 @@ def test_coefficients_are_scikit_learn_s(name):
         np.testing.assert_allclose(getattr(own, method)(X), getattr(peer, method)(X), atol=2e-3)
     np.testing.assert_array_equal(own.predict(X), peer.predict(X))
     assert own.score(X, y) == peer.score(X, y)
-    public = {name for name in vars(peer) if name.endswith("_")}
+    public = {name for name in vars(peer) if name.endswith("_")} - {"solver_"}  # new in 1.10
     assert {name for name in vars(own) if name.endswith("_")} == public | {"loss_curve_"}
     for name in public:
         own_value, value = np.asarray(getattr(own, name)), np.asarray(getattr(peer, name))
@@ -62,8 +64,12 @@ def test_coefficients_are_scikit_learn_s(name):
 @pytest.mark.filterwarnings("ignore:Setting penalty=None")
 def test_each_option_means_what_it_does_there(classes, weighted, options):
     X, y = made_up(classes=classes)
-    weight = np.random.default_rng(1).integers(4, size=len(y)) * 0.7 if weighted else None
-    assert_same_model(fitted(X, y, weight, **options), reference(X, y, weight, **options))
+    repeats = np.random.default_rng(1).integers(4, size=len(y)) if weighted else np.ones_like(y)
+    # The peer gets repeated rows, as scikit-learn 1.6 leaves sample weights out of "balanced".
+    rows = np.arange(len(y)).repeat(repeats)
+    weight, peer_weight = (0.7 * repeats, np.full(len(rows), 0.7)) if weighted else (None, None)
+    peer = reference(X[rows], y[rows], peer_weight, **options)
+    assert_same_model(fitted(X, y, weight, **options), peer)
 
 
 def test_more_features_than_rows():
@@ -76,7 +82,7 @@ def test_more_features_than_rows():
 def test_unscaled_features_converge_by_default(name, dtype):
     X, y = load(name, standardised=False)
     model = SoftmaxClassifier().fit(X.astype(dtype), y)
-    best = LogisticRegression(solver="newton-cholesky", tol=1e-9).fit(X, y)
+    best = LogisticRegression(C=1.0, solver="newton-cholesky", tol=1e-9).fit(X, y)
     assert objective(model, X, y) < 1.005 * objective(best, X, y)
     assert model.n_iter_[0] < 100
 
