@@ -13,6 +13,9 @@ BY_ROW: tuple[Family, ...] = ("single", "pair")
 
 
 class Plan(NamedTuple):
+    """The options that a kernel is compiled for."""
+
+    family: Family
     measure: str
     #: The side that is differentiated, or "".
     by: str

@@ -81,6 +81,7 @@ def _plan(job: Job, family: Family, layout: Layout) -> Plan:
         if scores.inner == 1 and scores.column > 1:
             columns = min(columns, _STRIDED_COLUMNS)
     return Plan(
+        family,
         job.measure,
         job.by or "",
         "" if job.p is None else job.p.kind,

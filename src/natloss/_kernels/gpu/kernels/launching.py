@@ -4,22 +4,34 @@ from __future__ import annotations
 
 import warnings
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from natloss._kernels.gpu.arguments import Plan
-from natloss._kernels.gpu.kernels import binary, counting, pair, single
-from natloss._kernels.gpu.kernels.language import IS_INTERPRETED, tl
+from natloss._kernels.gpu.arguments import Plan, Work
+from natloss._kernels.gpu.kernels.binary import binary_kernel
+from natloss._kernels.gpu.kernels.counting import counting_kernel
+from natloss._kernels.gpu.kernels.language import IS_INTERPRETED, constexpr, jit, tl
+from natloss._kernels.gpu.kernels.pair import pair_kernel
+from natloss._kernels.gpu.kernels.single import single_kernel
 from natloss._kernels.gpu.planning import Launch
 
-KERNELS: dict[str, Any] = {
-    "single": single.single_kernel,
-    "pair": pair.pair_kernel,
-    "binary": binary.binary_kernel,
-    "counting": counting.counting_kernel,
-}
+
+@jit
+def natloss_kernel(arguments: Work, plan: constexpr) -> None:
+    """The entry point of every kernel."""
+    # Triton makes a constant of each argument that is 1. Up to 3.6, the types of the tuples around
+    # it still say None, and a loop rebuilds values from their types. Assignment renews the types.
+    work = arguments
+    if plan.family == "single":
+        single_kernel(work, plan)
+    elif plan.family == "pair":
+        pair_kernel(work, plan)
+    elif plan.family == "binary":
+        binary_kernel(work, plan)
+    else:
+        counting_kernel(work, plan)
 
 
 def call(
@@ -29,7 +41,7 @@ def call(
     # That pays only where a kernel waits on memory.
     waits_on_memory = launch.family == "single" and launch.plan.rows == 1
     registers = {} if is_amd or waits_on_memory else {"maxnreg": 255}
-    return KERNELS[launch.family].run(
+    return cast(Any, natloss_kernel).run(
         launch.work,
         _as_constants(launch.plan),
         grid=(launch.programs,),
@@ -46,6 +58,9 @@ def start(launch: Launch, device: torch.device) -> None:
         with torch.cuda.device(device):
             call(launch)
         return
+    # Up to 3.6, the interpreter reads a loop's bound in a way that NumPy 2.4 refuses.
+    extent = launch.work.extent._replace(columns=tl.constexpr(launch.work.extent.columns))
+    launch = launch._replace(work=launch.work._replace(extent=extent))
     # The interpreter works in NumPy, which warns of the infinities that a GPU takes in silence.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)

@@ -86,14 +86,15 @@ def by_class(values: Tensor, counting: Counting, part: Tile) -> Tensor:
 
 @jit
 def sweep_pair(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Sums:
+    has_q: constexpr = plan.measure != "denominator"
     is_whole: constexpr = plan.measure == "decompose" and plan.by != "q"
-    with_cross: constexpr = plan.measure == "cross_entropy" or is_whole or work.q is None
+    with_cross: constexpr = plan.measure == "cross_entropy" or is_whole or not has_q
     p_totals, q_totals = no_totals(plan), no_totals(plan)
     total, share, cross = p_totals.below, p_totals.below, p_totals.below
     for first in range(0, sweep_end(work.extent, plan), plan.columns):
         part = columns_from(tile, first, work.extent, plan)
-        logits = tl.zeros((plan.rows, 1), tl.float32)  # a denominator has no q
-        if work.q is not None:
+        logits = tl.zeros((plan.rows, 1), tl.float32)
+        if has_q:
             logits, _q_slope = read_logits(work.q, part, rows.counted)
         scores, _p_slope = read_truth(work, rows, part, plan)
         q_totals, q_rebase = absorb(q_totals, logits, False, plan)
