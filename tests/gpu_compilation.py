@@ -1,7 +1,8 @@
 """Compiles kernels for GPUs that are not here, and prints each compiler's report as JSON.
 
-Run it without TRITON_INTERPRET: `python tests/gpu_compilation.py some`, or `every`. The launches
-come from public calls, and go through Triton's own specialisation of their arguments.
+Run it without TRITON_INTERPRET: `python tests/gpu_compilation.py some`, or `few`, or `every`, with
+any targets to keep to after that. The launches come from public calls, and go through Triton's own
+specialisation of their arguments.
 """
 
 import itertools
@@ -10,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -19,8 +21,6 @@ from triton.backends.compiler import GPUTarget
 
 import natloss as nl
 import natloss.torch
-from natloss._engine.tensors import early
-from natloss._engine.tensors.call import has_head
 from natloss._kernels.gpu import backend
 from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.gpu.trust import Trust
@@ -85,8 +85,15 @@ CALLS = {
 }
 
 
+def few():
+    """For an H100: the rows and heads of a language model, and a single class."""
+    for name, layout in [("loss", "odd"), ("head", "odd"), ("kl", "odd"), ("kl", "lone")]:
+        yield name, torch.bfloat16, layout, ["sm_90"]
+
+
 def some():
     """Every kernel with every type for every target, and every call for at least one."""
+    yield from few()
     main, others = list(CALLS)[:3], list(CALLS)[3:]
     for name, (row, dtype) in itertools.product(main, enumerate(TYPES)):
         yield name, dtype, ("long", "short", "strided")[row], list(TARGETS)
@@ -108,8 +115,6 @@ def launches_of(name, dtype, layout):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NATLOSS_BACKEND", "triton")
         patch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
-        # As on a GPU, only a head makes its gradient in the forward pass.
-        patch.setattr(early, "pays", lambda call, tensors, *_, **__: has_head(tensors))
         patch.setattr(Trust, "holds", lambda *_: True)
         patch.setattr(devices, "can_wait", lambda device: False)
         patch.setattr(backend, "_run_portable", None)
@@ -146,24 +151,39 @@ def usage(kernel):
     return [int(re.search(pattern + r"\s*(\d+)", report)[1]) for pattern in patterns]
 
 
-def loads_widely(kernel):
-    """Whether it has a load of 16 bytes."""
+def wide_accesses(kernel):
+    """The number of its loads of 16 bytes, and of such stores."""
     code = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
-    return bool(re.search(r"ld\.global\S*\.v4\.b32|(global|buffer)_load_dwordx4", code))
+    return [
+        len(re.findall(rf"{ptx}\.global\S*\.v4\.b32|(?:global|buffer)_{amd}_dwordx4", code))
+        for ptx, amd in (("ld", "load"), ("st", "store"))
+    ]
 
 
-def main(which):
-    for name, dtype, layout, targets in {"some": some, "every": every}[which]():
+def is_alike_in_reverse(launch, kernel, target):
+    """Whether `Work`'s fields in the opposite order give the same operations."""
+    reverse = namedtuple("Work", launch.work._fields[::-1])(*launch.work[::-1])
+    other = compiled(launch._replace(work=reverse), target)
+    first, second = (re.findall(r"= (\w+\.\w+)", k.asm["ttir"]) for k in (kernel, other))
+    return len(first) > 50 and sorted(first) == sorted(second)
+
+
+def main(which, *kept):
+    for name, dtype, layout, all_targets in {"few": few, "some": some, "every": every}[which]():
+        targets = [target for target in all_targets if not kept or target in kept]
         for launch, target in itertools.product(launches_of(name, dtype, layout), targets):
             kernel, plan = compiled(launch, target), launch.plan
             registers, spilled = usage(kernel)
             report = {"call": name, "type": str(dtype), "layout": layout, "target": target}
             report |= {"family": launch.family, "measure": plan.measure, "by": plan.by}
-            report |= {"registers": registers, "spilled": spilled, "wide": loads_widely(kernel)}
+            report |= {"registers": registers, "spilled": spilled}
+            report["wide loads"], report["wide stores"] = wide_accesses(kernel)
+            if (name, layout, launch.family) == ("loss", "odd", "single") and plan.by:
+                report["alike in reverse"] = is_alike_in_reverse(launch, kernel, target)
             report["fuses"] = kernel.metadata.enable_fp_fusion
             report["waits"] = "barrier" in kernel.asm["ttir"]
             print(json.dumps(report), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

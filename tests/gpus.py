@@ -1,7 +1,5 @@
 """Runs the Triton kernels for a test: on a GPU if there is one, and otherwise interpreted."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -23,14 +21,14 @@ class Kernels:
         if IS_INTERPRETED:
             import simulated_gpu  # noqa: PLC0415 - it needs the interpreter
 
-            self.memory = simulated_gpu.install(monkeypatch)
+            self.memory = simulated_gpu.install(monkeypatch.setattr)
         else:
             monkeypatch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
         monkeypatch.setattr(launching, "start", self._start_on_device)
         # A self-check would count as a launch, and one failure would send later tests elsewhere.
         for module in (backend, products):
             monkeypatch.setattr(module.trust, "holds", lambda *_: True)
-            monkeypatch.setattr(module.trust, "lost_on_error", lambda _: nullcontext())
+            monkeypatch.setattr(module.trust, "give_up", _raise)
 
     @property
     def families(self):
@@ -68,6 +66,10 @@ def start_on_copies(start, launch, device):
     for output in filter(torch.is_tensor, tree_leaves(launch.work.outputs)):
         storage = output.untyped_storage()
         _as_bytes(storage).copy_(copies[storage.data_ptr()])
+
+
+def _raise(device, part, error):
+    raise error
 
 
 def _as_bytes(storage):

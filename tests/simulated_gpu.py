@@ -5,8 +5,8 @@ address. It keeps the subnormal float32s that NVIDIA's `exp2`, `abs`, `floor` an
 It also truncates to bfloat16, where a GPU rounds.
 """
 
-import ml_dtypes
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
@@ -15,10 +15,10 @@ _TINY = np.finfo(np.float32).smallest_normal
 
 
 class Memory:
-    """The bytes that the current launch may touch, from each tensor's first to its last."""
+    """Counts loads. Once told a launch's tensors, it refuses any address outside them."""
 
     def __init__(self):
-        self.spans, self.loaded = [], 0
+        self.spans, self.loaded = None, 0
 
     def allow(self, tensors):
         self.spans = []
@@ -29,13 +29,14 @@ class Memory:
 
     def check(self, pointers, mask):
         touched = pointers.data[mask.data]
-        if touched.size:
+        if touched.size and self.spans is not None:
             low, high = int(touched.min()), int(touched.max())
             assert any(first <= low and high <= last for first, last in self.spans), "out of bounds"
         return touched.size
 
 
-def install(monkeypatch):
+def install(patch):
+    """`patch` sets an attribute, as `setattr` does."""
     memory, builder = Memory(), InterpreterBuilder
     load, store, cast = builder.create_masked_load, builder.create_masked_store, builder.cast_impl
 
@@ -49,9 +50,10 @@ def install(monkeypatch):
 
     def rounding_cast(self, source, target):
         if source.dtype.scalar == tl.bfloat16:
-            source = TensorHandle(source.data.view(ml_dtypes.bfloat16).astype("f4"), tl.float32)
+            source = TensorHandle((source.data.astype("u4") << 16).view("f4"), tl.float32)
         if target.scalar == tl.bfloat16:
-            return TensorHandle(source.data.astype(ml_dtypes.bfloat16).view("u2"), tl.bfloat16)
+            rounded = torch.from_numpy(source.data.astype("f4")).bfloat16().view(torch.uint16)
+            return TensorHandle(rounded.numpy(), tl.bfloat16)
         return cast(self, source, target)
 
     def exp2(self, x):
@@ -66,18 +68,18 @@ def install(monkeypatch):
         quotient = a.data.astype("f8") / b.data
         return TensorHandle(_perturbed(quotient, a.data.dtype, b.data == 1), a.dtype.scalar)
 
-    monkeypatch.setattr(builder, "create_masked_load", checked_load)
-    monkeypatch.setattr(builder, "create_masked_store", checked_store)
-    monkeypatch.setattr(builder, "cast_impl", rounding_cast)
+    patch(builder, "create_masked_load", checked_load)
+    patch(builder, "create_masked_store", checked_store)
+    patch(builder, "cast_impl", rounding_cast)
     # Triton 3.7's interpreter rounds the product, and lets NaN win.
-    monkeypatch.setattr(builder, "create_fma", fused_multiply_add)
-    monkeypatch.setattr(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
-    monkeypatch.setattr(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
-    monkeypatch.setattr(builder, "create_exp2", exp2)
-    monkeypatch.setattr(builder, "create_fdiv", divide)
+    patch(builder, "create_fma", fused_multiply_add)
+    patch(builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+    patch(builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin))
+    patch(builder, "create_exp2", exp2)
+    patch(builder, "create_fdiv", divide)
     for name in ("create_fabs", "create_floor", "create_log"):
-        monkeypatch.setattr(builder, name, _flushing(getattr(builder, name)))
-    _speed_up(monkeypatch)
+        patch(builder, name, _flushing(getattr(builder, name)))
+    _speed_up(patch)
     return memory
 
 
@@ -101,14 +103,15 @@ def _perturbed(true, dtype, is_exact):
     return np.where(is_normal & ~is_exact, moved, rounded)
 
 
-def _speed_up(monkeypatch):
+def _speed_up(patch):
     """Most of the interpreter's time goes on patching `tl` again for each call within a kernel."""
     patch_language = interpreter._patch_lang
 
     def patch_both(function):
         scopes = patch_language(function), patch_language(tl.standard.zeros.fn)
-        scopes[0]._changes += scopes[1]._changes
+        if scopes[0] is not None:  # Triton 3.4 never undoes them
+            scopes[0]._changes += scopes[1]._changes
         return scopes[0]
 
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_both)
-    monkeypatch.setattr(InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k))
+    patch(interpreter, "_patch_lang", patch_both)
+    patch(InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k))

@@ -23,6 +23,7 @@ from test_tensor_gradients import check_two
 
 import natloss as nl
 import natloss.torch
+from natloss._engine.tensors import early
 from natloss._kernels.gpu import backend, planning
 from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.gpu.kernels.language import IS_INTERPRETED
@@ -37,7 +38,8 @@ REDUCED = [name for name in REDUCIBLE | BINARY if name in COVERED]
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    """Two rows of 8 columns, so that small inputs loop, and take several programs."""
+    """Two rows of 8 columns, so that small inputs loop, save totals and take several programs."""
+    monkeypatch.setattr(early, "_SHORT_ROW", 8)
     monkeypatch.setattr(planning, "_LONG_TILE", dict.fromkeys(planning._LONG_TILE, 8))
     monkeypatch.setattr(planning, "_SHARED_TILE", dict.fromkeys(planning._SHARED_TILE, 16))
 
@@ -77,8 +79,14 @@ def tensor(values, dtype=None):
     return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
-@pytest.mark.parametrize("order", ["rising", "falling"])
-@pytest.mark.parametrize("side", ["p", "q"])
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("side", "order"),
+    [("q", "rising"), thorough("q", "falling"), thorough("p", "rising"), thorough("p", "falling")],
+)
 def test_rows_of_several_tiles_are_exact(side, order, monkeypatch, kernels):
     """The top moves in every tile, or the last tiles are wholly masked."""
     monkeypatch.setattr(planning, "_LONG_TILE", dict.fromkeys(planning._LONG_TILE, 4))
@@ -93,9 +101,10 @@ def test_rows_of_several_tiles_are_exact(side, order, monkeypatch, kernels):
     assert {launch.plan.loops for launch in kernels.launches} == {True}
 
 
+@pytest.mark.parametrize("part", ["one", *map(thorough, ["two", "gradients", "binary"])])
 @settings(max_examples=settings().max_examples // 25)
 @given(st.lists(pairs_of_rows("logits", np.float32), min_size=25, max_size=25))
-def test_many_rows_of_any_floats_at_once(monkeypatch, pairs):
+def test_many_rows_of_any_floats_at_once(monkeypatch, part, pairs):
     """A launch is slow in the interpreter. The classes past the fifth are all masked."""
     p, q = np.full((2, len(pairs), 5), -INF, np.float32)
     for row, (p_row, q_row) in enumerate(pairs):
@@ -103,11 +112,14 @@ def test_many_rows_of_any_floats_at_once(monkeypatch, pairs):
     names = [f"{a!r} {b!r}" for a, b in zip(p, q, strict=True)]
     with monkeypatch.context() as patch:
         patch.setattr(planning, "_LONG_TILE", planning._LONG_TILE | {"single": 4, "pair": 4})
-        check_two("logits", p, "logits", q, names)
-        backends.reroute(patch)
-        check_one_distribution("logits", q, np.ones(len(q), int), names)
-        check_two_distributions("logits", p, "logits", q, names)
-        check_binary("logits", p[:, :2].ravel(), "logits", q[:, :2].ravel())
+        if part != "gradients":
+            backends.reroute(patch)
+        {
+            "one": lambda: check_one_distribution("logits", q, np.ones(len(q), int), names),
+            "two": lambda: check_two_distributions("logits", p, "logits", q, names),
+            "gradients": lambda: check_two("logits", p, "logits", q, names),
+            "binary": lambda: check_binary("logits", p[:, :2].ravel(), "logits", q[:, :2].ravel()),
+        }[part]()
 
 
 def test_the_kl_of_rows_whose_tiles_differ_wildly(monkeypatch):
@@ -153,7 +165,9 @@ def test_a_row_that_keeps_rising_gathers_no_error():
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("name", COVERED)
+@pytest.mark.parametrize(
+    "name", [name if name in ("summarize", "decompose") else thorough(name) for name in COVERED]
+)
 def test_masked_and_undefined_rows_under_temperature_and_cap(name, compare):
     a, b, y = random(7, 11), random(7, 11, seed=1), tensor([0, 9, 10, 3, 3, 3, 3])
     a[1, :8] = b[1, :8] = a[2, 9] = b[3] = -INF
@@ -327,6 +341,80 @@ def test_how_often_a_counted_row_is_read_and_that_no_other_is(name, reads, kerne
     p, q = (nl.Logits(random(3, 5000, seed=seed)) for seed in (0, 1))
     EVERY[name](p, q, tensor([0, 1, 2]), sample_weight=tensor([0, 1, 0]))
     assert reads * 5000 <= kernels.memory.loaded < reads * 5000 + 10
+
+
+LOSSES = {
+    "labels": lambda z, y: nl.cross_entropy(y, nl.Logits(z), reduction="mean"),
+    "smoothed": lambda z, y: nl.cross_entropy(nl.Labels(y, smoothing=0.1), nl.Logits(z)).sum(),
+    "drop-in": natloss.torch.cross_entropy,
+    "entropy": lambda z, y: nl.entropy(nl.Logits(z)).mean(),
+}
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("name", "is_compiled"), [*((name, False) for name in LOSSES), ("labels", True)]
+)
+def test_a_loss_and_its_backward_pass_read_the_logits_twice(name, is_compiled, kernels):
+    z, y, loss = random(2, 5001).requires_grad_(), tensor([0, 5000]), LOSSES[name]
+    torch.compiler.reset()
+    run = torch.compile(loss, backend="aot_eager", fullgraph=True) if is_compiled else loss
+    (found,) = torch.autograd.grad(3 * run(z, y), z)
+    assert 2 * z.numel() <= kernels.memory.loaded < 2 * z.numel() + 50
+    (true,) = torch.autograd.grad(3 * loss(z.double(), y), z)
+    assert (found - true).abs().max() <= 1e-5 * true.abs().max()
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("name", ["labels", "smoothed"])
+def test_a_gradient_needs_no_totals_from_a_forward_pass_that_fell_back(name, monkeypatch):
+    z, y = random(3, 11).requires_grad_(), tensor([0, 5, 10])
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "family_for", lambda job: None)
+        loss = LOSSES[name](z, y)
+    assert torch.equal(
+        torch.autograd.grad(loss, z)[0], torch.autograd.grad(LOSSES[name](z, y), z)[0]
+    )
+
+
+@pytest.mark.usefixtures("small_tiles")
+def test_saved_totals_serve_a_batch_of_backward_passes():
+    z, y = random(3, 11).requires_grad_(), tensor([0, 5, 10])
+    losses, upstream = nl.cross_entropy(y, nl.Logits(z)), random(2, 3)
+    (found,) = torch.autograd.grad(losses, z, upstream, retain_graph=True, is_grads_batched=True)
+    each = [torch.autograd.grad(losses, z, one, retain_graph=True)[0] for one in upstream]
+    assert_close(found.cpu(), torch.stack(each).cpu(), 1e-6)
+
+
+#: Each view of q, and whether tiles are then aligned in p, in q and in q's gradient.
+MISALIGNED = {
+    "every lead": ((8, 19), lambda z: z, (1, 1, 1)),
+    "one tile": ((8, 9), lambda z: z, (1, 1, 1)),
+    "whole vectors": ((2, 24), lambda z: z, (1, 1, 1)),
+    "shifted": ((2, 3, 19), lambda z: z[:, :-1], (None, 1, None)),
+    "trimmed": ((3, 37), lambda z: z[:, :32], (None, 1, None)),
+    "a late start": ((3, 19), lambda z: z[1:], (None, None, None)),
+}
+
+
+@pytest.mark.parametrize("view", MISALIGNED)
+@pytest.mark.parametrize("name", ["summarize", "cross_entropy"])
+def test_rows_that_start_between_vectors(name, view, compare, kernels, monkeypatch):
+    for tiles in (planning._LONG_TILE, planning._SHARED_TILE):
+        monkeypatch.setitem(tiles, "single", 16)
+        monkeypatch.setitem(tiles, "pair", 16)
+    shape, arrange, expected = MISALIGNED[view]
+    *batch, classes = arrange(random(*shape)).shape
+    y = -torch.arange(math.prod(batch), device=DEVICE).reshape(batch) % classes
+    options = {"class_weight": random(classes).abs()} if name == "cross_entropy" else {}
+
+    def measure(a, b):
+        return EVERY[name](nl.Logits(a), nl.Logits(arrange(b)), y, **options)
+
+    compare(measure, random(*batch, classes), random(*shape, seed=1))
+    work = kernels.launches[-1].work
+    assert (work.q.is_aligned, work.outputs.is_matrix_aligned) == expected[1:]
+    assert work.p is None or work.p.is_aligned == expected[0]
 
 
 @interpreted

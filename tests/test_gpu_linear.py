@@ -1,19 +1,21 @@
 """`Linear` on the Triton back end: half-precision factors, and sums in float32."""
 
-import math
-
 import pytest
 import torch
 from gpus import DEVICE
 from measures import EVERY
 from test_linear import assert_near
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import natloss as nl
-from natloss._engine import half_heads, linear
-from natloss._kernels.gpu import products
+from natloss._engine import backends, half_heads, linear
+from natloss._engine.tensors import halves
+from natloss._kernels.gpu import backend, products
+from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.portable import algebra
-from natloss._kernels.protocol import Result, Schedule
+from natloss._kernels.protocol import Halves, Schedule
 
 ROWS, WIDTH, CLASSES = 14, 24, 75
 HALVES = [torch.bfloat16, torch.float16]
@@ -80,12 +82,21 @@ def test_values_and_gradients(dtype, name, factors, kernels):
     assert bool(kernels.families - {"counting"}) == ("portable" not in name)
 
 
-def test_a_mean_makes_three_products_and_one_launch_for_each_block(factors, kernels):
+def test_two_blocks_of_a_bfloat16_mean_share_their_backward_products(factors, kernels):
     parts = layer(torch.bfloat16)
     nl.cross_entropy(Y, nl.Linear(*parts), reduction="mean").backward()
     outs = [launch.work.outputs.matrix.data for launch in kernels.launches]
-    assert [(len(out), out.dtype) for out in outs] == [(7, torch.bfloat16)] * 2
-    assert len(factors) == 3 * 2
+    assert [(len(out), out.dtype) for out in outs] == [(3, torch.bfloat16), (4, torch.bfloat16)] * 2
+    # For each pair of blocks: two of logits, one for the features, one for each half of the weight.
+    assert len(factors) == 2 * 5
+
+
+def test_a_float16_block_of_many_rows_adds_no_rows_to_its_products(monkeypatch):
+    monkeypatch.setattr(half_heads, "_FEW_ROWS", 3)
+    rows, narrow = [], products.narrow
+    monkeypatch.setattr(products, "narrow", lambda g, out: rows.append(len(out)) or narrow(g, out))
+    assert_as_in_float64(MEASURES["mean loss"], layer(torch.float16) + layer(torch.float16, 1))
+    assert sum(rows) == ROWS - 1  # one is ignored
 
 
 @pytest.mark.parametrize("bias_type", [torch.bfloat16, torch.float32])
@@ -139,7 +150,7 @@ def test_off_the_cpu_a_product_is_one_call_that_widens_nothing():
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             calls.append(function)
-            return function(*args, **kwargs or {})
+            return kwargs["out"]
 
     a = torch.empty(8, 8, dtype=torch.bfloat16, device="meta")
     out = torch.empty(8, 8, device="meta")
@@ -148,29 +159,88 @@ def test_off_the_cpu_a_product_is_one_call_that_widens_nothing():
     assert calls == [torch.ops.aten.addmm.dtype_out]
 
 
-def test_a_large_head_needs_under_four_gibibytes_beyond_its_inputs_and_gradients(monkeypatch):
-    """On the meta device, with the row kernels left out: they allocate a few numbers a row."""
+class PeakMemory(TorchDispatchMode):
+    """The most bytes that the tensors made inside it hold at once, and the products' operations."""
 
+    def __init__(self, inputs):
+        super().__init__()
+        self.peak = self.operations = 0
+        self._live = {StorageWeakRef(tensor.untyped_storage()): 0 for tensor in inputs}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.addmm.dtype_out:  # torch 2.11 has none for the meta device
+            self.operations += 2 * args[1].numel() * args[2].shape[1]
+            return kwargs["out"]
+        result = function(*args, **kwargs or {})
+        self._live = {key: size for key, size in self._live.items() if not key.expired()}
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            storage = tensor.untyped_storage()
+            self._live.setdefault(StorageWeakRef(storage), storage.nbytes())
+        self.peak = max(self.peak, sum(self._live.values()))
+        return result
+
+
+@pytest.mark.parametrize(("reduction", "count"), [("mean", 3), ("none", 4)])
+def test_a_large_head_needs_under_two_gibibytes_beyond_its_inputs_and_gradients(
+    reduction, count, monkeypatch
+):
+    """On the meta device, where a kernel is planned but not started."""
     monkeypatch.undo()
-    monkeypatch.setattr(linear, "uses_triton", lambda array: True)
-    monkeypatch.setattr(products.trust, "holds", lambda *_: True)
-    monkeypatch.setattr(linear, "run_passes", lambda *_, **__: Result((), [0.0], 1.0))
+    for module in (backends, linear):
+        monkeypatch.setattr(module, "uses_triton", lambda array: True)
+    for module in (backend, products):
+        monkeypatch.setattr(module.trust, "holds", lambda *_: True)
+    monkeypatch.setattr(launching, "start", lambda launch, device: None)
     monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
     shapes = (8192, 4096), (151936, 4096)
-    x, w = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in shapes)
-    y, sizes = torch.empty(8192, dtype=torch.int64, device="meta"), {}
+    x, w = (torch.empty(s, dtype=torch.bfloat16, device="meta").requires_grad_() for s in shapes)
+    y = torch.empty(8192, dtype=torch.int64, device="meta")
+    with PeakMemory([x, w, y]) as memory:
+        loss = nl.cross_entropy(nl.Labels(y, ignore=-100), nl.Linear(x, w), reduction=reduction)
+        gradients = torch.autograd.grad(loss.sum(), (x, w))
+    assert [g.untyped_storage().nbytes() for g in gradients] == [x.nbytes, w.nbytes]
+    assert w.nbytes < memory.peak - x.nbytes - w.nbytes < 2 * 2**30
+    assert memory.operations == count * 2 * len(x) * w.numel()
 
-    class Tally(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if "empty" in str(function) or "zeros" in str(function):
-                sizes[result.shape, result.dtype] = result.nbytes  # a block's is used again
-            return result
 
-    with Tally():
-        nl.cross_entropy(y, nl.Linear(x.requires_grad_(), w.requires_grad_()), reduction="sum")
-    assert min(shape[0] for shape, _ in sizes if len(shape) == 2) > 1024
-    assert 4 * math.prod(w.shape) < sum(sizes.values()) < 4 * 2**30
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("rows", [1, 5, 64, 77])
+def test_halves_are_scaled_and_rounded_once_in_their_own_memory(rows, dtype):
+    whole, factor = torch.randn(2 * rows - 1, 3, device=DEVICE), torch.tensor(0.3, device=DEVICE)
+    parts = Halves(whole[:rows].clone(), whole[rows:].clone())
+    found = halves.joined(parts, dtype, factor)
+    assert torch.equal(found, (whole * factor).to(dtype))
+    assert found.data_ptr() == parts.upper.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_retained_graph_gives_the_same_gradients_again(dtype):
+    parts = layer(dtype)
+    loss = nl.cross_entropy(Y, nl.Linear(*parts), reduction="mean")
+    first, second = (torch.autograd.grad(3 * loss, parts, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_with_no_row_counted_the_gradients_are_zero(dtype, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda t, size, **k: t.new_ones(size, **k))
+    parts = layer(dtype)
+    loss = nl.cross_entropy(nl.Labels(Y * 0, ignore=0), nl.Linear(*parts), reduction="sum")
+    assert not any(gradient.any() for gradient in torch.autograd.grad(loss, parts))
+
+
+def test_a_subnormal_float16_gradient_is_rounded_once():
+    """With one feature of 1, the weight's gradient is that of the logits."""
+    z = torch.linspace(-13, -9.7, 1000, device=DEVICE).half()
+    z[0] = 0
+    z.requires_grad_()
+    scale = torch.tensor(2.0**-3, device=DEVICE)
+    by_head, by_logits = (
+        torch.autograd.grad(nl.entropy(q), z, scale)[0]
+        for q in (nl.Linear(z.new_ones(1), z[:, None]), nl.Logits(z))
+    )
+    assert (by_logits.abs() < torch.finfo(torch.float16).tiny).sum() > 900
+    assert (by_head != by_logits).sum() <= 1  # a float32 may lie on a tie
 
 
 def exact_in_half_precision(dtype):

@@ -1,4 +1,4 @@
-"""A device's first use checks the kernels, and any failure costs one warning and some speed."""
+"""A kernel is checked on its first use. A failure costs one warning, and that kernel's speed."""
 
 import sys
 
@@ -29,7 +29,7 @@ CALLS = {
 @pytest.fixture(autouse=True)
 def _new_device(kernels, monkeypatch):
     for module in (backend, products):
-        monkeypatch.setattr(module, "trust", Trust(module.trust._subject, module.trust._fallback))
+        monkeypatch.setattr(module, "trust", Trust(module.trust._fallback))
 
 
 def check(family="single", dtype=torch.float32):
@@ -44,13 +44,14 @@ def after_each_launch(monkeypatch, action):
     monkeypatch.setattr(launching, "start", start)
 
 
-def check_one_warning_and_no_more_launches(kernels, words, family="single"):
+def families_left_after_one_warning(kernels, words, family="single"):
     with pytest.warns(RuntimeWarning, match=f"portable back end.*{words}") as warned:
         check(family)
+    assert len(warned) == 1
     kernels.launches.clear()
     for other in CALLS:
         check(other)
-    assert len(warned) == 1 and not kernels.launches
+    return kernels.families
 
 
 @pytest.mark.parametrize("family", CALLS)
@@ -66,32 +67,41 @@ def test_a_sound_kernel_is_checked_once_and_then_used(family, kernels):
 @pytest.mark.parametrize("family", CALLS)
 def test_values_that_are_slightly_wrong_are_caught(family, kernels, monkeypatch):
     def spoil(launch):
-        (launch.rows[-1] if launch.sums is None else launch.sums).mul_(1 + 1e-4)
+        if launch.family == family:
+            (launch.rows[-1] if launch.sums is None else launch.sums).mul_(1 + 1e-4)
 
     after_each_launch(monkeypatch, spoil)
-    check_one_warning_and_no_more_launches(kernels, "is wrong in", family)
+    assert families_left_after_one_warning(kernels, "is wrong in", family) == {*CALLS} - {family}
 
 
 @pytest.mark.parametrize("family", ["single", "pair"])
 def test_so_is_one_wrong_entry_of_a_gradient(family, kernels, monkeypatch):
     def spoil(launch):
-        if launch.plan.by:
+        if launch.plan.by and launch.family == family:
             launch.work.outputs.matrix.data[2, -1] = torch.nan
 
     after_each_launch(monkeypatch, spoil)
-    check_one_warning_and_no_more_launches(kernels, "gradient of .* wrong in 1 of", family)
+    assert family not in families_left_after_one_warning(kernels, "gradient.* in 1 of", family)
 
 
-def test_a_missing_triton_is_such_a_failure(kernels, monkeypatch):
+def test_a_missing_triton_gives_one_warning_for_all_kernels(kernels, monkeypatch):
     monkeypatch.delattr(kernel_package, "launching")
     monkeypatch.setitem(sys.modules, launching.__name__, None)
-    check_one_warning_and_no_more_launches(kernels, "ModuleNotFoundError")
+    assert not families_left_after_one_warning(kernels, "ModuleNotFoundError")
 
 
-def test_so_is_a_later_variant_that_does_not_compile(kernels, monkeypatch):
-    check()
-    monkeypatch.setattr(launching, "call", lambda launch: 1 / 0)
-    check_one_warning_and_no_more_launches(kernels, "ZeroDivisionError")
+def test_a_variant_that_does_not_compile_is_given_up_alone(kernels, monkeypatch):
+    def call(launch, original=launching.call):
+        return 1 / 0 if launch.work.q.array.data.dtype == torch.float16 else original(launch)
+
+    monkeypatch.setattr(launching, "call", call)
+    with pytest.warns(RuntimeWarning, match="variant of its single kernel.*ZeroDivisionError"):
+        check("single", torch.float16)
+    kernels.launches.clear()
+    check("single", torch.float16)
+    assert not kernels.launches
+    kernels.forbid_portable()
+    check("single", torch.float32)
 
 
 def test_a_lack_of_memory_is_raised_and_forgotten(kernels, monkeypatch):
@@ -131,11 +141,15 @@ def test_products_that_round_their_sums_are_replaced(kernels, monkeypatch):
     def multiply(a, b, out, *, add):
         out.copy_(a @ b + out if add else a @ b)
 
+    sound = products.multiply
     monkeypatch.setattr(products, "multiply", multiply)
-    with pytest.warns(RuntimeWarning, match="half-precision products failed"):
+    with pytest.warns(RuntimeWarning, match="cannot use products of torch.bfloat16"):
         check("counting", torch.bfloat16)
     kernels.forbid_portable()
     check("counting", torch.bfloat16)
+    monkeypatch.setattr(products, "multiply", sound)
+    factor = torch.ones(2, 2, dtype=torch.float16, device=DEVICE)
+    assert products.suit(factor, factor)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

@@ -47,12 +47,9 @@ def draw_side(draw, measure, kind, scores, name):
     note(f"{name} = {kind} {scores.tolist()}")
     leaf = from_numpy(scores).requires_grad_()
     row = binary_row(kind, scores[0]) if is_binary else Row(kind, scores)
-    # A GPU's head rounds this gradient for its product, so a subnormal entry is rounded twice.
-    is_rounded = scores.dtype == np.float16 and os.environ.get("NATLOSS_BACKEND") == "triton"
     if (
         kind == "logits"
         and measure not in OF_ARRAYS
-        and not is_rounded
         and draw(st.booleans(), label=f"Linear {name}")
     ):
         # One feature of 1 makes the product exact, and the weight's gradient that of the logits.

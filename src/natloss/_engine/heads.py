@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss._engine.rows import Index
-from natloss._kernels.protocol import Algebra, AnyArray, Operand
+from natloss._kernels.protocol import Algebra, AnyArray, Head, Job, Operand
 
 # A weight that has to be converted goes through the product this many elements at a time.
 _CONVERTED_AT_ONCE = 2**21
@@ -38,24 +38,33 @@ class Layer:
     def __init__(
         self,
         algebra: Algebra,
+        job: Job,
         operand: Operand,
-        dtype: np.dtype[Any],
         most_rows: int,
         features_gradient: RowGradient | None,
         wanted: Sequence[bool],
     ) -> None:
         assert operand.head is not None
-        self._algebra, self._dtype, self._head = algebra, dtype, operand.head
-        weight, bias = operand.head.weight, operand.head.bias
+        self._algebra, self._dtype, self._head = algebra, job.dtype, operand.head
+        weight, bias, dtype = operand.head.weight, operand.head.bias, job.dtype
         self._bias = None if bias is None else algebra.converted(bias, dtype)
         self._logits = self._new_block(most_rows)
         self._features_gradient = features_gradient
-        self._weight_gradient = algebra.zeros_like(weight, dtype) if wanted[0] else None
+        self._weight_gradient = self._new_weight_gradient(job) if wanted[0] else None
         self._bias_gradient = algebra.zeros((len(weight),), dtype, weight) if wanted[1] else None
 
-    def room_for_gradient(self, *, may_overwrite: bool) -> AnyArray:
-        """Where a kernel is to write the gradient by the logits."""
-        return self._logits if may_overwrite else self._new_block(len(self._logits))
+    @staticmethod
+    def block_rows(head: Head, most_rows: int) -> int:
+        """The rows in a block whose gradient is wanted, of the most that the schedule allows."""
+        return most_rows
+
+    def reserve_gradient(self, *, may_overwrite: bool) -> None:
+        """Make room for the gradient by the logits."""
+        self._gradient = self._logits if may_overwrite else self._new_block(len(self._logits))
+
+    def room_for_gradient(self, rows: int) -> AnyArray:
+        """Where a kernel is to write the gradient by the current block's logits."""
+        return self._gradient[:rows]
 
     def forward(self, features: AnyArray) -> AnyArray:
         """A block's logits, which stay valid until the next call."""
@@ -85,10 +94,16 @@ class Layer:
         if self._bias_gradient is not None:
             self._bias_gradient += algebra.column_sums(gradient)
 
+    def finish(self) -> None:
+        """Make any product that `backward` has put off. It is called after the last block."""
+
     @property
     def gradients(self) -> list[AnyArray | None]:
-        """By the weight and the bias."""
+        """The gradients by the weight and the bias."""
         return [self._weight_gradient, self._bias_gradient]
+
+    def _new_weight_gradient(self, job: Job) -> AnyArray:
+        return self._algebra.zeros_like(self._head.weight, self._dtype)
 
     def _new_block(self, rows: int) -> AnyArray:
         return self._algebra.zeros((rows, len(self._head.weight)), self._dtype, self._head.weight)

@@ -63,7 +63,7 @@ class Loop:
         }
         is_shared = any(job.side(side).given_batch is not None for side in by_row)
         self._in_ranges = not is_shared and rows.split_batch(job)[0] == (count,)
-        self._plan = algebra.schedule(job, count, in_order=is_shared)
+        self._plan = _fitted(algebra.schedule(job, count, in_order=is_shared), job, wanted)
         self._blocks = _cut(count, self._plan)
         most_rows = max((b.stop - b.start for run in self._blocks for b in run), default=0)
         self._sides = [_Sides(algebra, job, wanted, most_rows, by_row) for _ in self._blocks]
@@ -97,6 +97,7 @@ class Loop:
             for block in self._blocks[worker]:
                 if total.bad_row is None and not self._has_failed:
                     self._run_block(block, sides, total)
+            sides.finish()
         except BaseException:
             self._has_failed = True  # or Ctrl-C would wait for the other workers' whole runs
             raise
@@ -138,16 +139,17 @@ class _Sides:
             operand = job.p if side == "p" else job.q
             if operand is not None and operand.head is not None:
                 self._layers[side] = _layer_type(operand, job)(
-                    algebra, operand, job.dtype, most_rows, by_row.get(side), wanted[parts][1:]
+                    algebra, job, operand, most_rows, by_row.get(side), wanted[parts][1:]
                 )
-        differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
-        # Every gradient but the last needs room of its own, as the next still reads the scores.
-        self._outs = {
-            side: self._layers[side].room_for_gradient(may_overwrite=side == differentiated[-1])
-            if side in self._layers
-            else algebra.zeros((most_rows, job.logits_per_row), job.dtype, job.side(side).array)
-            for side in differentiated
-        }
+        self._differentiated = [side for side, parts in jobs.SIDES if any(wanted[parts])]
+        self._outs: dict[Side, AnyArray] = {}
+        for side in self._differentiated:
+            if side in self._layers:
+                # Every gradient but the last needs its own room, as the next reads the scores.
+                self._layers[side].reserve_gradient(may_overwrite=side == self._differentiated[-1])
+            else:
+                shape = (most_rows, job.logits_per_row)
+                self._outs[side] = algebra.zeros(shape, job.dtype, job.side(side).array)
 
     def forward(self, block: Job, mask: AnyArray | None) -> dict[Side, AnyArray]:
         """Turn the block's heads into logits, and say where each gradient is to be written."""
@@ -157,7 +159,12 @@ class _Sides:
                 operand.array if mask is None else self._algebra.zero_rows(operand.array, mask)
             )
             operand.array, operand.head = layer.forward(features), None
-        return {side: out[: block.batch[0]] for side, out in self._outs.items()}
+        return {
+            side: self._layers[side].room_for_gradient(block.batch[0])
+            if side in self._layers
+            else self._outs[side][: block.batch[0]]
+            for side in self._differentiated
+        }
 
     def backward(self, index: rows.Index, gradients: dict[Side, AnyArray]) -> None:
         for side, gradient in gradients.items():
@@ -166,9 +173,13 @@ class _Sides:
             else:
                 self._by_row[side].add(index, gradient)
 
+    def finish(self) -> None:
+        for layer in self._layers.values():
+            layer.finish()
+
     @property
     def gradients(self) -> list[AnyArray | None]:
-        """Those by weights and biases, in their places."""
+        """The gradients by weights and biases, in the order of `jobs.arrays_of`."""
         found: list[AnyArray | None] = [None] * jobs.DIFFERENTIABLE
         for side, parts in jobs.SIDES:
             if side in self._layers:
@@ -195,6 +206,16 @@ def _layer_type(operand: Operand, job: Job) -> type[Layer]:
     return Layer
 
 
+def _fitted(plan: Schedule, job: Job, wanted: Sequence[bool]) -> Schedule:
+    """The schedule, with blocks no larger than each head that has a gradient asks for."""
+    most_rows = plan.most_rows
+    for side, parts in jobs.SIDES:
+        if any(wanted[parts]) and (head := job.side(side).head) is not None:
+            asked = _layer_type(job.side(side), job).block_rows(head, plan.most_rows)
+            most_rows = min(most_rows, asked)
+    return plan._replace(most_rows=most_rows)
+
+
 def _cut(count: int, plan: Schedule) -> list[list[slice]]:
     """Each worker's blocks: of nearly equal size, so that none is too small for a fast product."""
     each = math.ceil(count / (plan.most_rows * plan.workers))
@@ -204,7 +225,7 @@ def _cut(count: int, plan: Schedule) -> list[list[slice]]:
 
 
 def _empty_result(algebra: Algebra, job: Job, by_row: bool) -> Result:
-    """Its rows have a first axis of size 1, as an `Index` expects."""
+    """A result of zeros. Its rows have a first axis of size 1, as an `Index` expects."""
     shape, like = (1, *job.batch), job.side("q").array
     outputs = [algebra.zeros(shape, job.dtype, like) for _ in range(job.outputs if by_row else 0)]
     if by_row and job.measure == "summarize":

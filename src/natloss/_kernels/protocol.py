@@ -64,6 +64,9 @@ OUTPUTS: dict[Measure, int] = {
 NORMALISERS = ("softmax", "log_softmax")
 DIVERGENCES = ("kl_divergence", "js_divergence", "decompose", "binary_kl_divergence")
 
+#: How many numbers a row has in `Job.row_totals`.
+ROW_TOTALS = 6
+
 #: The class count of labels that have no partner to take one from.
 UNLIMITED_CLASSES = 2**62
 
@@ -82,6 +85,13 @@ class Head(NamedTuple):
     weight: AnyArray
     bias: AnyArray | None
     round_logits: bool
+
+
+class Halves(NamedTuple):
+    """A float32 matrix as its upper and lower rows. In half precision it fits in the upper."""
+
+    upper: AnyArray
+    lower: AnyArray
 
 
 @dataclass(slots=True)
@@ -147,6 +157,11 @@ class Job:
     upstream: tuple[AnyArray, ...] = ()
     #: The mean in nats, for the gradient by a p that moves its denominator through class weights.
     baseline: Scalar = 0.0
+    #: Contiguous float32s, `ROW_TOTALS` for each row, that start as NaN. A pass for the values may
+    #: leave its sums over each row here, which spare the gradient by q a sweep.
+    row_totals: AnyArray | None = None
+    #: A GPU may give the gradient of a head's half-precision weight as `Halves`.
+    splits_weight_gradient: bool = False
 
     @property
     def outputs(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from natloss import _arrays
 from natloss._engine import jobs
-from natloss._engine.tensors import early, execution, operators
+from natloss._engine.tensors import early, execution, halves, operators
 from natloss._engine.tensors.call import Call, Tensors
 from natloss._engine.tensors.execution import Gradients
 
@@ -32,10 +32,15 @@ class _Measure(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         wanted = ctx.needs_input_grad[1 : 1 + jobs.DIFFERENTIABLE]
         ctx.call, ctx.wanted, ctx.has_handed_over = call, wanted, False
-        ctx.has_early = early.pays(call, tensors, wanted, reads_upstream=True)
-        results, made = execution.forward(call, tensors, wanted if ctx.has_early else ())
+        ctx.has_early = early.should_compute_gradient_in_forward(
+            call, tensors, wanted, reads_upstream=True
+        )
+        saves_totals = early.should_save_row_totals(call, tensors, wanted)
+        totals = early.new_row_totals(call, tensors) if saves_totals else None
+        made_now = wanted if ctx.has_early else ()
+        results, made = execution.forward(call, tensors, made_now, totals, True)
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
-        ctx.save_for_backward(*savable(ctx, tensors), *made)
+        ctx.save_for_backward(*savable(ctx, tensors), totals, *halves.flattened(made))
         ctx.set_materialize_grads(False)
         return tuple(results)
 
@@ -43,7 +48,7 @@ class _Measure(torch.autograd.Function):
     @_arrays.untraced
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        tensors, made = saved[: jobs.ARRAYS], saved[jobs.ARRAYS :]
+        tensors, (totals, *parts) = saved[: jobs.ARRAYS], saved[jobs.ARRAYS :]
         if ctx.unsaved:
             tensors = [ctx.unsaved.get(position, tensor) for position, tensor in enumerate(tensors)]
         upstream = upstream[: execution.MOST_UPSTREAM]
@@ -52,12 +57,13 @@ class _Measure(torch.autograd.Function):
         elif torch.is_grad_enabled() or not _is_plain(upstream):
             gradients = operators.differentiate(ctx.call, tensors, upstream, ctx.wanted)
         elif ctx.has_early and (factor := early.factor_of(upstream[0])) is not None:
+            made = halves.unflattened(parts)
             if ctx.has_handed_over:  # made the same way again, so that the bits are the same
-                made = execution.forward(ctx.call, tensors, ctx.wanted)[1]
+                made = execution.forward(ctx.call, tensors, ctx.wanted, None, True)[1]
             ctx.has_handed_over = True
-            gradients = early.scaled_in_place(made, factor, tensors)
+            gradients = execution.in_own_types(made, tensors, factor)
         else:
-            gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted)
+            gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted, totals)
         return None, *gradients, None, None
 
     @staticmethod

@@ -1,6 +1,8 @@
 """The operators `natloss::measure` and `natloss::gradients`, for compilers, tracers and transforms.
 
 Each takes a call's tensors first and its options last. A result that does not apply is empty.
+`measure` gives the call's results, and then what it makes for the backward pass if its `wanted`
+asks: each gradient, and the rows' totals. `gradients` takes those totals after its options.
 """
 
 from __future__ import annotations
@@ -25,12 +27,18 @@ from natloss._engine.tensors.call import (
 from natloss._engine.tensors.execution import MOST_RESULTS, MOST_UPSTREAM, Gradients
 from natloss._kernels.protocol import NORMALISERS
 
+_BEFORE_TOTALS = ARRAYS + MOST_UPSTREAM + 1 + len(Call._fields)
+
 
 def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
     is_transformed = torch._C._are_functorch_transforms_active()
     wanted = [tensor is not None and tensor.requires_grad for tensor in tensors[:DIFFERENTIABLE]]
     records = torch.is_grad_enabled() and not is_transformed
-    if not (records and early.pays(call, tensors, wanted, reads_upstream=False)):
+    if records and early.should_save_row_totals(call, tensors, wanted):
+        wanted = [False] * DIFFERENTIABLE + [True]
+    elif not records or not early.should_compute_gradient_in_forward(
+        call, tensors, wanted, reads_upstream=False
+    ):
         wanted = [False] * DIFFERENTIABLE
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise NotImplementedError("natloss does not support torch.jit.trace. Use torch.export.")
@@ -49,11 +57,15 @@ def through_function(*arguments: Any) -> Any:
 
 
 def differentiate(
-    call: Call, tensors: Tensors, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+    call: Call,
+    tensors: Tensors,
+    upstream: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    row_totals: Tensor | None = None,
 ) -> Gradients:
     """Gradients that raise if they are differentiated in turn."""
     padded = [*upstream, *[None] * (MOST_UPSTREAM - len(upstream))]
-    found = _Gradients.apply(*tensors, *padded, _Sealed((list(wanted), *call)))
+    found = _Gradients.apply(*tensors, *padded, row_totals, _Sealed((list(wanted), *call)))
     return [gradient if wants else None for gradient, wants in zip(found, wanted, strict=True)]
 
 
@@ -67,8 +79,10 @@ class _Sealed:
 @untraced
 def _measure(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, wanted, call = batching.measure_arguments(arguments)
-    results, gradients = execution.forward(call, tensors, wanted)
-    found = [*results, *[None] * (MOST_RESULTS - len(results)), *gradients]
+    totals = early.new_row_totals(call, tensors) if any(wanted[DIFFERENTIABLE:]) else None
+    results, gradients = execution.forward(call, tensors, wanted[:DIFFERENTIABLE], totals)
+    found = [*results, *[None] * (MOST_RESULTS - len(results))]
+    found += [*gradients, *[None] * (DIFFERENTIABLE - len(gradients)), totals]
     return _as_promised(found, _measure_shapes(*_on_meta(tensors), wanted, *call), tensors)
 
 
@@ -82,21 +96,24 @@ def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         types = [dtype] * MOST_UPSTREAM + [torch.int64]
         results = [like.new_empty(shape, dtype=dtype) for dtype in types[: call.results]]
     results += [like.new_empty(0, dtype=dtype) for _ in range(MOST_RESULTS - len(results))]
-    pairs = zip(tensors, wanted, strict=False)
+    pairs = zip(tensors, wanted[:DIFFERENTIABLE], strict=False)
     shapes = (tensor.shape if wants and tensor is not None else 0 for tensor, wants in pairs)
-    return *results, *(like.new_empty(shape, dtype=dtype) for shape in shapes)
+    results += [like.new_empty(shape, dtype=dtype) for shape in shapes]
+    has_totals, empty = any(wanted[DIFFERENTIABLE:]), like.new_empty(0, dtype=dtype)
+    return *results, early.new_row_totals(call, tensors) if has_totals else empty
 
 
 @untraced
 def _gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, upstream, wanted, call = batching.gradient_arguments(arguments)
-    found = execution.backward(call, tensors, upstream[: call.results], wanted)
+    tensors, upstream, wanted, call = batching.gradient_arguments(arguments[:_BEFORE_TOTALS])
+    totals = [None if t is None else t.contiguous() for t in arguments[_BEFORE_TOTALS:]]
+    found = execution.backward(call, tensors, upstream[: call.results], wanted, *totals)
     promised = _gradient_shapes(*_on_meta(tensors), *upstream, wanted, *call)
     return _as_promised(found, promised, tensors)
 
 
 def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
-    tensors, _, wanted, _ = batching.gradient_arguments(arguments)
+    tensors, _, wanted, _ = batching.gradient_arguments(arguments[:_BEFORE_TOTALS])
     order = torch.contiguous_format if has_head(tensors) else torch.preserve_format
     return tuple(
         torch.empty_like(tensor, memory_format=order)
@@ -104,6 +121,11 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         else first_of(tensors).new_empty(0)
         for tensor, wants in zip(tensors, wanted, strict=False)
     )
+
+
+def _mapped_gradients(info: Any, axes: Sequence[int | None], *arguments: Any) -> Any:
+    """The `vmap` rule. It drops the rows' totals, which only save time."""
+    return batching.gradients(info, axes[:_BEFORE_TOTALS], *arguments[:_BEFORE_TOTALS])
 
 
 def _on_meta(tensors: Tensors) -> list[Tensor | None]:
@@ -139,16 +161,17 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     saved, wanted = ctx.saved_tensors, ctx.needs_input_grad[:DIFFERENTIABLE]
-    tensors, made = saved[:ARRAYS], saved[ARRAYS:]
+    tensors, made = saved[:ARRAYS], saved[ARRAYS:-1]
+    totals = saved[-1] if any(ctx.early[DIFFERENTIABLE:]) else None
     upstream = upstream[: min(ctx.call.results, MOST_UPSTREAM)]
     _refuse_hidden_gradients(ctx)
     gradients: Gradients = []
     # An exported program may be given inputs that need more gradients than its examples did.
-    is_made = all(has or not wants for has, wants in zip(ctx.early, wanted, strict=True))
+    is_made = all(has or not wants for has, wants in zip(ctx.early, wanted, strict=False))
     if is_made and upstream[0] is not None and not torch.is_grad_enabled():
         gradients = early.scaled(made, upstream[0], tensors, wanted)
     elif any(part is not None for part in upstream):
-        gradients = differentiate(ctx.call, tensors, upstream, wanted)
+        gradients = differentiate(ctx.call, tensors, upstream, wanted, totals)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
@@ -189,7 +212,8 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return torch.ops.natloss.gradients.default(*arguments[:-1], *arguments[-1].options)
+        *tensors, totals, sealed = arguments
+        return torch.ops.natloss.gradients.default(*tensors, *sealed.options, totals)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -199,11 +223,14 @@ class _Gradients(torch.autograd.Function):
 _library = torch.library.Library("natloss", "DEF")
 
 
-def _define(name: str, tensors: Sequence[str], results: int, real: Any, fake: Any) -> None:
+def _define(
+    name: str, tensors: Sequence[str], results: int, real: Any, fake: Any, *last: str
+) -> None:
     arguments = [
         *(f"Tensor? {tensor}" for tensor in tensors),
         "bool[] wanted",
         *(f"{kind} {field}" for kind, field in zip(CALL_TYPES, Call._fields, strict=True)),
+        *last,
     ]
     schema = f"{name}({', '.join(arguments)}) -> ({', '.join(['Tensor'] * results)})"
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -212,13 +239,18 @@ def _define(name: str, tensors: Sequence[str], results: int, real: Any, fake: An
 
 
 _UPSTREAM_NAMES = [f"upstream_{k}" for k in range(MOST_UPSTREAM)]
-_define("measure", TENSOR_NAMES, MOST_RESULTS + DIFFERENTIABLE, _measure, _measure_shapes)
+_define("measure", TENSOR_NAMES, MOST_RESULTS + DIFFERENTIABLE + 1, _measure, _measure_shapes)
 _define(
-    "gradients", [*TENSOR_NAMES, *_UPSTREAM_NAMES], DIFFERENTIABLE, _gradients, _gradient_shapes
+    "gradients",
+    [*TENSOR_NAMES, *_UPSTREAM_NAMES],
+    DIFFERENTIABLE,
+    _gradients,
+    _gradient_shapes,
+    "Tensor? row_totals=None",
 )
 torch.library.register_autograd(
     "natloss::measure", _backward, setup_context=_remember, lib=_library
 )
 torch.library.register_autograd("natloss::gradients", _refuse, lib=_library)
 torch.library.register_vmap("natloss::measure", batching.measure, lib=_library)
-torch.library.register_vmap("natloss::gradients", batching.gradients, lib=_library)
+torch.library.register_vmap("natloss::gradients", _mapped_gradients, lib=_library)

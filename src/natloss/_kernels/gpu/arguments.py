@@ -10,6 +10,8 @@ Value: TypeAlias = Any
 Family = Literal["single", "pair", "binary", "counting"]
 #: These sweep along rows of classes. The others work element by element.
 BY_ROW: tuple[Family, ...] = ("single", "pair")
+#: The half-precision elements in 16 bytes, which is the widest load or store.
+VECTOR = 8
 
 
 class Plan(NamedTuple):
@@ -26,6 +28,8 @@ class Plan(NamedTuple):
     columns: int
     #: Whether a row takes several tiles in turn.
     loops: bool
+    #: Whether a row's tiles start up to `VECTOR - 1` classes early, at an aligned address of q.
+    aligns: bool
     is_mean: bool
     is_drop_in: bool
 
@@ -41,6 +45,8 @@ class Extent(NamedTuple):
 
 
 class Strided(NamedTuple):
+    """An array's first element, and its stride along each axis."""
+
     data: Value
     outer: Value
     inner: Value
@@ -60,6 +66,8 @@ class Scores(NamedTuple):
     array: Value
     gain: Value
     sharpness: Value
+    #: 1 if the plan aligns tiles and they are aligned in this array too, or else None.
+    is_aligned: Value
 
 
 class Counting(NamedTuple):
@@ -93,9 +101,15 @@ class Outputs(NamedTuple):
     per_unit: Value
     #: For a gradient or a softmax.
     matrix: Value
+    #: As in `Scores`.
+    is_matrix_aligned: Value
+    #: `Job.row_totals`. A pass for the values writes them, and one for a gradient reads them.
+    row_totals: Value
 
 
 class Work(NamedTuple):
+    """All of a kernel's arguments but the plan."""
+
     #: `Scores`, or None where the measure has no such side, or that side is labels.
     p: Value
     q: Value

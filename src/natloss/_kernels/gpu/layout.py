@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from natloss._kernels.gpu.arguments import BY_ROW, Family, Strided
+from natloss._kernels.gpu.arguments import BY_ROW, VECTOR, Family, Strided
 from natloss._kernels.protocol import Job
+
+Misalignment = tuple[int, int] | None
 
 
 class Layout:
@@ -22,11 +24,21 @@ class Layout:
         self.sizes, self._axes = [size for size, _ in padded], [axis for _, axis in padded]
 
     def strided(self, array: Tensor) -> Strided:
-        """An array with one number for each row has a column stride of 0."""
+        """The array with its three strides. One number for each row has a column stride of 0."""
         array = array.resolve_neg()
         strides = array.stride()
         steps = [0 if axis is None or axis >= array.ndim else strides[axis] for axis in self._axes]
         return Strided(array, *steps)
+
+
+def misalignment(array: Strided) -> Misalignment:
+    """How far a step along the outer and the inner axis moves a row's start from alignment.
+
+    None if the columns are not contiguous, or the array itself does not start aligned.
+    """
+    if array.column != 1 or array.data.data_ptr() % 16:
+        return None
+    return array.outer % VECTOR, array.inner % VECTOR
 
 
 def _row_arrays(job: Job) -> list[Tensor]:

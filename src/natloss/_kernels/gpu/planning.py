@@ -11,6 +11,7 @@ from torch import Tensor
 
 from natloss._kernels.gpu.arguments import (
     BY_ROW,
+    VECTOR,
     Counting,
     Extent,
     Family,
@@ -19,9 +20,10 @@ from natloss._kernels.gpu.arguments import (
     Plan,
     Scores,
     Settings,
+    Strided,
     Work,
 )
-from natloss._kernels.gpu.layout import Layout
+from natloss._kernels.gpu.layout import Layout, Misalignment, misalignment
 from natloss._kernels.portable import devices
 from natloss._kernels.protocol import Job, Operand, Result, Scalar
 
@@ -36,6 +38,8 @@ _FEWEST_COLUMNS, _MOST_WARPS = 4, 4
 
 
 class Launch(NamedTuple):
+    """A kernel's arguments and grid, and the tensors that receive its results."""
+
     family: Family
     programs: int
     warps: int
@@ -63,10 +67,14 @@ def launch_for(job: Job, family: Family) -> Launch:
     rows, sums = _empty_rows(job, device) if job.reduction == "none" else (), None
     if job.reduction != "none" and (job.outputs or job.measure == "denominator"):
         sums = torch.empty(job.outputs + 1, programs, dtype=torch.float64, device=device)
+    like_q = misalignment(layout.strided(job.side("q").array)) if plan.aligns else None
     matrix = None if job.out is None else layout.strided(job.out)
-    outputs = Outputs(tuple(map(layout.strided, rows)) or None, sums, 1 / job.unit, matrix)
+    by_row = tuple(map(layout.strided, rows)) or None
+    outputs = Outputs(
+        by_row, sums, 1 / job.unit, matrix, _is_aligned(matrix, like_q), job.row_totals
+    )
 
-    p, q = _scores(job.p, layout), _scores(job.q, layout)
+    p, q = _scores(job.p, layout, like_q), _scores(job.q, layout, like_q)
     work = Work(p, q, _counting(job, layout), _settings(job), outputs, extent)
     return Launch(family, programs, _warps(job, family, plan), plan, work, rows, sums)
 
@@ -76,25 +84,38 @@ def _plan(job: Job, family: Family, layout: Layout) -> Plan:
     columns = min(max(1 << (length - 1).bit_length(), _FEWEST_COLUMNS), _LONG_TILE[family])
     if _has_cap(job):
         columns = min(columns, _SHARED_TILE[family])  # a cap is worked in float64
-    if job.q is not None and inner >= _STRIDED_COLUMNS:
-        scores = layout.strided(job.q.array)
-        if scores.inner == 1 and scores.column > 1:
-            columns = min(columns, _STRIDED_COLUMNS)
+    q = None if job.q is None else layout.strided(job.q.array)
+    if q is not None and inner >= _STRIDED_COLUMNS and q.inner == 1 and q.column > 1:
+        columns = min(columns, _STRIDED_COLUMNS)
+    rows = min(max(_SHARED_TILE[family] // columns, 1), _MOST_ROWS)
+    loops = family in BY_ROW and length > columns
+    has_room = family in BY_ROW and rows == 1 and (loops or length + VECTOR - 1 <= columns)
     return Plan(
         family,
         job.measure,
         job.by or "",
         "" if job.p is None else job.p.kind,
-        min(max(_SHARED_TILE[family] // columns, 1), _MOST_ROWS),
+        rows,
         columns,
-        family in BY_ROW and length > columns,
+        loops,
+        has_room and columns >= VECTOR and q is not None and _needs_aligning(q, length),
         job.reduction == "mean",
         job.is_drop_in and family == "binary",
     )
 
 
+def _needs_aligning(q: Strided, classes: int) -> bool:
+    """Triton widens loads by itself only if the sizes and strides are multiples of 16."""
+    return misalignment(q) is not None and any(size % 16 for size in (classes, q.outer, q.inner))
+
+
+def _is_aligned(array: Strided | None, like_q: Misalignment) -> int | None:
+    """1 if tiles that are aligned in q are so in this array, or else None."""
+    return None if array is None or like_q is None or misalignment(array) != like_q else 1
+
+
 def _warps(job: Job, family: Family, plan: Plan) -> int:
-    """Every warp repeats the work that belongs to the row, so a shorter row takes fewer."""
+    """The warps in a program. Each repeats the work for the row, so a shorter row takes fewer."""
     if plan.rows > 1 or _has_cap(job):
         return _MOST_WARPS
     return max(_MOST_WARPS * plan.columns // _LONG_TILE[family], 1)
@@ -111,18 +132,19 @@ def _empty_rows(job: Job, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(torch.empty(job.batch, dtype=dtype, device=device) for dtype in types)
 
 
-def _scores(operand: Operand | None, layout: Layout) -> Scores | None:
+def _scores(operand: Operand | None, layout: Layout, like_q: Misalignment) -> Scores | None:
     if operand is None or operand.is_labels:
         return None
     array, cap = layout.strided(operand.array), operand.softcap
+    is_aligned = _is_aligned(array, like_q)
     if cap is not None:
-        return Scores(array, _number(cap / operand.temperature), _number(1 / cap))
+        return Scores(array, _number(cap / operand.temperature), _number(1 / cap), is_aligned)
     gain = None if operand.temperature == 1 else _number(1 / operand.temperature)
-    return Scores(array, gain, None)
+    return Scores(array, gain, None, is_aligned)
 
 
 def _number(number: float) -> Number:
-    """Neither part is negative, so their products with a huge logit cannot cancel to NaN."""
+    """Split in two parts of one sign, whose products with a huge logit cannot cancel to NaN."""
     fraction, exponent = math.frexp(number)
     high = math.ldexp(math.floor(fraction * 2**24), exponent - 24)
     return Number(high, float(np.float32(number - high)))
@@ -147,7 +169,7 @@ def _counting(job: Job, layout: Layout) -> Counting:
 
 
 def _ignored_value(labels: Operand) -> float | None:
-    """None if no label of this type can equal it."""
+    """The label to ignore, or None if no label of this type can equal it."""
     ignore = labels.ignore
     if ignore is None:
         return None
@@ -159,7 +181,7 @@ def _ignored_value(labels: Operand) -> float | None:
 
 
 def _class_weight(job: Job, layout: Layout) -> Any:
-    """One bad weight turns all into NaN, and so every row."""
+    """The class weights as a kernel reads them. One bad weight turns all into NaN."""
     if job.class_weight is None:
         return None
     if job.classes is None:

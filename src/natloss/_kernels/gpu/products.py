@@ -16,7 +16,7 @@ _ALIGNMENT = 64
 # A float16 block is scaled so that its largest entry is between 2^14 and 2^15.
 _FLOAT16_OCTAVES, _MOST_OCTAVES = 15, 120
 
-trust = Trust("half-precision products", "float32 products, which are slower")
+trust = Trust("float32 products, which are slower")
 
 
 def suit(features: Tensor, weight: Tensor) -> bool:
@@ -24,12 +24,18 @@ def suit(features: Tensor, weight: Tensor) -> bool:
     dtype, device = weight.dtype, weight.device
     if features.dtype != dtype or dtype not in (torch.float16, torch.bfloat16):
         return False
-    return 1 in weight.stride() and trust.holds(device, dtype, partial(_check, dtype, device))
+    check = partial(_check, dtype, device)
+    return 1 in weight.stride() and trust.holds(device, f"products of {dtype}", check)
+
+
+def aligned(count: int) -> int:
+    """A count of elements, rounded up to where a row of a factor may start."""
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
 
 
 def empty_block(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    padded = -(-columns // _ALIGNMENT) * _ALIGNMENT
-    return torch.empty(rows, padded, dtype=dtype, device=device)[:, :columns]
+    """A matrix whose rows are padded so that each starts aligned."""
+    return torch.empty(rows, aligned(columns), dtype=dtype, device=device)[:, :columns]
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
@@ -43,16 +49,22 @@ def multiply(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
 
 
 def narrow(gradient: Tensor, out: Tensor) -> Tensor:
-    """Write a float32 block to float16, and return the power of two that it is in units of."""
+    """Write a float32 block to float16, and return the power of two that it is in units of.
+
+    If `out` has twice its rows, the further ones receive what rounding the first has lost.
+    """
+    rounded, lost = out[: len(gradient)], out[len(gradient) :]
     by_row = torch.linalg.vector_norm(gradient, np.inf, 1)
     largest = by_row.nan_to_num(0, 0).amax()  # a NaN row must not spoil the others
     unit: Tensor = (largest.log2().ceil() - _FLOAT16_OCTAVES).clamp(min=-_MOST_OCTAVES).exp2()
-    torch.div(gradient, unit, out=out)
+    torch.div(gradient, unit, out=rounded)
+    if len(lost):
+        lost.copy_((gradient / unit - rounded).nan_to_num_(0, 0, 0))
     return unit
 
 
 def _check(dtype: torch.dtype, device: torch.device) -> None:
-    """Small integers, whose products and sums are exact in float32 but not in half precision."""
+    """Check products of small integers, which are exact in float32 but not in half precision."""
     left, right = map(torch.from_numpy, np.random.default_rng(0).integers(16, size=(2, 33, 67)))
     a, b = left.to(device, dtype), right.to(device, dtype)
     for x, y, true in ((a, b.T, left @ right.T), (a.T, b, left.T @ right)):

@@ -1,7 +1,7 @@
 """Small jobs on which a device's kernels must agree with the portable back end on the CPU.
 
 Their rows are those that a careless compiler or an inexact instruction would spoil first:
-confident, near-equal, masked, ignored, and longer than one tile.
+confident, near-equal, masked, ignored, misaligned, and longer than one tile.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from natloss._kernels.gpu.arguments import Family
 from natloss._kernels.portable import backend as portable
-from natloss._kernels.protocol import Array, Job, Operand, Result
+from natloss._kernels.protocol import ROW_TOTALS, Array, Job, Operand, Result
 
 _ROWS, _CLASSES, _IGNORED = 4, 4201, -100
 # Each back end may be 1e-5 from the truth, and may round a bfloat16 gradient its own way.
@@ -26,7 +26,7 @@ _FLOAT32 = np.dtype(np.float32)
 def compare(
     family: Family, device: torch.device, run: Callable[[Job, Family, torch.device], Result]
 ) -> None:
-    """Raises `ArithmeticError` if they disagree. It waits on the device."""
+    """Raise `ArithmeticError` if a kernel and the portable back end disagree. It waits."""
     pairs = zip(_jobs(family, device), _jobs(family, torch.device("cpu")), strict=True)
     for job, reference in pairs:
         found, expected = run(job, family, device), portable.run(reference)
@@ -72,7 +72,11 @@ def _jobs(family: Family, device: torch.device) -> Iterator[Job]:
         truth.smoothing = 0.1 if family == "pair" else 0.0
         yield Job("cross_entropy", truth, short, (40,), 10, _FLOAT32, by="q", out=short.array)
     if family == "single":
-        yield with_gradient(replace(job, q=replace(q, array=tensor(z, torch.bfloat16))))
+        # As in training, the gradient starts from the totals that the values' pass leaves.
+        totals = tensor(np.full((_ROWS, ROW_TOTALS), np.nan))
+        job = replace(job, q=replace(q, array=tensor(z, torch.bfloat16)), row_totals=totals)
+        yield job
+        yield with_gradient(job)
     elif family == "pair":
         near = Operand("p", "logits", tensor(z + 1e-3 * noise + 5))
         near.array[2, 0] = -np.inf  # this row takes the general formula

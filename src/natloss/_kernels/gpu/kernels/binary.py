@@ -49,7 +49,7 @@ class Coin(NamedTuple):
 
 @jit
 def binary_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_elements(work.extent, plan)
+    tile = open_elements(work, plan)
     rows = count(work.counting, tile, plan)
     odds, slope = read_logits(work.q, tile, rows.counted)
     forecast, rows = _from_odds(odds), spoil(rows, is_nan(odds))

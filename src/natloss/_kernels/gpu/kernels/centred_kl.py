@@ -14,6 +14,7 @@ from natloss._kernels.gpu.kernels.counting import Rows
 from natloss._kernels.gpu.kernels.elementary import (
     INF,
     LOWEST,
+    any_of,
     exp,
     log1p,
     nan_where,
@@ -39,7 +40,7 @@ class Moments(NamedTuple):
 
 @jit
 def centred_kl(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Tensor:
-    """NaN for a row that needs `ratios`, or that is undefined."""
+    """Each row's KL, or NaN if the row is undefined or needs `ratios.kl_divergence`."""
     top, centre = tl.full((plan.rows, 1), LOWEST, tl.float32), tl.zeros((plan.rows, 1), tl.float32)
     zero = tl.zeros((plan.rows, 1), tl.float64)
     sums = Moments(zero, zero, zero)
@@ -47,7 +48,7 @@ def centred_kl(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Tensor:
         part = columns_from(tile, first, work.extent, plan)
         p_logits, _p_slope = read_logits(work.p, part, rows.counted)
         q_logits, _q_slope = read_logits(work.q, part, rows.counted)
-        top, rebase = rebase_to(top, p_logits, plan)
+        top, rebase = rebase_to(top, tl.max(p_logits, 1, keep_dims=True), plan)
         root = exp(half_log(p_logits, top))
         is_masked = (p_logits == -INF) & (q_logits == -INF)
         high, low = two_sum(tl.where(is_masked, 0.0, q_logits), tl.where(is_masked, 0.0, -p_logits))
@@ -86,7 +87,7 @@ def _shifted(sums: Moments, step: Tensor) -> Moments:
     is_large = tl.abs(step) > 2.0**-7
     excess = step * step * (0.5 + step * (1 / 6 + step * (1 / 24)))
     growth = 1 + step + excess
-    if tl.max(is_large.to(tl.int32)) > 0:
+    if any_of(is_large):
         growth = tl.where(is_large, tl.exp(step), growth)
         excess = tl.where(is_large, (growth - 1) - step, excess)
     excess = sums.excess * growth + sums.drift * (excess + step) + sums.mass * excess

@@ -100,7 +100,7 @@ def store_denominator(place: constexpr, outputs: Outputs, rows: Rows) -> None:
 
 @jit
 def counting_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_elements(work.extent, plan)
+    tile = open_elements(work, plan)
     rows = count_hard_labels(work.counting, work.settings, tile, plan)
     if plan.measure == "counted":
         store_values((tl.full((1, 1), 1, tl.float32),), work.outputs, rows, tile)

@@ -33,14 +33,20 @@ def is_finite(x: Tensor) -> Tensor:
 
 
 @jit
+def any_of(condition: Tensor) -> Tensor:
+    """Whether it holds anywhere in the tile, as a scalar that an `if` can test."""
+    return tl.max(condition.to(tl.int32)) > 0
+
+
+@jit
 def at_least(x: Tensor, floor: Tensor) -> Tensor:
-    """NaN stays NaN."""
+    """The larger of the two. NaN stays NaN."""
     return tl.maximum(x, floor, propagate_nan=tl.PropagateNan.ALL)
 
 
 @jit
 def weighted(value: Tensor, weight: Tensor) -> Tensor:
-    """A weight of 0 drops an infinite value too. None counts as 1."""
+    """value · weight, which is 0 for a weight of 0 even beside infinity. None counts as 1."""
     if weight is not None:
         value = tl.where(weight == 0, 0.0, value * weight)
     return value
@@ -54,13 +60,13 @@ def weigh(root: Tensor, possible: Tensor, factor: Tensor) -> Tensor:
 
 @jit
 def row_sum(terms: Tensor) -> Tensor:
-    """A tile is summed as a tree in float32, and tiles are joined in float64."""
+    """Each row's sum, made as a tree in float32 and widened so that tiles join in float64."""
     return tl.sum(terms, 1, keep_dims=True).to(tl.float64)
 
 
 @jit
 def exp(x: Tensor) -> Tensor:
-    """What rounding x to octaves loses, up to 4e-6 of the result, is put back."""
+    """e^x. What rounding x to octaves loses, up to 4e-6 of the result, is put back."""
     x = at_least(x, VANISHING)
     octaves = x * _LOG2_E
     power = tl.exp2(octaves)

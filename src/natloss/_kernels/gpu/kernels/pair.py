@@ -12,9 +12,17 @@ from natloss._kernels.gpu.kernels.counting import (
     store_denominator,
     store_values,
 )
-from natloss._kernels.gpu.kernels.elementary import exp, is_finite, is_nan, nan_where, weighted
+from natloss._kernels.gpu.kernels.elementary import (
+    any_of,
+    exp,
+    is_finite,
+    is_nan,
+    nan_where,
+    weighted,
+)
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.ratios import half_log_ratio, kl_divergence, mean_half_log_ratio
+from natloss._kernels.gpu.kernels.row_totals import save_totals, saved_total
 from natloss._kernels.gpu.kernels.targets import (
     Masses,
     Sums,
@@ -30,18 +38,18 @@ from natloss._kernels.gpu.kernels.tiles import (
     open_rows,
     read_logits,
     sweep_end,
-    write,
+    write_matrix,
 )
-from natloss._kernels.gpu.kernels.totals import entropy_of, entropy_slope, half_log
+from natloss._kernels.gpu.kernels.totals import entropy_of, entropy_slope, half_log, softmax_from
 
 
 @jit
 def pair_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_rows(work.extent, plan)
+    tile = open_rows(work, plan)
     rows = count(work.counting, tile, plan)
     if plan.measure == "kl_divergence" and plan.by == "":
         kl = centred_kl(work, rows, tile, plan)
-        if tl.max((is_nan(kl) & rows.counted).to(tl.int32)) > 0:
+        if any_of(is_nan(kl) & rows.counted):
             sums = sweep_pair(work, rows, tile, plan)
             general = kl_divergence(work, sums.p, sums.q, rows, tile, plan)
             kl = tl.where(is_nan(kl), nan_where(sums.is_undefined, general), kl)
@@ -52,7 +60,7 @@ def pair_kernel(work: Work, plan: constexpr) -> None:
 
 @jit
 def _from_sums(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> None:
-    sums, share = sweep_pair(work, rows, tile, plan), rows.share
+    sums, share = _sums(work, rows, tile, plan), rows.share
     # Targets that are taken as given leave the denominator alone.
     if work.counting.class_weight is not None and plan.truth != "values":
         share = sums.share
@@ -70,6 +78,26 @@ def _from_sums(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> None:
         _write_by_q(work, sums, rows, tile, plan)
     elif plan.by == "p":
         _write_by_p(work, sums, rows, tile, plan)
+
+
+@jit
+def _sums(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Sums:
+    """Each row's sums: from a sweep, or for the gradient by q, as the values' pass saved them."""
+    if work.outputs.row_totals is not None and plan.by == "q":
+        rest, p_top = saved_total(1, work, tile), saved_total(2, work, tile)
+        zero = tl.zeros_like(rest)
+        p, q = softmax_from(p_top, zero, zero), softmax_from(saved_total(0, work, tile), rest, zero)
+        total, share = saved_total(3, work, tile), saved_total(4, work, tile)
+        sums = Sums(p, q, total, share, saved_total(5, work, tile), q.is_undefined)
+        if any_of(is_nan(rest) & rows.counted):
+            sums = sweep_pair(work, rows, tile, plan)
+    else:
+        sums = sweep_pair(work, rows, tile, plan)
+        if work.outputs.row_totals is not None and plan.by == "":
+            rest = nan_where(sums.is_undefined, sums.q.rest)
+            totals = (sums.q.top, rest, sums.p.top, sums.total, sums.share, sums.half_cross)
+            save_totals(totals, work, tile)
+    return sums
 
 
 @jit
@@ -102,7 +130,7 @@ def _write_by_q(work: Work, sums: Sums, rows: Rows, tile: Tile, plan: constexpr)
             # As exact for a one-hot row as for its label: the top's share is 1 less the rest's.
             confident = (share - targets) * scale - push * sums.q.rest
             gradient = tl.where((logits == sums.q.top) & (sums.q.rest < 1), confident, gradient)
-        write(work.outputs.matrix, part, finished(gradient * slope, rows))
+        write_matrix(work.outputs, part, finished(gradient * slope, rows))
 
 
 @jit
@@ -132,7 +160,7 @@ def _write_by_p(work: Work, sums: Sums, rows: Rows, tile: Tile, plan: constexpr)
         if plan.measure == "decompose":
             own_slope = entropy_slope(sums.p, half_log(scores, sums.p.top))
             gradient += masses.value * own_slope * entropy_scale
-        write(work.outputs.matrix, part, finished(gradient * slope, rows))
+        write_matrix(work.outputs, part, finished(gradient * slope, rows))
 
 
 @jit

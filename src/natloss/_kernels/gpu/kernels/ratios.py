@@ -12,6 +12,7 @@ from natloss._kernels.gpu.kernels.counting import Rows
 from natloss._kernels.gpu.kernels.elementary import (
     INF,
     VANISHING,
+    any_of,
     exp,
     is_finite,
     log1p,
@@ -75,7 +76,7 @@ def kl_divergence(
         # Settled rows keep their centre, so a row's result does not depend on its neighbours.
         unsettled = (4 * bias > terms) & rows.counted & ~rows.spoilt
         centre = tl.where(unsettled, centre + surplus.to(tl.float32), centre)
-        sweeps_left = tl.where(tl.max(unsettled.to(tl.int32)) > 0, sweeps_left - 1, 0)
+        sweeps_left = tl.where(any_of(unsettled), sweeps_left - 1, 0)
     return divergence
 
 
@@ -83,7 +84,7 @@ def kl_divergence(
 def mean_half_log_ratio(
     work: Work, p_row: Softmax, q_row: Softmax, rows: Rows, tile: Tile, plan: constexpr
 ) -> Tensor:
-    """Under p, with no centre: a gradient by p takes the mean away, and any centre with it."""
+    """The mean of `half_log_ratio` under p. It needs no centre, as a gradient subtracts it."""
     mean = tl.zeros((plan.rows, 1), tl.float64)
     for first in range(0, sweep_end(work.extent, plan), plan.columns):
         part = columns_from(tile, first, work.extent, plan)
@@ -97,7 +98,7 @@ def mean_half_log_ratio(
 
 @jit
 def wide_row_sum(terms: Tensor, plan: constexpr) -> Tensor:
-    """For terms that may each be near the largest float."""
+    """`row_sum` for terms that may each be near the largest float."""
     return row_sum(terms * (1 / plan.columns)) * plan.columns
 
 

@@ -13,15 +13,18 @@ from natloss._kernels.gpu.kernels.counting import (
     spoil,
     store_values,
 )
-from natloss._kernels.gpu.kernels.elementary import INF, exp, is_nan
+from natloss._kernels.gpu.kernels.elementary import INF, any_of, exp, is_nan
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
+from natloss._kernels.gpu.kernels.row_totals import save_totals, saved_total
 from natloss._kernels.gpu.kernels.tiles import (
     Tile,
     columns_from,
     open_rows,
+    read_logit_at,
     read_logits,
     sweep_end,
     write,
+    write_matrix,
 )
 from natloss._kernels.gpu.kernels.totals import (
     Softmax,
@@ -30,6 +33,7 @@ from natloss._kernels.gpu.kernels.totals import (
     entropy_slope,
     half_log,
     no_totals,
+    softmax_from,
     softmax_of,
 )
 
@@ -44,13 +48,20 @@ class Factors(NamedTuple):
 
 @jit
 def single_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_rows(work.extent, plan)
+    tile = open_rows(work, plan)
     rows = count_hard_labels(work.counting, work.settings, tile, plan)
     label_log = tl.zeros((plan.rows, 1), tl.float32)
     if work.counting.labels is not None:
-        at_label = Tile(tile.outer, tile.inner, rows.label, tile.present)
-        label_log, _ = read_logits(work.q, at_label, rows.counted)
-    row, top_class = _sweep(work, rows, tile, plan)
+        label_log = read_logit_at(work.q, tile, rows.label, rows.counted)
+    if work.outputs.row_totals is not None and plan.by != "":
+        top, rest = saved_total(0, work, tile), saved_total(1, work, tile)
+        row = softmax_from(top, rest, saved_total(2, work, tile))
+        if any_of(is_nan(rest) & rows.counted):
+            row = _sweep(work, rows, tile, plan)[0]
+    else:
+        row, top_class = _sweep(work, rows, tile, plan)
+        if work.outputs.row_totals is not None:
+            save_totals((row.top, row.rest, row.mean_half_log), work, tile)
     label_log = half_log(label_log, row.top)
     # Unlike a distribution, logsumexp is defined with a +inf logit, or with every class masked.
     rows = spoil(rows, is_nan(row.rest) if plan.measure == "logsumexp" else row.is_undefined)
@@ -66,12 +77,12 @@ def single_kernel(work: Work, plan: constexpr) -> None:
             part = columns_from(tile, first, work.extent, plan)
             logits, slope = read_logits(work.q, part, rows.counted)
             entries = _entries(logits, part.column == rows.label.to(tl.int32), row, factors, plan)
-            write(work.outputs.matrix, part, finished(entries * slope, rows))
+            write_matrix(work.outputs, part, finished(entries * slope, rows))
 
 
 @jit
 def _sweep(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> tuple[Softmax, Tensor]:
-    """The second result is the first top class, for a summary."""
+    """Each row's softmax, and for a summary, its first top class."""
     with_entropy: constexpr = plan.measure == "entropy" or plan.measure == "summarize"
     totals, top_class = no_totals(plan), tl.zeros((plan.rows, 1), tl.int32)
     for first in range(0, sweep_end(work.extent, plan), plan.columns):
@@ -143,7 +154,7 @@ def _factors(
 def _entries(
     logits: Tensor, is_label: Tensor, row: Softmax, factors: Factors, plan: constexpr
 ) -> Tensor:
-    """Of the softmax, of its logarithm, or of the gradient."""
+    """A tile of the softmax, of its logarithm, or of the gradient."""
     log = half_log(logits, row.top)
     root = exp(log)
     mass = root * root

@@ -13,7 +13,13 @@ from natloss._kernels.gpu.kernels.counting import Rows
 from natloss._kernels.gpu.kernels.elementary import INF, exp, nan_where, row_sum, weigh, weighted
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.ratios import wide_row_sum
-from natloss._kernels.gpu.kernels.tiles import Tile, columns_from, read, read_logits, sweep_end
+from natloss._kernels.gpu.kernels.tiles import (
+    Tile,
+    columns_from,
+    read_logits,
+    read_scores,
+    sweep_end,
+)
 from natloss._kernels.gpu.kernels.totals import Softmax, absorb, half_log, no_totals, softmax_of
 
 _SUM_TOLERANCE = tl.constexpr(protocol.SUM_TOLERANCE)
@@ -40,14 +46,14 @@ class Masses(NamedTuple):
 
 @jit
 def read_truth(work: Work, rows: Rows, part: Tile, plan: constexpr) -> tuple[Tensor, Tensor]:
-    """Logits or masses, and the slope of any cap."""
+    """A tile of p as logits or masses, and the slope of any cap."""
     slope = tl.full((1, 1), 1, tl.float32)
     if plan.truth == "logits":
         scores, slope = read_logits(work.p, part, rows.counted)
     elif plan.truth == "labels":
         scores = tl.where(part.column == rows.label.to(tl.int32), 1.0, 0.0)
     else:
-        scores = read(work.p.array, part, rows.counted).to(tl.float32)
+        scores = read_scores(work.p, part, rows.counted, 0)
     if plan.truth == "probs":
         scores = nan_where(scores < 0, scores)
     if work.settings.spread is not None:
@@ -79,7 +85,7 @@ def times(masses: Masses, factor: Tensor, plan: constexpr) -> Tensor:
 @jit
 def by_class(values: Tensor, counting: Counting, part: Tile) -> Tensor:
     if counting.class_weight is not None:
-        is_class = part.column < counting.classes
+        is_class = (part.column >= 0) & (part.column < counting.classes)
         values = weighted(values, tl.load(counting.class_weight + part.column, is_class, 0.0))
     return values
 

@@ -13,6 +13,7 @@ from natloss._kernels.gpu.kernels.elementary import (
     INF,
     LOWEST,
     VANISHING,
+    any_of,
     exp,
     log1p,
     row_sum,
@@ -60,11 +61,14 @@ def no_totals(plan: constexpr) -> Totals:
 
 
 @jit
-def rebase_to(top: Tensor, logits: Tensor, plan: constexpr) -> tuple[Tensor, Rebase]:
-    """The top after these logits. In float64, or a row that keeps rising would gather errors."""
-    new = tl.maximum(top, tl.max(logits, 1, keep_dims=True))
+def rebase_to(top: Tensor, highest: Tensor, plan: constexpr) -> tuple[Tensor, Rebase]:
+    """The top after a tile with this highest logit, and what that does to the earlier tiles.
+
+    That is found in float64, or a row that keeps rising would gather errors.
+    """
+    new = tl.maximum(top, highest)
     shift, decay = tl.zeros(top.shape, tl.float64), tl.full(top.shape, 1, tl.float64)
-    if plan.loops and tl.max((new > top).to(tl.int32)) > 0:  # most tiles skip this
+    if plan.loops and any_of(new > top):  # most tiles skip this
         shift = tl.where(new > top, (top.to(tl.float64) - new.to(tl.float64)) * 0.5, 0.0)
         decay = tl.exp(2 * shift)
     return new, Rebase(shift, decay)
@@ -74,12 +78,17 @@ def rebase_to(top: Tensor, logits: Tensor, plan: constexpr) -> tuple[Tensor, Reb
 def absorb(
     totals: Totals, logits: Tensor, with_entropy: constexpr, plan: constexpr
 ) -> tuple[Totals, Rebase]:
-    top, rebase = rebase_to(totals.top, logits, plan)
+    """The totals with one more tile of logits."""
+    highest = tl.max(logits, 1, keep_dims=True)
+    top, rebase = rebase_to(totals.top, highest, plan)
     has_moved, before = top > totals.top, totals.ties + totals.below
-    log, is_top = half_log(logits, top), logits == top
+    ties = tl.where(has_moved, 0.0, totals.ties)
+    if not plan.loops or any_of(highest == top):  # most tiles skip this
+        ties += row_sum(tl.where(logits == top, 1.0, 0.0))
+        logits = tl.where(logits == top, -INF, logits)
+    log = half_log(logits, top)
     root = exp(log)
-    mass = tl.where(is_top, 0.0, root * root)
-    ties = tl.where(has_moved, 0.0, totals.ties) + row_sum(tl.where(is_top, 1.0, 0.0))
+    mass = root * root
     below = tl.where(has_moved, before * rebase.decay, totals.below) + row_sum(mass)
     moment = totals.moment
     if with_entropy:
@@ -91,10 +100,13 @@ def absorb(
 @jit
 def softmax_of(totals: Totals) -> Softmax:
     rest = (totals.below + (totals.ties - 1)).to(tl.float32)
-    total = 1 + rest
-    is_undefined = ~(rest >= 0) | (totals.top == INF)
-    mean_half_log = totals.moment.to(tl.float32) / total
-    return Softmax(totals.top, total, rest, log1p(rest), mean_half_log, is_undefined)
+    return softmax_from(totals.top, rest, totals.moment.to(tl.float32) / (1 + rest))
+
+
+@jit
+def softmax_from(top: Tensor, rest: Tensor, mean_half_log: Tensor) -> Softmax:
+    is_undefined = ~(rest >= 0) | (top == INF)
+    return Softmax(top, 1 + rest, rest, log1p(rest), mean_half_log, is_undefined)
 
 
 @jit
