@@ -14,7 +14,7 @@ LOCK = .venv/bin/uv pip compile pyproject.toml --quiet --extra dev --constraint 
 	--custom-compile-command 'make lock'
 
 .PHONY: demo test test-all mypy pytest test-large test-lowest test-gpu-host test-newest ci lock
-.PHONY: search fuzz bench clean
+.PHONY: search fuzz bench gpu clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
@@ -71,6 +71,10 @@ bench: .venv/.installed-bench
 	-! .venv/bin/python -c "import torch; exit(not torch.cuda.is_available())" || \
 		.venv/bin/python $(INSTALL) liger-kernel cut-cross-entropy
 	.venv/bin/python -m benchmarks
+
+# Checks and times the kernels on a GPU, and rewrites docs/gpu.md. It installs nothing.
+gpu:
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build dist

@@ -1,157 +1,191 @@
-"""A mean and its backward pass on a GPU, in bfloat16, beside whichever peers are installed."""
+"""`make gpu`: check every kernel against the oracle, time it, and write the tables of docs/gpu.md.
 
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+It needs only NumPy, torch and Triton. The exit status is 0 only if every check and timing of
+natloss ran and passed. With TRITON_INTERPRET=1 it runs on the CPU, and times small inputs.
+"""
+
+import argparse
+import io
+import os
+import re
+import sys
+import time
+from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+_START = time.monotonic()  # before the imports, which are slow on a new machine
 
-import natloss as nl
-from benchmarks.timing import Call, in_turns
+from benchmarks import gpu_checks, gpu_device, gpu_timings, isolation, report  # noqa: E402
+from benchmarks.gpu_timings import Timing, Work  # noqa: E402
+from benchmarks.isolation import NO_TIME, Outcome, Task  # noqa: E402
 
-LOGITS, HEAD = (8192, 131072), (8192, 4096, 151936)
-# A peer may round its loss and gradients to bfloat16, and Cut Cross-Entropy drops small terms.
-TOLERANCE = 2**-5
-
-Loss = Callable[..., Tensor]
+# The checks mostly wait for compilers, so they share the GPU. The timings then have it alone.
+_MOST_WORKERS, _CHECKS_SHARE_OF_TIME = 8, 0.6
+_SECONDS_EACH = 90
 
 
-@dataclass
-class Work:
-    name: str
-    #: The first is natloss's.
-    losses: dict[str, Loss]
-    trained: list[Tensor]
-    others: list[Tensor]
-    floor_name: str
-    floor: Call
-
-    def step(self, contender: str) -> Call:
-        """Each has inputs of its own, as Liger writes to them."""
-        leaves = [tensor.clone().requires_grad_() for tensor in self.trained]
-
-        def call() -> list[Tensor]:
-            value = self.losses[contender](*leaves, *self.others)
-            return [value.detach(), *torch.autograd.grad(value, leaves)]
-
-        return call
-
-
-def works(device: str, logits: tuple[int, int], head: tuple[int, int, int]) -> Iterator[Work]:
-    yield from _from_logits(device, *logits)
-    yield _from_head(device, *head)
+def main() -> int:
+    options = _options()
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker starts a pool
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    try:
+        machine = gpu_device.description()
+    except (ImportError, RuntimeError) as error:
+        print(f"Nothing was run: {error}", file=sys.stderr)
+        return 2
+    print(machine, flush=True)
+    results = Results(machine, options.only, options.page)
+    if not (results.checks or results.timings):
+        print(f"No task's name matches {options.only!r}.", file=sys.stderr)
+        return 2
+    run = partial(isolation.run_all, record=results.record, seconds_each=_SECONDS_EACH)
+    share = _CHECKS_SHARE_OF_TIME if results.timings else 1
+    run(results.checks, workers=options.workers, deadline=_START + share * options.seconds)
+    run([[*results.timings]], workers=1, deadline=_START + options.seconds)
+    run(results.unfinished_checks(), workers=options.workers, deadline=_START + options.seconds)
+    results.write()
+    print(f"\n{results.text()}")
+    return 1 if results.failures() else 0
 
 
-def require_agreement(work: Work, contender: str) -> None:
-    for found, own in zip(work.step(contender)(), work.step("natloss")(), strict=True):
-        gap = float((found - own).abs().max())
-        if not gap <= TOLERANCE * float(own.abs().max()):
-            raise SystemExit(f"{work.name}: {contender} differs from natloss by {gap}")
+class Results:
+    """The tasks whose names match a pattern, and their outcomes so far."""
+
+    def __init__(self, machine: str, pattern: str, page: Path | None) -> None:
+        self._machine, self._page = machine, page
+        self._outcomes: dict[str, Outcome] = {}
+        is_chosen = re.compile(pattern).search
+        # In case time is short, all checks run in one layout first, and natloss is timed first.
+        chains = (
+            [_check_task(name, *layout, mode) for mode in gpu_checks.MODES]
+            for layout in gpu_checks.LAYOUTS
+            for name in gpu_checks.CHECKS
+        )
+        self.checks = [*filter(None, ([t for t in c if is_chosen(t.name)] for c in chains))]
+        self.timings = {
+            task: (work, library)
+            for library in gpu_timings.LIBRARIES
+            for work in gpu_timings.WORKS
+            if gpu_timings.takes_part(work, library)
+            and is_chosen((task := _timing_task(work, library)).name)
+        }
+
+    def record(self, task: Task, outcome: Outcome) -> None:
+        """Print an outcome, and write the page again, so that a run that is cut short is kept."""
+        self._outcomes[task.name] = outcome
+        if outcome == NO_TIME:  # it may yet run
+            return
+        verdict = f"FAILED: {outcome.failure}" if outcome.failure else "passed"
+        if isinstance(outcome.value, Timing):
+            verdict = f"{report.milliseconds(outcome.value.with_backward)} ms with backward"
+        print(f"{time.monotonic() - _START:4.0f} s  {task.name}: {verdict}", flush=True)
+        print(outcome.details, end="", flush=True)
+        self.write()
+
+    def write(self) -> None:
+        if self._page is not None:
+            with redirect_stdout(io.StringIO()):
+                report.write(str(self._page.resolve()), "results", self.text())
+
+    def unfinished_checks(self) -> list[list[Task]]:
+        return [[t for t in chain if self._outcome(t) == NO_TIME] for chain in self.checks]
+
+    def failures(self) -> list[str]:
+        """A line for each task of natloss's that failed or has not run. A peer may fail."""
+        tasks = [task for chain in self.checks for task in chain]
+        tasks += [task for task, (_, library) in self.timings.items() if library == "natloss"]
+        outcomes = ((task.name, self._outcome(task).failure) for task in tasks)
+        return [f"- {name}: `{why.replace('`', '')}`" for name, why in outcomes if why]
+
+    def text(self) -> str:
+        failures = self.failures()
+        verdict = "\n".join(["These failed:", "", *failures]) if failures else "Nothing failed."
+        tables = (table for table in (self._check_table(), self._timing_table()) if table[1:])
+        return "\n\n".join([self._machine, *map(report.markdown, tables), verdict])
+
+    def _outcome(self, task: Task) -> Outcome:
+        return self._outcomes.get(task.name, Outcome(failure="not run"))
+
+    def _check_table(self) -> list[list[str]]:
+        by_cell: dict[tuple[str, str], list[Outcome]] = {}
+        for task in (task for chain in self.checks for task in chain):
+            by_cell.setdefault((task.group, task.run.args[-1]), []).append(self._outcome(task))
+        table = [["Checks of", *(mode.capitalize() for mode in gpu_checks.MODES), "Worst error"]]
+        for group in dict.fromkeys(group for group, _ in by_cell):
+            cells = [by_cell.get((group, mode), []) for mode in gpu_checks.MODES]
+            errors = [[o.value for o in cell if not o.failure] for cell in cells]
+            counts = [
+                f"{len(e)} of {len(cell)}" if cell else ""
+                for e, cell in zip(errors, cells, strict=True)
+            ]
+            worst = max((error for cell in errors for error in cell), default=None)
+            table.append([group, *counts, "" if worst is None else f"{worst:.2f}"])
+        return table
+
+    def _timing_table(self) -> list[list[str]]:
+        times = ["Forward, ms", "Bandwidth", "With backward, ms", "Bandwidth", "Floor, ms", "GiB"]
+        table = [["Work", "Shape", "Library", *times]]
+        in_order = sorted(
+            self.timings.items(), key=lambda item: gpu_timings.WORKS.index(item[1][0])
+        )
+        for task, (work, library) in in_order:
+            outcome = self._outcome(task)
+            cause = re.split("[:,]", outcome.failure)[0]
+            cells = [cause, *[""] * (len(times) - 1)] if cause else _cells(outcome.value)
+            table.append([work.name, _shape(work), library, *cells])
+        return table
 
 
-def table() -> list[list[str]]:
-    """For logits, the bandwidth is of reading the inputs once forward, as a share of a copy's."""
-    rows = [["Work", "Library", "Forward, ms", "Bandwidth", "With backward, ms", "Floors", "GiB"]]
-    for work in works("cuda", LOGITS, HEAD):
-        floor = _seconds(work.floor)
-        rows.append([work.name, work.floor_name, "", "", f"{floor * 1e3:.2f}", "1.00", ""])
-        for contender in work.losses:
-            try:
-                cells = _cells(work, contender, floor)
-            except Exception as error:
-                if contender == "natloss":
-                    raise
-                cells = [type(error).__name__, *[""] * 4]
-            rows.append([work.name, contender, *cells])
-    return rows
+def _cells(timing: Timing) -> list[str]:
+    cells = []
+    for k, seconds in enumerate((timing.forward, timing.with_backward)):
+        share = f"{timing.copies[k] * timing.floor / seconds:.0%}" if timing.copies else ""
+        cells += [report.milliseconds(seconds), share]
+    memory = "" if timing.extra_bytes is None else f"{timing.extra_bytes / 2**30:.2f}"
+    return [*cells, report.milliseconds(timing.floor), memory]
 
 
-def _cells(work: Work, contender: str, floor: float) -> list[str]:
-    require_agreement(work, contender)
-    seconds, extra = _seconds(step := work.step(contender)), _extra_bytes(step)
-    inputs = [*(tensor.clone() for tensor in work.trained), *work.others]
-    forward = _seconds(partial(work.losses[contender], *inputs))
-    share = sum(tensor.nbytes for tensor in inputs) / forward / (2 * inputs[0].nbytes / floor)
-    bandwidth = f"{share:.0%}" if len(work.trained) == 1 else ""
-    both = [f"{seconds * 1e3:.2f}", f"{seconds / floor:.2f}", f"{extra / 2**30:.2f}"]
-    return [f"{forward * 1e3:.2f}", bandwidth, *both]
+def _check_task(name: str, dtype: object, classes: int, mode: str) -> Task:
+    case = f"{name}, {str(dtype).removeprefix('torch.')}, {classes} classes, {mode}"
+    group = "`Linear`" if name == "Linear" else f"the {gpu_checks.CHECKS[name].family} kernel"
+    return Task(f"check {case}", group, partial(gpu_checks.run, name, dtype, classes, mode))
 
 
-def _seconds(call: Call) -> float:
-    def finished() -> None:
-        call()
-        torch.cuda.synchronize()
-
-    finished()
-    return in_turns([finished], repeats=3)[0]
+def _timing_task(work: Work, library: str) -> Task:
+    name = f"time {work.name.strip('`')}, {_shape(work)}, {library}"
+    return Task(name, f"{library}'s {work.name}", partial(gpu_timings.run, work, library))
 
 
-def _extra_bytes(step: Call) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    gradients = sum(result.nbytes for result in step())
-    return torch.cuda.max_memory_allocated() - before - gradients
+def _shape(work: Work) -> str:
+    return " × ".join(f"{size:,}" if size > 9999 else str(size) for size in work.shape)
 
 
-def _contenders(own: Loss, plain: Loss) -> dict[str, Loss]:
-    return {"natloss": own, "torch": plain, "torch.compile": torch.compile(plain, dynamic=False)}
+def _options() -> argparse.Namespace:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for the tasks' names")
+    parser.add_argument("--seconds", type=float, default=560, help="the time for the whole run")
+    parser.add_argument("--workers", type=int, default=min(cores, _MOST_WORKERS))
+    parser.add_argument("--page", type=Path, help="docs/gpu.md for a whole run on a GPU, or none")
+    options = parser.parse_args()
+    try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only is no regular expression: {error}")
+    if options.workers < 1:
+        parser.error("--workers must be at least 1")
+    if options.page is None and not (options.only or gpu_device.IS_INTERPRETED):
+        options.page = report.DOCS / "gpu.md"
+    if options.page and not (options.page.is_file() and _has_markers(options.page)):
+        parser.error(f"{options.page} needs <!-- results --> and <!-- end of results --> in it")
+    return options
 
 
-def _from_logits(device: str, rows: int, classes: int) -> Iterator[Work]:
-    z = torch.randn(rows, classes, device=device, dtype=torch.bfloat16)
-    y, teacher = torch.randint(classes, (rows,), device=device), torch.randn_like(z)
-    work = partial(Work, trained=[z], floor_name="a copy", floor=partial(z.clone().copy_, z))
-
-    def entropy(z: Tensor) -> Tensor:
-        logs = z.float().log_softmax(1)
-        return -(logs.exp() * logs).sum(1).mean()
-
-    def kl(z: Tensor, teacher: Tensor) -> Tensor:
-        q, p = (logits.float().log_softmax(1) for logits in (z, teacher))
-        return functional.kl_div(q, p, reduction="batchmean", log_target=True)
-
-    losses = _contenders(
-        lambda z, y: nl.cross_entropy(y, nl.Logits(z), reduction="mean"),
-        lambda z, y: functional.cross_entropy(z.float(), y),
-    )
-    divergences = _contenders(
-        lambda z, teacher: nl.kl_divergence(nl.Logits(teacher), nl.Logits(z), reduction="mean"), kl
-    )
-    with suppress(ImportError):
-        from liger_kernel import transformers as liger  # noqa: PLC0415
-
-        losses["Liger"] = liger.LigerCrossEntropyLoss()
-        liger_kl = liger.LigerKLDIVLoss(reduction="batchmean", log_target=True)
-        divergences["Liger"] = lambda *pair: liger_kl(*(z.float().log_softmax(1) for z in pair))
-    entropies = _contenders(lambda z: nl.entropy(nl.Logits(z), reduction="mean"), entropy)
-    yield work("Cross-entropy", losses, others=[y])
-    yield work("Entropy", entropies, others=[])
-    yield work("KL", divergences, others=[teacher])
+def _has_markers(page: Path) -> bool:
+    text = page.read_text("utf-8")
+    return "<!-- end of results -->" in text.partition("<!-- results -->")[2]
 
 
-def _from_head(device: str, rows: int, width: int, classes: int) -> Work:
-    features = torch.randn(rows, width, device=device, dtype=torch.bfloat16)
-    weight = torch.randn(classes, width, device=device, dtype=torch.bfloat16) / width**0.5
-    y = torch.randint(classes, (rows,), device=device)
-
-    def products() -> list[Tensor]:
-        logits = features @ weight.T
-        return [logits @ weight, logits.T @ features]
-
-    losses = _contenders(
-        lambda x, w, y: nl.cross_entropy(y, nl.Linear(x, w), reduction="mean"),
-        lambda x, w, y: functional.cross_entropy((x @ w.T).float(), y),
-    )
-    with suppress(ImportError):
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss  # noqa: PLC0415
-
-        liger = LigerFusedLinearCrossEntropyLoss()
-        losses["Liger"] = lambda x, w, y: liger(w, x, y)
-    with suppress(ImportError):
-        from cut_cross_entropy import linear_cross_entropy  # noqa: PLC0415
-
-        losses["Cut Cross-Entropy"] = linear_cross_entropy
-    return Work("`Linear`", losses, [features, weight], [y], "three products", products)
+if __name__ == "__main__":
+    sys.exit(main())

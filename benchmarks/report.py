@@ -7,9 +7,6 @@ from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
-from llvmlite import binding
-from threadpoolctl import threadpool_info
-
 from benchmarks.timing import THREADS, Outcome
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -29,6 +26,8 @@ def markdown(table: list[list[str]]) -> str:
 
 
 def machine(names: Iterable[str] = ("numpy", "numba", "torch", "jax", "optax", "scipy")) -> str:
+    from llvmlite import binding  # noqa: PLC0415 - `make gpu` does without it
+
     libraries = ", ".join(f"{name} {version(name)}" for name in names)
     return (
         f"Measured on {THREADS} threads of an {platform.machine()} processor that LLVM calls "
@@ -53,6 +52,8 @@ def timings(outcomes: list[Outcome]) -> str:
 
 
 def blas() -> str:
+    from threadpoolctl import threadpool_info  # noqa: PLC0415 - `make gpu` does without it
+
     kernels = {
         f"{pool['internal_api']} {pool['version']} with its `{pool.get('architecture')}` kernel"
         for pool in threadpool_info()
