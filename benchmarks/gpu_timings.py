@@ -77,7 +77,11 @@ def _kl(divergence: Loss, z: Tensor, teacher: Tensor) -> Tensor:
 
 def _liger(name: str, **options: Any) -> Loss:
     """One of Liger's losses, which is imported when it is called."""
-    return lambda *x: getattr(import_module("liger_kernel.transformers"), name)(**options)(*x)
+
+    def loss(*inputs: Tensor) -> Tensor:
+        return getattr(import_module("liger_kernel.transformers"), name)(**options)(*inputs)
+
+    return loss
 
 
 def _cut_cross_entropy(features: Tensor, weight: Tensor, labels: Tensor) -> Tensor:

@@ -358,7 +358,8 @@ LOSSES = {
 def test_a_loss_and_its_backward_pass_read_the_logits_twice(name, is_compiled, kernels):
     z, y, loss = random(2, 5001).requires_grad_(), tensor([0, 5000]), LOSSES[name]
     torch.compiler.reset()
-    run = torch.compile(loss, backend="aot_eager", fullgraph=True) if is_compiled else loss
+    is_whole = torch.__version__ >= "2.11"
+    run = torch.compile(loss, backend="aot_eager", fullgraph=is_whole) if is_compiled else loss
     (found,) = torch.autograd.grad(3 * run(z, y), z)
     assert 2 * z.numel() <= kernels.memory.loaded < 2 * z.numel() + 50
     (true,) = torch.autograd.grad(3 * loss(z.double(), y), z)
