@@ -22,7 +22,7 @@ from benchmarks.isolation import NO_TIME, Outcome, Task  # noqa: E402
 
 # The checks mostly wait for compilers, so they share the GPU. The timings then have it alone.
 _MOST_WORKERS, _CHECKS_SHARE_OF_TIME = 8, 0.6
-_SECONDS_EACH = 90
+_SECONDS_EACH = 120
 
 
 def main() -> int:
@@ -39,11 +39,11 @@ def main() -> int:
     if not (results.checks or results.timings):
         print(f"No task's name matches {options.only!r}.", file=sys.stderr)
         return 2
-    run = partial(isolation.run_all, record=results.record, seconds_each=_SECONDS_EACH)
+    runner, end = isolation.Runner(results.record, _SECONDS_EACH), _START + options.seconds
     share = _CHECKS_SHARE_OF_TIME if results.timings else 1
-    run(results.checks, workers=options.workers, deadline=_START + share * options.seconds)
-    run([[*results.timings]], workers=1, deadline=_START + options.seconds)
-    run(results.unfinished_checks(), workers=options.workers, deadline=_START + options.seconds)
+    runner.run(results.checks, options.workers, _START + share * options.seconds)
+    runner.run([[task] for task in results.timings], 1, end)
+    runner.run(results.unfinished_checks(), options.workers, end)
     results.write()
     print(f"\n{results.text()}")
     return 1 if results.failures() else 0
@@ -110,7 +110,9 @@ class Results:
     def _check_table(self) -> list[list[str]]:
         by_cell: dict[tuple[str, str], list[Outcome]] = {}
         for task in (task for chain in self.checks for task in chain):
-            by_cell.setdefault((task.group, task.run.args[-1]), []).append(self._outcome(task))
+            name, *_, mode = task.run.args
+            subject = _subject(name, gpu_checks.CHECKS[name].family)
+            by_cell.setdefault((subject, mode), []).append(self._outcome(task))
         table = [["Checks of", *(mode.capitalize() for mode in gpu_checks.MODES), "Worst error"]]
         for group in dict.fromkeys(group for group, _ in by_cell):
             cells = [by_cell.get((group, mode), []) for mode in gpu_checks.MODES]
@@ -148,13 +150,18 @@ def _cells(timing: Timing) -> list[str]:
 
 def _check_task(name: str, dtype: object, classes: int, mode: str) -> Task:
     case = f"{name}, {str(dtype).removeprefix('torch.')}, {classes} classes, {mode}"
-    group = "`Linear`" if name == "Linear" else f"the {gpu_checks.CHECKS[name].family} kernel"
+    group = _subject(name, gpu_checks.CHECKS[name].family) + ("" if mode == "eager" else mode)
     return Task(f"check {case}", group, partial(gpu_checks.run, name, dtype, classes, mode))
 
 
 def _timing_task(work: Work, library: str) -> Task:
     name = f"time {work.name.strip('`')}, {_shape(work)}, {library}"
-    return Task(name, f"{library}'s {work.name}", partial(gpu_timings.run, work, library))
+    group = _subject(work.name, work.family) if library == "natloss" else library
+    return Task(name, group, partial(gpu_timings.run, work, library))
+
+
+def _subject(name: str, family: str) -> str:
+    return "`Linear`" if "Linear" in name else f"The {family} kernel"
 
 
 def _shape(work: Work) -> str:

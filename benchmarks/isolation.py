@@ -4,8 +4,9 @@ import multiprocessing
 import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -29,57 +30,64 @@ class Outcome(NamedTuple):
 
 
 NO_TIME = Outcome(failure="not finished, as the time was up")
+_LEFT_OUT = Outcome(failure="not run, as tasks like it hung")
 
 
-def run_all(
-    chains: Sequence[Sequence[Task]],
-    record: Callable[[Task, Outcome], None],
-    *,
-    workers: int,
-    deadline: float,
-    seconds_each: float,
-) -> None:
-    """Run each chain's tasks in turn on one worker, and `record` each outcome as it comes.
+class Runner:
+    """Gives each outcome to `record` as it comes, from one thread at a time."""
 
-    `deadline` is a time of `time.monotonic`. `record` is called by one thread at a time.
-    """
-    waiting, lock, hangs = iter(chains), threading.Lock(), Counter[str]()
+    def __init__(self, record: Callable[[Task, Outcome], None], seconds_each: float) -> None:
+        self._record, self._seconds_each = record, seconds_each
+        self._hung = Outcome(failure=f"hung: it had not ended after {seconds_each:g} s")
+        self._lock, self._hangs = threading.Lock(), Counter[str]()
 
-    def take() -> Sequence[Task] | None:
-        with lock:
-            return next(waiting, None)
+    def run(self, chains: Sequence[Sequence[Task]], workers: int, deadline: float) -> None:
+        """Run each chain's tasks in turn on one worker, until a time of `time.monotonic`.
 
-    def attempt(worker: _Worker, task: Task) -> Outcome:
-        if hangs[task.group] >= _MOST_HANGS:
-            return Outcome(failure=f"not run, as other tasks of {task.group} hung")
-        try:
-            return worker.run(task, deadline, seconds_each)
-        except TimeoutError:
-            worker.stop()
-            if time.monotonic() >= deadline:
-                return NO_TIME
-            with lock:
-                hangs[task.group] += 1
-            return Outcome(failure=f"hung: it had not ended after {seconds_each:g} s")
-        except (EOFError, OSError):
-            return Outcome(failure=f"its process died with status {worker.stop()}")
+        A chain's later tasks build on its first, so they are left out if that hangs.
+        """
+        waiting = deque(chain for chain in chains if chain)
+        work = partial(self._work, waiting, deadline)
+        threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
 
-    def work() -> None:
+    def _work(self, waiting: deque[Sequence[Task]], deadline: float) -> None:
         worker = _Worker()
         try:
-            for chain in iter(take, None):
-                for task in chain:
-                    outcome = attempt(worker, task) if time.monotonic() < deadline else NO_TIME
-                    with lock:
-                        record(task, outcome)
+            while True:
+                with self._lock:
+                    if not waiting:
+                        return
+                    first, *later = waiting.popleft()
+                outcome = self._recorded(first, self._attempt(worker, first, deadline))
+                is_stuck = outcome in (self._hung, _LEFT_OUT)
+                for task in later:
+                    outcome = _LEFT_OUT if is_stuck else self._attempt(worker, task, deadline)
+                    self._recorded(task, outcome)
         finally:
             worker.stop()
 
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    def _attempt(self, worker: "_Worker", task: Task, deadline: float) -> Outcome:
+        if time.monotonic() >= deadline:
+            return NO_TIME
+        if self._hangs[task.group] >= _MOST_HANGS:
+            return _LEFT_OUT
+        try:
+            return worker.run(task, deadline, self._seconds_each)
+        except TimeoutError:
+            worker.stop()
+            return NO_TIME if time.monotonic() >= deadline else self._hung
+        except (EOFError, OSError):
+            return Outcome(failure=f"its process died with status {worker.stop()}")
+
+    def _recorded(self, task: Task, outcome: Outcome) -> Outcome:
+        with self._lock:
+            self._hangs[task.group] += outcome == self._hung
+            self._record(task, outcome)
+        return outcome
 
 
 class _Worker:

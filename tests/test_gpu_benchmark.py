@@ -129,34 +129,30 @@ def test_without_a_gpu_or_the_interpreter_there_is_nothing_to_describe(monkeypat
         gpu_device.description()
 
 
-def outcomes_of(*functions, seconds=3600):
+def outcomes_of(*chains, seconds=3600):
     found = []
-    tasks = [Task("", function.func.__name__, function) for function in functions]
-    isolation.run_all(
-        [tasks],
-        lambda task, outcome: found.append(outcome),
-        workers=1,
-        deadline=time.monotonic() + seconds,
-        seconds_each=1.5,
-    )
+    tasks = [[Task("", run.func.__name__, run) for run in chain] for chain in chains]
+    runner = isolation.Runner(lambda task, outcome: found.append(outcome), seconds_each=1.5)
+    runner.run(tasks, 1, time.monotonic() + seconds)
     return found
 
 
 def test_a_task_that_raises_or_dies_costs_only_its_process():
     own = partial(os.getpid)
     first, second, raised, third, died, last = outcomes_of(
-        own, own, partial(int, "x"), own, partial(os._exit, 3), own
+        [own, own, partial(int, "x"), own, partial(os._exit, 3), own]
     )
     assert first.value == second.value and len({first.value, third.value, last.value}) == 3
     assert raised.failure.startswith("ValueError") and "Traceback" in raised.details
     assert died.failure == "its process died with status 3" and not last.failure
 
 
-def test_a_group_that_hangs_is_stopped_and_then_left_out():
-    *hung, left_out, other = outcomes_of(*[partial(time.sleep, 3600)] * 3, partial(abs, -1))
-    assert [outcome.failure[:4] for outcome in hung] == ["hung"] * 2
-    assert "other tasks of sleep hung" in left_out.failure and other.value == 1
+def test_a_task_that_hangs_is_stopped_and_those_like_it_are_left_out():
+    hang, end = partial(time.sleep, 3600), partial(abs, -1)
+    *stuck, other = outcomes_of([hang, end], [hang], [hang], [end])
+    assert [outcome.failure[:4] for outcome in stuck] == ["hung", "not ", "hung", "not "]
+    assert other.value == 1
 
 
 def test_nothing_starts_after_the_deadline():
-    assert outcomes_of(partial(abs, -1), seconds=0) == [isolation.NO_TIME]
+    assert outcomes_of([partial(abs, -1)], seconds=0) == [isolation.NO_TIME]
