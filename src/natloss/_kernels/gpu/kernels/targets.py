@@ -13,7 +13,13 @@ from natloss._kernels.gpu.kernels.counting import Rows
 from natloss._kernels.gpu.kernels.elementary import INF, exp, nan_where, row_sum, weigh, weighted
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.ratios import wide_row_sum
-from natloss._kernels.gpu.kernels.tiles import Tile, columns_from, read, read_logits, sweep_end
+from natloss._kernels.gpu.kernels.tiles import (
+    Tile,
+    columns_from,
+    read_logits,
+    read_scores,
+    sweep_end,
+)
 from natloss._kernels.gpu.kernels.totals import Softmax, absorb, half_log, no_totals, softmax_of
 
 _SUM_TOLERANCE = tl.constexpr(protocol.SUM_TOLERANCE)
@@ -40,14 +46,14 @@ class Masses(NamedTuple):
 
 @jit
 def read_truth(work: Work, rows: Rows, part: Tile, plan: constexpr) -> tuple[Tensor, Tensor]:
-    """Logits or masses, and the slope of any cap."""
+    """A tile of p as logits or masses, and the slope of any cap."""
     slope = tl.full((1, 1), 1, tl.float32)
     if plan.truth == "logits":
         scores, slope = read_logits(work.p, part, rows.counted)
     elif plan.truth == "labels":
         scores = tl.where(part.column == rows.label.to(tl.int32), 1.0, 0.0)
     else:
-        scores = read(work.p.array, part, rows.counted).to(tl.float32)
+        scores = read_scores(work.p, part, rows.counted, 0)
     if plan.truth == "probs":
         scores = nan_where(scores < 0, scores)
     if work.settings.spread is not None:
@@ -79,21 +85,22 @@ def times(masses: Masses, factor: Tensor, plan: constexpr) -> Tensor:
 @jit
 def by_class(values: Tensor, counting: Counting, part: Tile) -> Tensor:
     if counting.class_weight is not None:
-        is_class = part.column < counting.classes
+        is_class = (part.column >= 0) & (part.column < counting.classes)
         values = weighted(values, tl.load(counting.class_weight + part.column, is_class, 0.0))
     return values
 
 
 @jit
 def sweep_pair(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Sums:
+    has_q: constexpr = plan.measure != "denominator"
     is_whole: constexpr = plan.measure == "decompose" and plan.by != "q"
-    with_cross: constexpr = plan.measure == "cross_entropy" or is_whole or work.q is None
+    with_cross: constexpr = plan.measure == "cross_entropy" or is_whole or not has_q
     p_totals, q_totals = no_totals(plan), no_totals(plan)
     total, share, cross = p_totals.below, p_totals.below, p_totals.below
     for first in range(0, sweep_end(work.extent, plan), plan.columns):
         part = columns_from(tile, first, work.extent, plan)
-        logits = tl.zeros((plan.rows, 1), tl.float32)  # a denominator has no q
-        if work.q is not None:
+        logits = tl.zeros((plan.rows, 1), tl.float32)
+        if has_q:
             logits, _q_slope = read_logits(work.q, part, rows.counted)
         scores, _p_slope = read_truth(work, rows, part, plan)
         q_totals, q_rebase = absorb(q_totals, logits, False, plan)
