@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import os
 import secrets
+import stat
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +17,7 @@ from natloss._refusal import Refusal
 
 
 def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
-    """Before the work starts. "-" among the inputs is standard input."""
+    """Refuse an output path that cannot be written, or that is one of the inputs ("-" is stdin)."""
     name = printable(path)
     if not os.path.isdir(path.parent):
         raise Refusal(f"{name}: its folder does not exist. Create that, or write elsewhere.")
@@ -31,10 +33,16 @@ def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
 
 
 def write(path: Path, content: bytes) -> None:
+    """Create or replace a file in one step. A link is followed, and permissions are kept."""
     real = Path(os.path.realpath(path))
     partial = real.with_name(f".natloss-{secrets.token_hex(8)}")
     try:
+        old = real.stat() if real.exists() else None
+        # What replaces a private file must not be readable on the way.
+        partial.touch(0o666 if old is None else 0o600, exist_ok=False)
         partial.write_bytes(content)
+        if old is not None:
+            _copy_permissions(old, partial)
         partial.replace(real)
     except OSError as error:
         problem = f"{printable(path)} cannot be written: {error.strerror}."
@@ -44,8 +52,18 @@ def write(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    """Give a file the owner, group and mode of another, as far as the system allows."""
+    if sys.platform != "win32":
+        for owner, group in ((old.st_uid, -1), (-1, old.st_gid)):
+            with suppress(OSError):
+                os.chown(path, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
 def as_json(value: Any) -> Any:
-    """Strict JSON has no number for what is not finite, so that becomes a string."""
+    """A copy for strict JSON, in which a number that is not finite is a string."""
     if isinstance(value, dict):
         return {key: as_json(part) for key, part in value.items()}
     if isinstance(value, list | tuple):

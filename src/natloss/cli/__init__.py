@@ -16,6 +16,7 @@ from typer import Argument, Option
 from natloss import __version__
 from natloss._extras import MissingExtraError
 from natloss._refusal import Refusal
+from natloss.cli._stdout import printing_at_end
 
 __all__ = ["main"]
 
@@ -38,7 +39,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        _app(prog_name="natloss")
+        with printing_at_end():
+            _app(prog_name="natloss")
     except (Refusal, MissingExtraError) as error:
         print(f"natloss: {error}", file=sys.stderr)
         sys.exit(2)
