@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +15,25 @@ from natloss.scoring._sample import Sample
 FOLDS = 5
 _COLDEST, _HOTTEST = 0.01, 100.0
 _LARGEST_LOG_ODDS = 1e6
+# Of the prior on each class's bias, whose standard deviation is thus about 3.
+_BIAS_PRECISION = 0.1
 
 
 class Recalibration(NamedTuple):
-    #: It may be negative.
+    #: In the mean loss of held-out rows. It may be negative.
     saving: float
     method: str
-    temperature: float | None
+    temperature: float | None = None
+    biases: list[float] | None = None
 
 
 def recalibrate(
     sample: Sample, loss: Array, weight: Array | None, clusters: Array | None
 ) -> Recalibration | None:
-    """The last three are of the sampled rows. None if those cannot be split."""
+    """Recalibrate the sample by cross-validation. None if it is one row or one cluster.
+
+    The losses, weights and clusters are those of the sampled rows.
+    """
     if clusters is None:
         units = np.argsort(np.argsort(sample.keys))
     else:  # a cluster stays whole, and takes its place from its first row's key
@@ -39,38 +44,82 @@ def recalibrate(
     # A weight that underflowed to 0 could leave a fold or a block with none.
     weight = np.ones(len(loss)) if weight is None else np.maximum(weight / weight.mean(), 1e-300)
     logs, outcomes = sample.log_probabilities, sample.outcomes
-    is_binary, after = logs.shape[1] == 2, np.empty(len(loss))
-    temperature = None if is_binary else _best_temperature(logs, outcomes, weight)
-    for fold in np.unique(units % FOLDS):
-        is_held = units % FOLDS == fold
-        seen = logs[~is_held], outcomes[~is_held], weight[~is_held]
-        if is_binary:
-            positives = _outcomes.as_shares(outcomes[is_held], 2)[:, 1]
-            after[is_held] = nl.binary_cross_entropy(
-                nl.Probs(positives), _isotonic(*seen, logs[is_held])
-            )
-        else:
-            cooled = nl.Logits(logs[is_held] / _best_temperature(*seen))
-            after[is_held] = nl.cross_entropy(_wrapped(outcomes[is_held]), cooled)
-    saving = float(np.average(loss - after, weights=weight))
-    return Recalibration(saving, "isotonic" if is_binary else "temperature", temperature)
+    folds = [units % FOLDS == fold for fold in np.unique(units % FOLDS)]
+    if logs.shape[1] == 2:
+        after = _isotonic_losses(logs, outcomes, weight, folds)
+        return Recalibration(float(np.average(loss - after, weights=weight)), "isotonic")
+    # With many classes and few rows, biases fit noise and hide what a temperature would save.
+    best, fit = None, np.ones(1)
+    for size in (1, 1 + logs.shape[1]):
+        fit, after = _scaled_losses(logs, outcomes, weight, folds, np.pad(fit, (0, size - 1)))
+        saving = float(np.average(loss - after, weights=weight))
+        if best is None or saving > best.saving:
+            biases = (fit[1:] - fit[1:].mean()).tolist() if size > 1 else None
+            best = Recalibration(saving, "temperature", 1 / float(fit[0]), biases)
+    return best
+
+
+def _scaled_losses(
+    logs: Array, outcomes: Array, weight: Array, folds: list[Array], start: Array
+) -> tuple[Array, Array]:
+    """The fit of `_fit_scaling` to all rows, and each row's loss under a fit to the other folds."""
+    # float32 is twice as fast, and its error is far below that of the sample.
+    narrow = np.maximum(logs, -_LARGEST_LOG_ODDS).astype(np.float32)
+    truth = outcomes if outcomes.ndim == 1 else outcomes.astype(np.float32)
+    whole, losses = _fit_scaling(narrow, truth, weight, start), np.empty(len(logs))
+    for held in folds:
+        fit = _fit_scaling(narrow[~held], truth[~held], weight[~held], whole)
+        losses[held] = nl.cross_entropy(_wrapped(outcomes[held]), _scaled(logs[held], fit))
+    return whole, losses
+
+
+def _fit_scaling(logs: Array, outcomes: Array, weight: Array, start: Array) -> Array:
+    """The best inverse temperature, then a bias for each class if `start` has room for them.
+
+    The biases have a normal prior, so that a class with no rows gets a finite one.
+    """
+    truth, biases = _wrapped(outcomes), len(start) - 1
+    rows = np.bincount(outcomes, weight, logs.shape[1]) if outcomes.ndim == 1 else weight @ outcomes
+    # In these units, which are roughly standard errors, the optimiser needs few steps.
+    units = np.sqrt(np.r_[weight.sum(), rows[:biases]] / 2 + _BIAS_PRECISION)
+
+    def loss_and_gradient(point: Array) -> tuple[float, Array]:
+        fit = point / units
+        losses, by_logit = nl.cross_entropy_and_grad(truth, _scaled(logs, fit))
+        # Not by BLAS, whose threads would spin on the cores that the kernel needs next.
+        slope = (weight * np.einsum("ij,ij->i", by_logit, logs)).sum()
+        by_bias = np.einsum("i,ij->j", weight.astype(np.float32), by_logit[:, :biases])
+        total = (weight * losses).sum() + _BIAS_PRECISION * np.square(fit[1:]).sum() / 2
+        gradient = np.r_[slope, by_bias + _BIAS_PRECISION * fit[1:]]
+        return float(total), gradient / units
+
+    bounds = [(units[0] / _HOTTEST, units[0] / _COLDEST), *[(None, None)] * biases]
+    options = {"gtol": 0.01, "ftol": 1e-8, "maxfun": 100}
+    found: Array = optimize.minimize(
+        loss_and_gradient, start * units, jac=True, bounds=bounds, options=options
+    ).x
+    return found / units
+
+
+def _scaled(logs: Array, fit: Array) -> nl.Logits:
+    logits = logs * float(fit[0])
+    if len(fit) > 1:
+        logits += fit[1:].astype(logits.dtype)
+    return nl.Logits(logits)
 
 
 def _wrapped(outcomes: Array) -> Any:
     return nl.Labels(outcomes) if outcomes.ndim == 1 else nl.Probs(outcomes)
 
 
-def _best_temperature(logs: Array, outcomes: Array, weight: Array) -> float:
-    # float32 is twice as fast, and its error is far below that of the sample.
-    truth = _wrapped(outcomes if outcomes.ndim == 1 else outcomes.astype(np.float32))
-    narrow = np.where(logs == -np.inf, logs, np.maximum(logs, -1e30)).astype(np.float32)
-
-    def loss_at(log_temperature: float) -> float:
-        q = nl.Logits(narrow * np.float32(math.exp(-log_temperature)))
-        return float(np.average(nl.cross_entropy(truth, q), weights=weight))
-
-    bounds = math.log(_COLDEST), math.log(_HOTTEST)
-    return math.exp(optimize.minimize_scalar(loss_at, bounds=bounds, options={"xatol": 1e-3}).x)
+def _isotonic_losses(logs: Array, outcomes: Array, weight: Array, folds: list[Array]) -> Array:
+    """Each row's loss under a monotone fit to the other folds."""
+    losses = np.empty(len(logs))
+    for held in folds:
+        fitted = _isotonic(logs[~held], outcomes[~held], weight[~held], logs[held])
+        positives = _outcomes.as_shares(outcomes[held], 2)[:, 1]
+        losses[held] = nl.binary_cross_entropy(nl.Probs(positives), fitted)
+    return losses
 
 
 def _isotonic(logs: Array, outcomes: Array, weight: Array, new_logs: Array) -> Array:
