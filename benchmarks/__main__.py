@@ -97,6 +97,8 @@ def language() -> None:
     report.write(page, "times", report.markdown(models.table()))
     report.write(page, "growth", report.markdown(models.growth()))
     report.write(page, "real run", report.markdown(models.real_run()))
+    report.write(page, "start tokens", report.markdown(models.start_tokens()))
+    report.write(page, "few documents", report.markdown(models.few_documents()))
 
 
 def gpu() -> None:

@@ -1,13 +1,17 @@
 """`natloss.lm` and `fuse` on distilgpt2, beside the loops that people write with transformers."""
 
 import ctypes
+import dataclasses
 import math
 import os
 import subprocess
 import sys
 from functools import cache, partial
+from itertools import cycle, pairwise
 from pydoc_data.topics import topics
+from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 
@@ -16,6 +20,8 @@ from benchmarks.head_memory import peak_growth
 from benchmarks.timing import THREADS
 from examples import rounding
 from natloss import lm
+from natloss.lm import _figures
+from natloss.lm._measuring import Tally
 from natloss.transformers import fuse
 
 NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
@@ -68,6 +74,56 @@ def real_run() -> list[list[str]]:
         perplexity, agreement = f"{report.perplexity:.2f}", f"{report.top_agreement:.1%}"
         found.append([f"{bits} bits", perplexity, change, *spread, agreement])
     return [found[0], ["float32", f"{paired['perplexity']:.2f}", *[""] * 4], *found[1:]]
+
+
+def start_tokens() -> list[list[str]]:
+    """Perplexity under each convention, with a tokenizer that is told to add a start token."""
+    found = [["Model", "No start token", "In the first window", "In every window"]]
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        adding = transformers.AutoTokenizer.from_pretrained(name, add_bos_token=True)
+        ways = [{}, {"tokenizer": adding, "start_token": "first-window"}, {"tokenizer": adding}]
+        reports = [lm.evaluate(model, _text(TOKENS), context=256, **way) for way in ways]
+        assert [each.start_token for each in reports] == ["none", "first-window", "every-window"]
+        found.append([name, *(f"{each.perplexity:.2f}" for each in reports)])
+    return found
+
+
+def few_documents(replicates: int = 1000) -> list[list[str]]:
+    """How often a report on a few documents holds the figures of all that they are drawn from."""
+    cuts = zip(dict.fromkeys(topics.values()), cycle([600, 1200, 1800]))
+    texts, model = [text[:length] for text, length in cuts], _model()
+    with mock.patch.object(_figures, "report_of", wraps=_figures.report_of) as spy:
+        whole = lm.evaluate(rounding.rounded(model, 6), texts, reference=model)
+    corpus, tally, heading = spy.call_args.args[:3]
+    spans, rng = [np.arange(*ends) for ends in pairwise(corpus.starts)], np.random.default_rng(0)
+    truths = whole.cross_entropy, whole.comparison["difference"], whole.kl["mean"]
+    wrong = "better" if truths[1] > 0 else "worse"
+    found = [["Documents", "Cross-entropy", "Change in loss", "Mean KL", "Backward verdicts"]]
+    for count in (2, 3, 4, 5, 10, 30):
+        outcomes = []
+        for _ in range(replicates):
+            chosen = [spans[k] for k in rng.integers(len(spans), size=count)]
+            report = _figures.report_of(*_part(corpus, tally, chosen), heading, "none", [])
+            paired = report.comparison
+            ends = report.cross_entropy_interval, paired["difference_interval"]
+            pairs = zip((*ends, report.kl["mean_interval"]), truths, strict=True)
+            covers = [low <= truth <= high for (low, high), truth in pairs]
+            outcomes.append([*covers, paired["verdict"] == wrong])
+        found.append([str(count), *(f"{share:.1%}" for share in np.mean(outcomes, axis=0))])
+    return found
+
+
+def _part(corpus, tally: Tally, documents: list[np.ndarray]):
+    """The corpus and the tally of some documents, given by their tokens' positions."""
+    at = np.concatenate(documents)
+    corpus = dataclasses.replace(
+        corpus,
+        ids=corpus.ids[at],
+        offsets=np.r_[0, np.diff(corpus.offsets)[at].cumsum()],
+        starts=np.cumsum([0, *map(len, documents)]),
+    )
+    return corpus, Tally(*(values[at] for values in vars(tally).values()))
 
 
 def _model():

@@ -114,21 +114,22 @@ def tokenizer(style="bytes"):
 
 
 @torch.no_grad()
-def full_logits(model, ids, context, stride):
+def full_logits(model, ids, context, stride, opening):
     """In float64, for each token after the first, from the earliest window that holds it."""
     starts = [max(-((context - 1 - k) // stride), 0) * stride for k in range(1, len(ids))]
+    windows = {start: [*opening, *ids[start + len(opening) : start + context]] for start in starts}
     of_window = {
-        start: model.eval()(input_ids=torch.tensor([ids[start : start + context]])).logits[0]
-        for start in set(starts)
+        start: model.eval()(input_ids=torch.tensor([window])).logits[0]
+        for start, window in windows.items()
     }
     return torch.stack([of_window[start][k - start] for k, start in enumerate(starts)]).double()
 
 
-def plainly(model, documents, context, stride, reference=None, shared=None):
-    """Each token's measures, for documents given as lists of ids."""
+def plainly(model, documents, context, stride, reference=None, shared=None, opening=()):
+    """Each token's measures, for documents given as lists of ids. Windows begin with `opening`."""
     labels = torch.tensor([token for ids in documents for token in ids[1:]])
     q, p = (
-        each and torch.cat([full_logits(each, ids, context, stride) for ids in documents])
+        each and torch.cat([full_logits(each, ids, context, stride, opening) for ids in documents])
         for each in (model, reference)
     )
     found = {

@@ -1,6 +1,7 @@
 """`natloss.lm.evaluate`, against full logits in float64."""
 
 import copy
+import html
 import itertools
 import math
 import pickle
@@ -25,11 +26,13 @@ from language_models import (
     tiny,
     tokenizer,
 )
-from scipy import signal, stats
+from scipy import signal, special, stats
 
+from benchmarks.coverage import backward, coverage
 from natloss._engine import heads
+from natloss._intervals import mean_difference
 from natloss._kernels.protocol import Schedule
-from natloss.lm import Report, _evaluation, _tokenizing, _windows, evaluate
+from natloss.lm import Report, _evaluation, _figures, _tokenizing, _windows, evaluate
 from natloss.lm._units import Units
 from natloss.transformers import fuse
 
@@ -75,11 +78,48 @@ def test_every_figure_matches_full_logits(kind, tensor_backend):
 def test_any_context_stride_and_batch_size(style, context, stride, batch_size):
     model = tiny("gpt2")
     report = measured(model, style=style, context=context, stride=stride, batch_size=batch_size)
-    expected = plainly(model, ids_of(style=style), context, stride or context // 2)
+    opening = [] if style == "bytes" else [0]
+    expected = plainly(model, ids_of(style=style), context, stride or context // 2, opening=opening)
+    assert report.start_token == ("every-window" if opening else "none")
     assert_report_matches(report, expected)
     assert (report.documents, report.partial) == (len(TEXTS), False)
     in_bits = expected["cross_entropy"].sum() / math.log(2)
     assert report.bits_per_byte == pytest.approx(in_bits / report.bytes, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("style", "asked", "used", "words"),
+    [
+        ("pieces", "first-window", "first-window", "start token in a document's first window only"),
+        ("pieces", "every-window", "every-window", "start token in every window"),
+        ("bytes", "first-window", "none", "no start token"),
+        ("bytes", "every-window", "every-window", "start token in every window"),
+    ],
+)
+def test_the_start_token_goes_where_it_is_asked_for(style, asked, used, words):
+    model, reference, documents = nudged(tiny()), tiny(), ids_of(style=style)
+    report = measured(model, style=style, reference=reference, context=12, start_token=asked)
+    if (style, asked) == ("bytes", "every-window"):
+        documents = [[0, *ids] for ids in documents]
+        assert report.bytes == sum(len(text.encode()) for text in TEXTS)
+    opening = [0] * (used == "every-window")
+    assert_report_matches(report, plainly(model, documents, 12, 6, reference, opening=opening))
+    assert report.start_token == used and words in html.unescape(report.to_html())
+
+
+def test_several_start_tokens_begin_every_window_or_none_can_be_forced():
+    made = tokenizers.Tokenizer.from_str(tokenizer().backend_tokenizer.to_str())
+    bare = transformers.PreTrainedTokenizerFast(tokenizer_object=made)
+    with pytest.raises(ValueError, match="neither a start token nor an end token"):
+        evaluate(tiny(), TEXTS, tokenizer=bare, start_token="every-window")
+    made.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> ! $A", special_tokens=[("<s>", 0), ("!", 1)]
+    )
+    model, double = tiny(), transformers.PreTrainedTokenizerFast(tokenizer_object=made)
+    expected = plainly(model, double(TEXTS)["input_ids"], 8, 6, opening=[0, 1])
+    assert_report_matches(evaluate(model, TEXTS, tokenizer=double, context=8, stride=6), expected)
+    with pytest.raises(ValueError, match="2 start tokens, but windows overlap by only 1"):
+        evaluate(model, TEXTS, tokenizer=double, context=8, stride=7)
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, with_hooked_head], ids=["head", "logits"])
@@ -237,7 +277,7 @@ def test_the_verdict_follows_the_paired_interval():
     assert 0 < low < report.comparison["difference"] < high
 
 
-def test_documents_of_one_length_get_students_interval_of_their_means():
+def test_documents_of_one_length_get_at_least_students_interval_of_their_means():
     model, texts = (
         tiny(),
         ["".join(np.random.default_rng(k).choice([*"QXZJ"], 9)) for k in range(6)],
@@ -245,7 +285,9 @@ def test_documents_of_one_length_get_students_interval_of_their_means():
     report, expected = measured(model, texts), plainly(model, ids_of(texts), 64, 32)
     for name in ("cross_entropy", "entropy"):
         interval = stats.ttest_1samp(expected[name].reshape(6, 8).mean(1), 0).confidence_interval()
-        assert getattr(report, f"{name}_interval") == pytest.approx(list(interval), rel=1e-5)
+        low, high = getattr(report, f"{name}_interval")
+        assert low < interval.low * (1 + 1e-5) and interval.high * (1 - 1e-5) < high
+        assert high - low < 1.5 * (interval.high - interval.low)
     ends = np.array(report.cross_entropy_interval)
     assert report.perplexity_interval == pytest.approx(np.exp(ends))
     assert report.bits_per_byte_interval == pytest.approx(ends / math.log(2))
@@ -264,6 +306,35 @@ def test_intervals_cover_the_mean_of_correlated_tokens(shape):
         hits += low <= 0 <= high
         naive_hits += abs(values.mean()) <= 1.96 * stats.sem(values)
     assert 0.93 <= hits / trials <= 0.97 and naive_hits / trials < 0.75
+
+
+@pytest.mark.parametrize(("documents", "length"), [(1, 400), (3, 70), (5, 40), (10, 20)])
+def test_a_few_documents_do_not_favour_an_overconfident_model(documents, length):
+    """The calibrated model is right on 99% of the tokens, and the other has twice its logits."""
+    rng, units = np.random.default_rng(0), Units(np.full(documents, length))
+    z = 55 * rng.standard_normal((500, documents * length))
+    z *= np.where(rng.random(z.shape) < special.expit(z), 1, -1)
+    losses = [-special.log_expit(k * z) for k in (1, 2)]
+    entropies = [special.entr(special.expit([k * z, -k * z])).sum(axis=0) for k in (1, 2)]
+    own, other = (
+        list(map(_figures._losses, *pair)) for pair in zip(losses, entropies, strict=True)
+    )
+    paired = [mean_difference(*pair, None, units.clusters) for pair in zip(own, other, strict=True)]
+    truth, gap = losses[0].mean(), (losses[0] - losses[1]).mean()
+    assert coverage(list(map(units.loss, own)), truth) >= 0.92
+    assert coverage(paired, gap) >= 0.92 and backward(paired, gap) <= 0.025 and gap < 0
+
+
+def test_an_impossible_token_that_decides_a_comparison_is_its_headline():
+    sharp, flat = tiny("phi"), tiny("phi")
+    flat.lm_head.weight.data *= 0.2
+    flat.lm_head.bias.data[ids_of("Q")[0]] = -math.inf
+    report = measured(sharp, [*(prose(12, seed) for seed in range(8)), "a Q"], reference=flat)
+    found, page = report.comparison["impossible"], report.to_html()
+    assert (found["by_model"], found["rest"]["count"]) == ([0, 1], report.tokens - 1)
+    assert (report.comparison["verdict"], found["rest"]["verdict"]) == ("better", "worse")
+    assert "1 token alone decides" in page and "the model is worse than the reference" in page
+    assert f"{found['rest']['difference']:.4f}" in page
 
 
 def test_too_little_text_has_no_interval_and_few_documents_are_cut_into_blocks():
@@ -399,7 +470,8 @@ def test_a_tokenizer_of_a_few_letters():
 def test_a_share_of_all_tokens_has_an_interval_with_some_width():
     report = measured(tiny(), prose(120), reference=tiny())
     exact = stats.binomtest(report.tokens, report.tokens).proportion_ci()
-    assert report.top_agreement_interval == pytest.approx(list(exact))
+    low, high = report.top_agreement_interval
+    assert 0.5 < low <= exact.low and high == 1
 
 
 def test_a_stream_is_read_only_as_far_as_needed():

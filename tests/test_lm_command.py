@@ -66,6 +66,7 @@ def test_the_json_has_the_reports_fields():
     figures = ["cross_entropy", "perplexity", "bits_per_byte", "entropy", "accuracy"]
     figures += ["top_agreement"]
     others = ["documents", "tokens", "bytes", "kl", "comparison", "worst_passages", "partial"]
+    others += ["start_token"]
     assert set(found) == {*figures, *(f"{key}_interval" for key in figures), *others, "notices"}
     assert list(found) == [field.name for field in dataclasses.fields(lm.Report)]
     assert list(found["kl"]) == ["mean", "mean_interval", "median", "p90", "p99", "p999", "max"]
@@ -87,6 +88,7 @@ def test_without_a_reference_its_parts_are_null():
 def test_the_flags_reach_the_evaluation():
     flags = ["--context", 10, "--stride", 7, "--max-tokens", 90, "--batch-size", 2]
     options = {"context": 10, "stride": 7, "max_tokens": 90, "batch_size": 2}
+    flags, options["start_token"] = [*flags, "--start-token", "every-window"], "every-window"
     assert as_json("model", "texts.jsonl", *flags, "--device", "cpu") == expected(**options)
     rounded = as_json("model", "texts.jsonl", "--dtype", "bfloat16")["cross_entropy"]
     assert 0 < abs(rounded / expected()["cross_entropy"] - 1) < 0.02
@@ -104,7 +106,9 @@ def test_the_printed_report_and_the_page():
     for shown in (done.out, Path("page.html").read_text()):
         for figure in (found["perplexity"], found["kl"]["p99"], *found["cross_entropy_interval"]):
             assert f"{figure:.4f}" in shown
-        assert "Context 48, stride 24. Intervals are 95%, by document." in shown
+        assert (
+            "Context 48, stride 24, with no start token. Intervals are 95%, by document." in shown
+        )
         assert "Passages that moved most" in shown and "differ in their padding" in shown
     in_bits = natloss("lm", *arguments, "--bits").out
     assert f"{found['cross_entropy'] / 0.6931471805599453:.4f}" in in_bits
@@ -187,6 +191,7 @@ def test_an_adapter_is_measured_against_its_base():
         ("model texts.jsonl --context 1", "--context must be at least 2"),
         ("model texts.jsonl --context 8 --stride 8", "Pass --stride 7 or less"),
         ("model texts.jsonl --max-tokens 0", "--max-tokens must be at least 1"),
+        ("model texts.jsonl --start-token yes", "Choose one of auto, every-window, first-window"),
         ("model texts.jsonl --dtype int8", "Choose one of float32"),
         ("model texts.jsonl --device gpu", "such as cpu, cuda"),
         ("model texts.jsonl --device cuda:99", "no such device"),

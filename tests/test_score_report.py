@@ -20,7 +20,7 @@ from commands import FILES, natloss, refusal, scored, write
 from scipy import special, stats
 from sklearn import metrics
 
-from benchmarks.coverage import STUDIES, coverage
+from benchmarks.coverage import Study, run
 from natloss import _intervals, cli
 from natloss.scoring import score
 
@@ -97,33 +97,98 @@ def test_a_confident_loss_is_tiny_and_not_0():
     )
 
 
-def test_the_interval_is_student_s_and_weights_are_not_counts():
+def test_weights_are_not_counts_and_nor_are_copies_in_a_cluster():
     z, y = calibrated(40, 3)
-    losses = -special.log_softmax(z, axis=1)[np.arange(40), y]
-    expected = pytest.approx(list(stats.ttest_1samp(losses, 0).confidence_interval()))
+
+    def intervals(rows, **options):
+        report = score(z[rows], truth=y[rows], logits=True, against=2 * z[rows], **options)
+        return report.log_loss_interval + report.comparison["difference_interval"]
+
+    once, thrice = np.arange(40), np.tile(np.arange(40), 3)
+    expected = pytest.approx(intervals(once), rel=1e-5)
+    assert intervals(once, weight=np.full(40, 1e6)) == expected
+    assert intervals(thrice, cluster=thrice) == expected
+    assert intervals(thrice, weight=np.arange(120) // 80) == expected
     plain, heavy = (score(z, truth=y, logits=True, weight=w) for w in (None, np.full(40, 1e6)))
-    assert plain.log_loss_interval == expected and heavy.log_loss_interval == expected
-    assert heavy.decomposition == pytest.approx(plain.decomposition)
-    thrice = np.tile(np.arange(40), 3)
-    assert (
-        score(z[thrice], truth=y[thrice], logits=True, cluster=thrice).log_loss_interval == expected
-    )
+    assert heavy.decomposition == plain.decomposition
 
 
-def test_the_interval_is_the_jackknife_s():
+def test_the_standard_error_is_the_jackknife_s():
     rng = np.random.default_rng(0)
     values, weights, clusters = rng.random(60), rng.random(60), rng.integers(7, size=60)
     mean = np.average(values, weights=weights)
     without = [np.average(values, weights=weights * (clusters != k)) for k in range(7)]
-    reach = stats.t.ppf(0.975, 6) * math.sqrt(6 / 7 * ((np.array(without) - mean) ** 2).sum())
-    assert _intervals.estimate(values, weights, clusters).interval == pytest.approx(
-        (mean - reach, mean + reach)
+    assert _intervals.estimate(values, weights, clusters).standard_error == pytest.approx(
+        math.sqrt(6 / 7 * ((np.array(without) - mean) ** 2).sum())
     )
 
 
-@pytest.mark.parametrize("study", STUDIES)
-def test_intervals_cover_the_truth(study):
-    assert 0.93 <= coverage(study) <= 0.97
+def test_with_many_mistakes_the_interval_is_little_wider_than_student_s():
+    z, y = calibrated(2000, 2)
+    report = score(z, truth=y, logits=True, against=2 * z)
+    own, other = (-special.log_softmax(k * z, axis=1)[np.arange(2000), y] for k in (1, 2))
+    found = report.log_loss_interval, report.comparison["difference_interval"]
+    for (low, high), values in zip(found, (own, own - other), strict=True):
+        plain = stats.ttest_1samp(values, 0).confidence_interval()
+        assert low <= plain.low + 1e-12 and plain.high - 1e-12 <= high
+        assert high - low < 1.1 * (plain.high - plain.low)
+
+
+@pytest.mark.parametrize(
+    "study",
+    [
+        Study(0.99, 200),
+        Study(0.95, 30),
+        Study(0.99, 30, 10, "weights"),
+        Study(0.97, 100, 2, "clusters"),
+        Study(0.99, 200, 2, "repeats"),
+    ],
+    ids=str,
+)
+def test_intervals_cover_the_truth_and_verdicts_are_not_backwards(study):
+    found = run(study, replicates=300)
+    assert min(found.loss_coverage, found.difference_coverage) >= 0.92 and found.backward <= 0.025
+
+
+@pytest.mark.parametrize("classes", [2, 200])
+def test_a_sample_without_mistakes_does_not_favour_overconfidence(classes):
+    """Both models are right on all 200 rows, as the calibrated one is in 13% of such samples."""
+    z, y = np.zeros((200, classes)), np.zeros(200, int)
+    z[:, 0] = math.log(99 * (classes - 1))
+    truth = special.softmax(z[0])
+    own, other = (-truth @ special.log_softmax(k * z[0]) for k in (1, 2))
+    for outcomes in (y, np.vstack([truth, np.eye(classes)[y[1:]]])):
+        report = score(z, truth=outcomes, logits=True, against=2 * z)
+        low, high = report.comparison["difference_interval"]
+        assert low < own - other < 0 < high and own < report.log_loss_interval[1]
+    swapped = score(2 * z, truth=y, logits=True, against=z).comparison
+    found = score(z, truth=y, logits=True, against=2 * z).comparison
+    assert swapped["difference_interval"] == [-end for end in found["difference_interval"][::-1]]
+
+
+def confident(rows):
+    """Probabilities that are right 99% of the time, and labels drawn from them."""
+    rng = np.random.default_rng(0)
+    p = special.expit(55 * rng.standard_normal(rows))
+    return p, (rng.random(rows) < p) * 1
+
+
+def test_models_that_are_alike_have_a_tight_difference():
+    p, y = confident(200)
+
+    def reach(other):
+        return np.abs(score(p, truth=y, against=other).comparison["difference_interval"]).max()
+
+    assert reach(p) == 0
+    for other in (p.astype(np.float32), p.round(6), special.expit(1.001 * special.logit(p))):
+        assert 0 < reach(other) < 2e-4
+
+
+def test_a_clearly_worse_model_is_found_beside_a_confident_one():
+    p, y = confident(200)
+    mistaken = np.where(np.arange(200) % 8, p, 1 - p).clip(0.01, 0.99)
+    for other in (np.full(200, 0.5), mistaken):
+        assert score(p, truth=y, against=other).comparison["verdict"] == "better"
 
 
 def test_a_few_rows_that_dominate_are_noticed():
@@ -145,6 +210,25 @@ def test_the_split_finds_what_overconfidence_costs(classes, method, sharpness):
     assert (parts["method"], parts["uncertainty"]) == (method, report.baseline_log_loss)
     assert parts["miscalibration"] == pytest.approx(report.log_loss - best.log_loss, abs=0.003)
     assert parts["temperature"] == (None if classes == 2 else pytest.approx(sharpness, rel=0.03))
+
+
+def test_the_split_finds_what_a_biased_class_costs():
+    z, y = calibrated(20_000, 3)
+    report = score(z + np.array([1.5, 0, 0]), truth=y, logits=True)
+    parts, cost = report.decomposition, report.log_loss - score(z, truth=y, logits=True).log_loss
+    assert parts["miscalibration"] == pytest.approx(cost, abs=0.002) and cost > 0.15
+    assert parts["temperature"] == pytest.approx(1, abs=0.03)
+    assert parts["biases"] == pytest.approx([-1, 0.5, 0.5], abs=0.05)
+    assert "and a bias for each class" in report.to_html()
+
+
+def test_biases_do_not_hide_overconfidence_among_many_classes_and_few_rows():
+    z, y = calibrated(150, 300)
+    z[:, -1] = -np.inf
+    y[y == 299] = 0
+    report = score(3 * z, truth=y, logits=True)
+    cost = report.log_loss - score(z, truth=y, logits=True).log_loss
+    assert report.decomposition["miscalibration"] == pytest.approx(cost, rel=0.02)
 
 
 def test_a_calibrated_model_does_not_look_miscalibrated_on_few_rows():
@@ -216,11 +300,46 @@ def test_the_comparison_is_paired_by_id_and_by_class_name(factor, verdict):
     second = {"id": np.arange(300)[::-1]} | {f"prob_{k}": other[::-1, k] for k in (2, 0, 1)}
     found = score(first, against=second).comparison
     differences = np.log(other / own)[np.arange(300), y]
-    reach = stats.t.ppf(0.975, 299) * differences.std(ddof=1) / math.sqrt(300)
     assert found["verdict"] == verdict and found["difference"] == pytest.approx(differences.mean())
-    assert found["difference_interval"] == pytest.approx(
-        differences.mean() + np.array([-reach, reach])
-    )
+    in_order = score(own, truth=y, against=other).comparison["difference_interval"]
+    assert found["difference_interval"] == pytest.approx(in_order, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "verdict", "headline"),
+    [
+        ([], [0], "better", "1 row alone decides this comparison: b gives the true class"),
+        ([0, 1], [], "worse", "2 rows alone decide this comparison: a gives the true class"),
+        ([0, 1], [1, 2], "unclear", "Both losses are infinite, so they decide nothing"),
+    ],
+)
+def test_impossible_rows_that_decide_a_comparison_are_its_headline(own, other, verdict, headline):
+    for name, p, impossible in (("a", 0.1, own), ("b", 0.9, other)):
+        lines = [f"1,{0 if row in impossible else p},1" for row in range(50)]
+        write(name, " / ".join(["y,p,w", *lines, "1,0,0"]))
+    flags, count = ["--against", "b", "--weight", "w"], len({*own, *other})
+    found = scored("a", *flags)["comparison"]
+    assert found["verdict"] == verdict
+    assert found["impossible"] == {
+        "count": count,
+        "by_model": [len(own), len(other)],
+        "rest": {
+            "count": 50 - count,
+            "losses": pytest.approx([-math.log(0.1), -math.log(0.9)]),
+            "difference": pytest.approx(math.log(9)),
+            "difference_interval": pytest.approx([math.log(9)] * 2, abs=0.2),
+            "verdict": "worse",
+        },
+    }
+    text = natloss("score", "a", *flags).out
+    assert f"\n{headline}" in text and "a is better" not in text
+    assert f"On the other {50 - count} rows, a is worse than b. Their losses are 2.3026" in text
+
+
+def test_a_comparison_with_no_possible_row():
+    report = score([0.5, 0.5], truth=[0, 1], against=[1.0, 0.0])
+    assert report.comparison["impossible"] == {"count": 2, "by_model": [0, 2], "rest": None}
+    assert "No other row is left" in report.to_html()
 
 
 def test_comparisons_in_words():
@@ -230,7 +349,8 @@ def test_comparisons_in_words():
     )
     flags = ["--positive", "spam", "--against"]
     assert re.search(
-        "a is better than b.*0.1643 and inf.*--clip", natloss("score", first, *flags, second).out
+        "b gives the true class probability 0.*other 1 row, neither.*0.2231 and 0.6931.*--clip",
+        natloss("score", first, *flags, second).out,
     )
     assert "do not show that either" in natloss("score", first, *flags, first).out
     message = refusal("score", first, *flags, write("c", "y,p / ham,0.2 / spam,0.9"))
@@ -319,6 +439,54 @@ def test_output_is_whole_and_never_over_an_input(monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", fail_half_way)
     assert "No space left" in refusal("score", name, "--html", "out")
     assert Path("out").read_text() == "old\n" and sorted(os.listdir()) == ["f", "out", "twin"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444], ids=oct)
+@pytest.mark.parametrize("command", ["score f --html", "explain 0.5,0.5 --plot"])
+def test_a_replaced_file_keeps_its_permissions_and_its_links(command, mode):
+    write("f", "y,p / 1,0.7 / 0,0.4")
+    old = Path(write("old.svg", "old"))
+    old.chmod(mode)
+    with contextlib.suppress(PermissionError):  # only root can give a file away
+        os.chown(old, 1, 1)
+    before = old.stat()
+    Path("link.svg").symlink_to(old)
+    assert natloss(*command.split(), "link.svg").status == 0
+    after = old.stat()
+    assert Path("link.svg").is_symlink() and after.st_size > 1000
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, *before[4:6])
+
+
+def test_a_new_file_has_the_usual_mode():
+    natloss("score", write("f", "y,p / 1,0.7 / 0,0.4"), "--html", "new")
+    assert Path("new").stat().st_mode == Path("f").stat().st_mode
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no device that is full")
+@pytest.mark.parametrize(
+    ("arguments", "unbuffered"),
+    [("--help", ""), ("--version", "1"), ("explain 0.5,0.5", ""), ("score f --json", "1")],
+)
+def test_standard_output_on_a_full_disk_is_one_line(arguments, unbuffered):
+    write("f", "y,p / 1,0.7 / 0,0.4")
+    with open("/dev/full", "w") as full:
+        done = in_a_process(arguments, full, PYTHONUNBUFFERED=unbuffered)
+    assert done.returncode == 2 and done.stderr.count("\n") == 1
+    assert "standard output cannot be written: No space left" in done.stderr
+
+
+def test_a_reader_that_has_left_gets_no_message():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        done = in_a_process("--version", pipe)
+    assert (done.returncode, done.stderr) == (1, "")
+
+
+def in_a_process(arguments, stdout, **variables):
+    command = [sys.executable, "-m", "natloss", *arguments.split()]
+    options = {"stdout": stdout, "stderr": subprocess.PIPE, "env": os.environ | variables}
+    return subprocess.run(command, text=True, check=False, **options)
 
 
 def test_a_missing_extra_is_one_line(monkeypatch):

@@ -61,3 +61,28 @@ def listed(texts: Iterable[object]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def impossible_headline(found: dict[str, Any], own: str, other: str, noun: str, truth: str) -> str:
+    """Say that rows of infinite loss decide a comparison, and what the rest of the rows show.
+
+    `found` is from `_intervals.without_impossible`. `noun` is the word for a row.
+    """
+    (in_own, in_other), rows = found["by_model"], counted(found["count"], noun)
+    if in_own and in_other:
+        opening = (
+            f"Both losses are infinite, so they decide nothing: {truth} has probability 0 in "
+            f"{counted(in_own, noun)} of {own} and {in_other:,} of {other}."
+        )
+    else:
+        opening = (
+            f"{rows} alone {'decides' if found['count'] == 1 else 'decide'} this comparison: "
+            f"{own if in_own else other} gives {truth} probability 0 there, so its loss is "
+            "infinite."
+        )
+    if (rest := found["rest"]) is None:
+        return f"{opening} No other {noun} is left to compare them on."
+    result = f"{own} is {rest['verdict']} than {other}"
+    if rest["verdict"] == "unclear":
+        result = "neither is shown to be better"
+    return f"{opening} On the other {counted(rest['count'], noun)}, {result}."

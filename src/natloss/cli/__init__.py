@@ -147,6 +147,14 @@ def _lm_command(
     stride: Annotated[
         int | None, Option(metavar="N", help="Tokens between windows' starts: half the context.")
     ] = None,
+    start_token: Annotated[
+        str,
+        Option(
+            metavar="WHERE",
+            help="auto (every window, if the tokenizer adds one), every-window or first-window.",
+            show_default=False,
+        ),
+    ] = "auto",
     max_tokens: Annotated[int | None, Option(metavar="N", help="Score only so many.")] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Windows at once: as many as fill 1024 positions.")

@@ -12,6 +12,7 @@ import numpy as np
 from natloss._display import counted, printable
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
+from natloss.lm._options import Options
 from natloss.lm._texts import Document
 from natloss.lm._tokenizing import Tokenizer
 
@@ -26,6 +27,8 @@ class Corpus:
     offsets: Array
     #: The position of each document's first token, and then the number of tokens.
     starts: Array
+    #: The special tokens that each document begins with.
+    start_tokens: list[int]
 
     @property
     def to_score(self) -> int:
@@ -40,9 +43,10 @@ class Corpus:
 
 
 def corpus_of(
-    documents: Iterable[Document], tokenizer: Any, max_tokens: int | None, notices: list[str]
+    documents: Iterable[Document], tokenizer: Any, options: Options, notices: list[str]
 ) -> Corpus:
-    encoder, left = Tokenizer(tokenizer), math.inf if max_tokens is None else max_tokens
+    encoder = Tokenizer(tokenizer, forces_start=options.start_token == "every-window")
+    left = most = options.max_tokens or math.inf
     names, text, ids, offsets = [], bytearray(), [], [np.zeros(1, np.int64)]
     skipped = []
     for name, content in documents:
@@ -54,7 +58,7 @@ def corpus_of(
         is_cut = len(tokens) - 1 > left
         if is_cut:
             tokens, ends = tokens[:-1], ends[:-1]
-            notices.append(f"Only the first {counted(max_tokens or 0, 'token')} are scored.")
+            notices.append(f"Only the first {counted(int(most), 'token')} are scored.")
         if len(tokens) > 1:
             names.append(name)
             ids.append(tokens)
@@ -79,7 +83,8 @@ def corpus_of(
             "an estimate."
         )
     starts = np.cumsum([0, *map(len, ids)])
-    corpus = Corpus(names, bytes(text), np.concatenate(ids), np.concatenate(offsets), starts)
+    joined = np.concatenate(ids), np.concatenate(offsets)
+    corpus = Corpus(names, bytes(text), *joined, starts, encoder.start_tokens)
     _note_unknown_tokens(corpus, tokenizer, notices)
     return corpus
 

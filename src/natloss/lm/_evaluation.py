@@ -20,7 +20,8 @@ from natloss.lm._loading import Source, is_out_of_memory
 from natloss.lm._measuring import Tally, measure
 from natloss.lm._predictor import Predictor
 from natloss.lm._ranks import Share
-from natloss.lm._report import Heading, Report
+from natloss.lm._report import Report
+from natloss.lm._report_data import Heading
 from natloss.transformers._probe import in_evaluation_mode
 
 #: Takes the number of tokens that have been passed, and of all to be scored.
@@ -35,6 +36,7 @@ def evaluate(
     reference: Any = None,
     context: int | None = None,
     stride: int | None = None,
+    start_token: str = "auto",
     max_tokens: int | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
@@ -56,6 +58,9 @@ def evaluate(
         reference: Another model with the same vocabulary, to compare with.
         context: The tokens in a window. By default the model's limit, up to 2048.
         stride: From one window's start to the next. By default half the context.
+        start_token: "auto" begins every window with the start token, if the tokenizer adds one.
+            "every-window" does so even if it adds none. "first-window" leaves it to the
+            tokenizer, so that only a document's first window can have one.
         max_tokens: Score only so many.
         batch_size: Windows in one call of the model. By default, as many as fill 1024 positions.
         device: For a model given by name. By default a GPU, if there is one.
@@ -84,7 +89,7 @@ def watched_evaluation(
     html: Any,
     **given: Any,
 ) -> Report | None:
-    """Only the first rank has a report."""
+    """`evaluate` with a progress callback and a share of the work. Only rank 0 has a report."""
     options, files, notices = _options.options_of(**given), _texts.sources_of(texts), list[str]()
     paths = _texts.paths_among(files)
     if html is not None and share.rank == 0:
@@ -98,8 +103,9 @@ def watched_evaluation(
     context, stride = _options.context_and_stride(options, limits, notices)
     tokenizer = _vocabulary.tokenizer_for(tokenizer, sources, notices)
     documents = _texts.read(files, field, notices)
-    corpus = _corpus.corpus_of(documents, tokenizer, options.max_tokens, notices)
+    corpus = _corpus.corpus_of(documents, tokenizer, options, notices)
     del documents
+    opening = _options.window_opening(options, corpus.start_tokens, context - stride)
 
     with ExitStack() as restoring, torch.no_grad(), _explaining_limits(context):
         predictors = []
@@ -114,7 +120,7 @@ def watched_evaluation(
         try:
             for batch in islice(batches, share.rank, None, share.ranks):
                 watch(batch[0].first - corpus.document_at(batch[0].first) - 1, corpus.to_score)
-                measure(batch, corpus.ids, predictors, shared, tally)
+                measure(batch, corpus.ids, opening, predictors, shared, tally)
         except KeyboardInterrupt:
             if share.ranks == 1 and not tally.is_scored.any():
                 raise
@@ -126,7 +132,8 @@ def watched_evaluation(
         raise KeyboardInterrupt
     names = [source.name for source in sources]
     heading = Heading(names=names, context=context, stride=stride, bits=bits)
-    report = _figures.report_of(corpus, tally, heading, notices)
+    start_token = "every-window" if opening else "first-window" if corpus.start_tokens else "none"
+    report = _figures.report_of(corpus, tally, heading, start_token, notices)
     if html is not None:
         try:
             _output.write(Path(html), report.to_html().encode())

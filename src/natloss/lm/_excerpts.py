@@ -9,7 +9,7 @@ import numpy as np
 
 from natloss.lm._corpus import Corpus
 from natloss.lm._measuring import Tally
-from natloss.lm._report import Excerpt
+from natloss.lm._report_data import Excerpt
 
 _PASSAGES = 10
 # A passage leads up to the token that moved most, as that is what the models had read.

@@ -8,25 +8,31 @@ from typing import Any
 
 import numpy as np
 
+from natloss import _intervals
 from natloss._display import counted
+from natloss._intervals import Estimate, Losses
 from natloss._kernels.protocol import Array
 from natloss.lm import _excerpts
 from natloss.lm._corpus import Corpus
 from natloss.lm._measuring import Tally
-from natloss.lm._report import Heading, Presentation, Report
+from natloss.lm._report import Report
+from natloss.lm._report_data import Heading, Presentation
 from natloss.lm._units import Units, within
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1.0}
 
 
-def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]) -> Report:
+def report_of(
+    corpus: Corpus, tally: Tally, heading: Heading, start_token: str, notices: list[str]
+) -> Report:
     scored, has_reference = tally.is_scored, len(tally.kl) > 0
     lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
     lengths = lengths[lengths > 0]
     tokens, units, sizes = int(lengths.sum()), Units(lengths), np.diff(corpus.offsets)[scored]
-    loss, entropy = units.mean(tally.loss[scored]), units.mean(tally.entropy[scored])
+    own = _losses(tally.loss[scored], tally.entropy[scored])
+    loss, entropy = units.loss(own), units.mean(tally.entropy[scored])
     accuracy = units.share(tally.is_correct[scored])
-    in_bits = units.mean(tally.loss[scored] / math.log(2), per=sizes) if sizes.any() else None
+    in_bits = _bits_per_byte(own, loss, sizes, units) if sizes.any() else None
     agreement = units.share(tally.agrees[scored]) if has_reference else None
     peaks = _excerpts.peaks(corpus, tally) if has_reference else []
     passages = [_excerpts.described(corpus, tally, peak) for peak in peaks]
@@ -51,10 +57,11 @@ def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]
         kl=_spread(tally.kl[scored], units) if has_reference else None,
         top_agreement=agreement and agreement.mean,
         top_agreement_interval=agreement and within(agreement, high=1.0),
-        comparison=_comparison(tally, units, heading["names"][1]) if has_reference else None,
+        comparison=_comparison(own, tally, units, heading["names"][1]) if has_reference else None,
         worst_passages=passages if has_reference else None,
         partial=tokens < corpus.to_score,
         notices=notices,
+        start_token=start_token,
         _presentation=Presentation(
             **heading,
             unit=units.kind,
@@ -62,6 +69,17 @@ def report_of(corpus: Corpus, tally: Tally, heading: Heading, notices: list[str]
             passages=[shaded(_excerpts.around(corpus, peak)) for peak in peaks],
         ),
     )
+
+
+def _losses(loss: Array, entropy: Array) -> Losses:
+    return Losses(loss, _intervals.margins(loss, entropy))
+
+
+def _bits_per_byte(own: Losses, per_token: Estimate, sizes: Array, units: Units) -> Estimate:
+    """The loss in bits for each byte, with at least the allowance that it has for each token."""
+    found = units.mean(own.loss / math.log(2), per=sizes)
+    up = per_token.shifts[1] / math.log(2) / float(sizes.mean())
+    return found._replace(shifts=(found.shifts[0], max(found.shifts[1], up)))
 
 
 def _spread(kl: Array, units: Units) -> dict[str, Any]:
@@ -72,19 +90,18 @@ def _spread(kl: Array, units: Units) -> dict[str, Any]:
     return {"mean": mean.mean, "mean_interval": within(mean), **dict(named)}
 
 
-def _comparison(tally: Tally, units: Units, name: str) -> dict[str, Any]:
-    own, other = tally.loss[tally.is_scored], tally.reference_loss[tally.is_scored]
-    loss = units.mean(other).mean
-    with np.errstate(invalid="ignore"):
-        paired = units.mean(own - other)
-    low, high = paired.interval or ((paired.mean,) * 2 if math.isinf(paired.mean) else (0, 0))
+def _comparison(own: Losses, tally: Tally, units: Units, name: str) -> dict[str, Any]:
+    other = _losses(tally.reference_loss[tally.is_scored], tally.reference_entropy[tally.is_scored])
+    loss, clusters = units.mean(other.loss).mean, units.clusters
+    paired = _intervals.mean_difference(own, other, None, clusters)
     return {
         "reference": name,
         "cross_entropy": loss,
         "perplexity": _exp(loss),
         "difference": paired.mean,
         "difference_interval": within(paired, low=-math.inf),
-        "verdict": "better" if high < 0 else "worse" if low > 0 else "unclear",
+        "verdict": _intervals.verdict(paired),
+        "impossible": _intervals.without_impossible(own, other, None, clusters),
     }
 
 

@@ -20,7 +20,7 @@ from natloss.lm._windows import Window
 
 @dataclass(frozen=True)
 class Tally:
-    """An entry for each token of the corpus. The last three are empty without a reference."""
+    """An entry for each token of the corpus. The last four are empty without a reference."""
 
     #: Set last, so that an interrupted batch does not count.
     is_scored: Array
@@ -29,19 +29,29 @@ class Tally:
     is_correct: Array
     kl: Array
     reference_loss: Array
+    reference_entropy: Array
     agrees: Array
 
     @classmethod
     def blank(cls, tokens: int, has_reference: bool) -> Tally:
         own = (np.zeros(tokens, kind) for kind in (bool, float, float, bool))
-        paired = (np.zeros(tokens * has_reference, kind) for kind in (float, float, bool))
+        paired = (np.zeros(tokens * has_reference, kind) for kind in (float, float, float, bool))
         return cls(*own, *paired)
 
 
 def measure(
-    batch: list[Window], ids: Array, predictors: list[Predictor], shared: int, tally: Tally
+    batch: list[Window],
+    ids: Array,
+    opening: list[int],
+    predictors: list[Predictor],
+    shared: int,
+    tally: Tally,
 ) -> None:
-    """`predictors` has the model, and then any reference. KL is over `shared` classes."""
+    """Run the models on a batch of windows, and enter each scored token's measures in the tally.
+
+    `opening` replaces each window's first tokens. `predictors` has the model, and then any
+    reference. KL is over `shared` classes.
+    """
     # Padding follows the text, where a causal model cannot see it.
     tokens = torch.zeros(len(batch), max(window.length for window in batch), dtype=torch.int64)
     mask, is_wanted = torch.zeros_like(tokens), torch.zeros_like(tokens, dtype=torch.bool)
@@ -49,6 +59,7 @@ def measure(
         tokens[row, : window.length] = torch.from_numpy(ids[window.start : window.stop])
         mask[row, : window.length] = 1
         is_wanted[row, window.first - window.start - 1 : window.length - 1] = True
+    tokens[:, : len(opening)] = tokens.new_tensor(opening[: tokens.shape[1]])
     wanted = is_wanted.flatten().nonzero()[:, 0]
     positions = np.concatenate([np.arange(window.first, window.stop) for window in batch])
     sides = [predictor.predictions(tokens, mask, wanted) for predictor in reversed(predictors)]
@@ -63,6 +74,7 @@ def measure(
         if len(sides) == 2:
             other = summarize(labels, _like(sides[0], blocks[0]))
             tally.reference_loss[at] = -_arrays.as_numpy(other.log_prob)
+            tally.reference_entropy[at] = _arrays.as_numpy(other.entropy)
             tally.agrees[at] = (top == _arrays.as_numpy(other.top_class)) & (top >= 0)
             common = map(_like, sides, (block[:, :shared] for block in blocks))
             tally.kl[at] = _arrays.as_numpy(kl_divergence(*common))

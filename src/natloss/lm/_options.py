@@ -17,6 +17,7 @@ _TYPES = {
     "float16": torch.float16,
     "float64": torch.float64,
 }
+_START_TOKENS = ("auto", "every-window", "first-window")
 # A model may take a million tokens, which few machines could run.
 _LONGEST_DEFAULT = 2048
 
@@ -25,6 +26,7 @@ _LONGEST_DEFAULT = 2048
 class Options:
     context: int | None
     stride: int | None
+    start_token: str
     max_tokens: int | None
     batch_size: int | None
     device: torch.device | None
@@ -32,13 +34,19 @@ class Options:
     trust_remote_code: bool
 
 
-def options_of(device: Any, dtype: Any, trust_remote_code: Any, **counts: Any) -> Options:
+def options_of(
+    device: Any, dtype: Any, start_token: Any, trust_remote_code: Any, **counts: Any
+) -> Options:
     if not isinstance(trust_remote_code, bool):
         raise TypeError(f"trust_remote_code must be True or False, not {trust_remote_code!r:.60}.")
+    if start_token not in _START_TOKENS:
+        choices = ", ".join(_START_TOKENS)
+        raise Refusal(f"--start-token is {quoted(start_token)}. Choose one of {choices}.")
     return Options(
         **{name: _count(name, value) for name, value in counts.items()},
         device=None if device is None else _device(device),
         dtype=None if dtype is None else _type(dtype),
+        start_token=start_token,
         trust_remote_code=trust_remote_code,
     )
 
@@ -46,7 +54,7 @@ def options_of(device: Any, dtype: Any, trust_remote_code: Any, **counts: Any) -
 def context_and_stride(
     options: Options, limits: dict[str, int], notices: list[str]
 ) -> tuple[int, int]:
-    """`limits` has the longest context of each model that has one."""
+    """The windows' length and step. `limits` has the longest context of each model with one."""
     name, limit = min(limits.items(), key=lambda pair: pair[1], default=("", None))
     context = options.context or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
     if limit is not None and context > limit:
@@ -62,6 +70,18 @@ def context_and_stride(
     if options.context is None and context != limit:
         notices.append(f"The context is {context:,} tokens by default. --context can raise it.")
     return context, stride
+
+
+def window_opening(options: Options, start_tokens: list[int], overlap: int) -> list[int]:
+    """The tokens that replace the first ones of every window, which are never scored there."""
+    if options.start_token == "first-window":
+        return []
+    if len(start_tokens) > overlap:
+        raise Refusal(
+            f"Every window begins with the tokenizer's {len(start_tokens)} start tokens, but "
+            f"windows overlap by only {overlap}. Lower --stride, or raise --context."
+        )
+    return start_tokens
 
 
 def _count(name: str, value: Any) -> int | None:

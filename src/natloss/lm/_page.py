@@ -9,7 +9,7 @@ import numpy as np
 
 from natloss import _html
 from natloss._display import printable
-from natloss.lm._report import Excerpt, Report, presentation_of
+from natloss.lm._report_data import Excerpt, ReportData, presentation_of
 from natloss.lm._wording import Wording
 
 _SHADES = 8
@@ -23,7 +23,7 @@ class _Token(NamedTuple):
     remark: str
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     shown, words = presentation_of(report), Wording(report)
     values = [v for part in shown["sample"] for _, v in part["tokens"] if v and math.isfinite(v)]
     darkest = float(np.quantile(values, _DARKEST_SHARE)) if values else 1.0

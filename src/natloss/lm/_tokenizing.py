@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from natloss._kernels.protocol import Array
+from natloss._refusal import Refusal
 
 # In characters.
 _PIECE, _OVERLAP = 2**15, 2**11
@@ -21,10 +22,17 @@ _ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    """Wraps a transformers tokenizer. `forces_start` gives a start token to one that adds none."""
+
+    def __init__(self, tokenizer: Any, forces_start: bool = False) -> None:
+        self._tokenizer, self._forces_start = tokenizer, forces_start
         self.has_offsets = bool(getattr(tokenizer, "is_fast", False))
         self._special: tuple[list[int], list[int]] | None = None
+
+    @property
+    def start_tokens(self) -> list[int]:
+        """Those that went before each text so far. Most tokenizers have one or none."""
+        return self._special[0] if self._special else []
 
     def encode(self, text: str, most: float) -> tuple[Array, Array]:
         """At most so many tokens, the default special ones included, and where each ends."""
@@ -48,8 +56,19 @@ class Tokenizer:
         if self._special is None and (bare := self._ids(sample)):
             whole = self._tokenizer(sample, verbose=False)["input_ids"]
             start = next(k for k in range(len(whole)) if whole[k : k + len(bare)] == bare)
-            self._special = whole[:start], whole[start + len(bare) :]
+            before = [self._forced_start()] if self._forces_start and not start else whole[:start]
+            self._special = before, whole[start + len(bare) :]
         return self._special or ([], [])
+
+    def _forced_start(self) -> int:
+        """The start token or else the end token, which in training parts one text from the next."""
+        for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
+            if token is not None:
+                return int(token)
+        raise Refusal(
+            "The tokenizer has neither a start token nor an end token to begin a window with. "
+            "Leave out --start-token."
+        )
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

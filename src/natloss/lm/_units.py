@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from natloss import _intervals
-from natloss._intervals import Estimate
+from natloss._intervals import Estimate, Losses
 from natloss._kernels.protocol import Array
 
 _FEWEST_DOCUMENTS = 5
@@ -19,6 +19,8 @@ _BLOCKS, _SHORTEST_BLOCK = 20, 64
 
 
 class Units:
+    """The scored tokens, grouped into documents or, where those are few, into blocks."""
+
     def __init__(self, lengths: Array) -> None:
         """`lengths` has the number of scored tokens in each document that has any."""
         total = int(lengths.sum())
@@ -30,6 +32,15 @@ class Units:
             self.kind = "block" if len(self._edges) > len(lengths) else "document"
         self.count, self._tokens = len(self._edges), np.diff(self._edges, append=total)
 
+    @property
+    def clusters(self) -> Array:
+        """Each token's unit."""
+        return np.repeat(np.arange(self.count), self._tokens)
+
+    def loss(self, model: Losses) -> Estimate:
+        """The mean loss, allowing for a mistake that the text happens to lack."""
+        return _intervals.mean_loss(model, None, self.clusters)
+
     def mean(self, values: Array, per: Array | None = None) -> Estimate:
         """The sum of the values for each token, or for each of the things that `per` counts."""
         # A unit with no bytes still has a loss to add.
@@ -38,12 +49,9 @@ class Units:
             return _intervals.estimate(self._sums(values) / weights, weights, None)
 
     def share(self, happened: Array) -> Estimate:
-        found = self.mean(happened)
-        if found.interval is None or 0 < found.mean < 1:
-            return found
-        # Units that all agree show no spread. This is the exact bound for independent tokens.
-        least = 0.025 ** (1 / len(happened))
-        return found._replace(interval=(least, 1.0) if found.mean else (0.0, 1 - least))
+        """The share of the tokens, allowing for one more of the rarer kind."""
+        found = _intervals.estimate(happened.astype(float), None, self.clusters)
+        return found.allowing(found.mean, 1 - found.mean)
 
     def _sums(self, values: Array) -> Array:
         return np.add.reduceat(values, self._edges, dtype=float)

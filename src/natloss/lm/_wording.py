@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from natloss._display import Section, Unit, counted, number, printable
-from natloss.lm._report import Report, presentation_of
+from natloss._display import Section, Unit, counted, impossible_headline, number, printable
+from natloss.lm._report_data import ReportData, presentation_of
 
 _QUANTILES = {
     "median": "Median",
@@ -14,10 +14,15 @@ _QUANTILES = {
     "p999": "99.9th percentile",
     "max": "Maximum",
 }
+_START_TOKENS = {
+    "every-window": ", with a start token in every window",
+    "first-window": ", with a start token in a document's first window only",
+    "none": ", with no start token",
+}
 
 
 class Wording:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self._report, self._shown = report, presentation_of(report)
         shown, self.unit = self._shown, Unit.of(self._shown["bits"])
         self.title = (
@@ -26,8 +31,10 @@ class Wording:
             f"{counted(report.documents, 'document')}"
         )
         self.method = (
-            f"Context {shown['context']:,}, stride {shown['stride']:,}."
-            + f" Intervals are 95%, by {shown['unit']}." * bool(report.cross_entropy_interval)
+            f"Context {shown['context']:,}, stride {shown['stride']:,}"
+            f"{_START_TOKENS.get(report.start_token or '', '')}."
+            + f" Intervals are 95%, by {shown['unit']}."
+            * bool(report.cross_entropy_interval)
         )
         self.notices = list(map(printable, report.notices))
 
@@ -36,6 +43,8 @@ class Wording:
         if (found := self._report.comparison) is None:
             return None
         own, other = self._shown["names"]
+        if impossible := found.get("impossible"):  # a stored report may lack the key
+            return impossible_headline(impossible, own, other, "token", "what came next")
         if self._report.kl and self._report.kl["max"] == 0:
             return f"On this text, {own} and {other} predict exactly alike."
         if found["verdict"] == "unclear":
@@ -61,6 +70,9 @@ class Wording:
             _row("Change in loss", found["difference"], found["difference_interval"], nats),
             _row("Same top token", report.top_agreement, report.top_agreement_interval, _percent),
         ]
+        if (impossible := found.get("impossible")) and (rest := impossible["rest"]):
+            change = rest["difference"], rest["difference_interval"]
+            rows.insert(3, _row("Change on the rest", *change, nats))
         sections.append(Section(f"Against {found['reference']}", None, rows))
         rows = [_row("Mean", kl["mean"], kl["mean_interval"], nats)]
         rows += [_row(name, kl[key], None, nats) for key, name in _QUANTILES.items()]

@@ -10,11 +10,13 @@ import numpy as np
 import natloss as nl
 from natloss import _intervals
 from natloss._display import counted, quoted
+from natloss._intervals import Losses
 from natloss._kernels.protocol import Array
 from natloss.scoring import _recalibration
 from natloss.scoring._passes import Scored
 from natloss.scoring._plan import Plan, RivalPlan
-from natloss.scoring._report import Presentation, Report
+from natloss.scoring._report import Report
+from natloss.scoring._report_data import Presentation
 
 # With fewer rows or clusters than this, a normal approximation is rough.
 _ENOUGH_UNITS = 30
@@ -23,7 +25,7 @@ _ENOUGH_UNITS = 30
 def report_of(
     plan: Plan,
     scored: Scored,
-    rival: tuple[RivalPlan, Array] | None,
+    rival: tuple[RivalPlan, Losses] | None,
     notices: list[str],
     bits: bool,
 ) -> Report:
@@ -33,7 +35,8 @@ def report_of(
         raise plan.weight.table.refuse(
             "every weight is 0. Give some row more.", None, plan.weight.column
         )
-    estimate = _intervals.estimate(scored.loss, scored.weight, scored.clusters)
+    own = Losses(scored.loss, scored.margin)
+    estimate = _intervals.mean_loss(own, scored.weight, scored.clusters)
     loss, baseline = estimate.mean, float(nl.entropy(nl.Counts(tally.weight)))
     interval, positive = estimate.interval, plan.forecasts.classes.positive
     notices = notices + _doubts(estimate, scored, "log loss")
@@ -67,7 +70,7 @@ def report_of(
             for row in tally.worst
         ],
         impossible_rows=_impossible(scored),
-        comparison=rival and _comparison(*rival, scored, loss, notices),
+        comparison=rival and _comparison(own, *rival, scored, loss, notices),
         notices=notices,
         _presentation=_presentation(plan, scored, bits),
     )
@@ -140,6 +143,7 @@ def _decomposition(
         "miscalibration": miscalibration,
         "method": found.method,
         "temperature": found.temperature,
+        "biases": found.biases,
         "rows": len(sample.keys),
     }
 
@@ -175,15 +179,11 @@ def _impossible(scored: Scored) -> dict[str, Any] | None:
 
 
 def _comparison(
-    rival: RivalPlan, losses: Array, scored: Scored, loss: float, notices: list[str]
+    own: Losses, rival: RivalPlan, losses: Losses, scored: Scored, loss: float, notices: list[str]
 ) -> dict[str, Any]:
-    other, table = _intervals.estimate(losses, scored.weight, None).mean, rival.forecasts.table
-    with np.errstate(invalid="ignore"):
-        paired = _intervals.estimate(scored.loss - losses, scored.weight, scored.clusters)
+    other, table = _intervals.estimate(losses.loss, scored.weight, None).mean, rival.forecasts.table
+    paired = _intervals.mean_difference(own, losses, scored.weight, scored.clusters)
     notices += _doubts(paired, scored, "difference")
-    # Without an interval, only an infinite loss decides.
-    sure_gap = loss - other if math.inf in (loss, other) else 0
-    low, high = paired.interval or (sure_gap, sure_gap)
     return {
         "against": table.source,
         "pred": list(map(table.name_of, rival.forecasts.columns)),
@@ -191,7 +191,8 @@ def _comparison(
         "log_loss": other,
         "difference": paired.mean if math.isfinite(paired.mean) else loss - other,
         "difference_interval": paired.interval and list(paired.interval),
-        "verdict": "better" if high < 0 else "worse" if low > 0 else "unclear",
+        "verdict": _intervals.verdict(paired),
+        "impossible": _intervals.without_impossible(own, losses, scored.weight, scored.clusters),
     }
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 import natloss as nl
+from natloss import _intervals
 from natloss._kernels.protocol import Array
 
 
 @dataclass
 class Measured:
-    """`scores` are logits, or probabilities whose rows sum to `sums`."""
+    """A batch's loss, margin, likeliest class, hit and Brier score, row by row.
+
+    `scores` are logits, or probabilities whose rows sum to `sums`.
+    """
 
     outcomes: Array
     scores: Array
@@ -41,6 +45,9 @@ class Measured:
         q = nl.Logits(self.scores) if self.sums is None else nl.Counts(self.scores)
         summary = nl.summarize(nl.Labels(self.outcomes), q)
         self.loss: Array = 0 - self._clipped(summary.log_prob)
+        self.margin: Array = _intervals.margins(-summary.log_prob, summary.entropy)
+        if self.clip:
+            self.margin = np.minimum(self.margin, math.log1p(-self.clip) - math.log(self.clip))
         self.top: Array = summary.top_class
         #: The truth's share on the likeliest class.
         self.hit: Array = self.top == self.outcomes
@@ -54,6 +61,10 @@ class Measured:
         self.terms: Array = np.where(self.outcomes > 0, self.outcomes * -logs, 0)
         self.loss, self.top = self.terms.sum(axis=1), self.scores.argmax(axis=1)
         self.hit = self.outcomes[np.arange(len(self.top)), self.top]
+        # A soft outcome has paid for its share of mistakes already.
+        is_hard = self.outcomes.max(axis=1) == 1
+        labels = self.outcomes.argmax(axis=1)
+        self.margin = np.where(is_hard, replace(self, outcomes=labels).margin, 0)
         shares = (
             nl.softmax(self.scores) if self.sums is None else self.scores / self.sums[:, np.newaxis]
         )

@@ -12,13 +12,13 @@ import numpy as np
 from natloss import _html, plot
 from natloss._display import Unit, counted, quoted
 from natloss._distributions import Probs
-from natloss.scoring._report import Presentation, Report, presentation_of
+from natloss.scoring._report_data import Presentation, ReportData, presentation_of
 from natloss.scoring._wording import Wording
 
 _MOST_CLASSES = 1000
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     shown, words = presentation_of(report), Wording(report)
     subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
     rows = len(shown.loss)

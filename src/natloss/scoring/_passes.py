@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import polars as pl
 
+from natloss._intervals import Losses
 from natloss._kernels.protocol import Array
 from natloss.scoring import _outcomes, _weighting
 from natloss.scoring._forecasts import Forecasts
@@ -37,6 +38,7 @@ class Scored:
     """Each array is in the order of the predictions."""
 
     loss: Array
+    margin: Array
     weight: Array | None
     clusters: Array | None
     tally: Tally
@@ -95,7 +97,7 @@ class Reader:
             sampler.add(measured, weight)
             if has_rival:
                 facts |= {"outcomes": outcomes, "places": batch.places}
-            kept.add(batch, loss=measured.loss, **facts)
+            kept.add(batch, loss=measured.loss, margin=measured.margin, **facts)
             if unique is not None:
                 unique.add(batch)
         for matcher, _ in others:
@@ -106,6 +108,7 @@ class Reader:
         whole = kept.take_arrays(len(self._classes))
         return Scored(
             loss=whole["loss"],
+            margin=whole["margin"],
             weight=whole.get("weight"),
             clusters=whole.get("clusters"),
             tally=tally,
@@ -115,12 +118,13 @@ class Reader:
             ids=kept.ids(),
         )
 
-    def score_rival(self, rival: RivalPlan, first: Scored) -> Array:
-        """Its loss in each row, in the order of the first predictions."""
+    def score_rival(self, rival: RivalPlan, first: Scored) -> Losses:
+        """Its loss and margin in each row, in the order of the first predictions."""
         assert first.places is not None and first.outcomes is not None
         own, names = self._plan.forecasts.table, self._classes.names
         table, classes = rival.forecasts.table, rival.forecasts.classes
         matcher, loss = Matcher(own, first.places, first.ids), np.empty(len(first.loss))
+        margin = np.empty_like(first.margin)
         sums = SumCheck(table, rival.forecasts.columns, _NOT_ONE)
         for batch in self._batches(table, rival.forecasts.number_columns):
             scores = rival.forecasts.read(batch)
@@ -128,10 +132,11 @@ class Reader:
             outcomes = _outcomes.translated(table, first.outcomes[rows], names, classes)
             if rival.truth is not None:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
-            loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
+            measured = self._measure(rival.forecasts, sums, batch, scores, outcomes)
+            loss[rows], margin[rows] = measured.loss, measured.margin
         matcher.finish(table)
         table.notices += rival.forecasts.notices + sums.notices
-        return loss
+        return Losses(loss, margin)
 
     def _measure(
         self, forecasts: Forecasts, check: SumCheck, batch: Batch, scores: Array, outcomes: Array

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from natloss._display import Section, Unit, counted, listed, number, printable, quoted
-from natloss.scoring._report import Report, presentation_of
+from natloss._display import (
+    Section,
+    Unit,
+    counted,
+    impossible_headline,
+    listed,
+    number,
+    printable,
+    quoted,
+)
+from natloss.scoring._report_data import ReportData, presentation_of
 
 _NAME_WIDTH = 40
 
 
 class Wording:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self._report, self._presentation = report, presentation_of(report)
         self.unit = Unit.of(self._presentation.bits)
         size = f"{counted(report.rows, 'row')}, {len(report.classes):,} classes"
@@ -53,24 +63,18 @@ class Wording:
     def verdict(self) -> str | None:
         if (found := self._report.comparison) is None:
             return None
-        own, other, verdict = self._presentation.source, found["against"], found["verdict"]
-        opening = f"{own} is {verdict} than {other}."
-        if verdict == "unclear":
-            opening = f"These rows do not show that either of {own} and {other} is better."
-        losses = (
-            f"Their losses are {self.unit.show(self._report.log_loss)} and "
-            f"{self._loss(found['log_loss'])}"
-        )
-        if math.isfinite(found["difference"]):
-            losses += f", a difference of {self.unit.show(found['difference'])}"
-            if interval := self._interval(found["difference_interval"]):
-                losses += f" ({interval})"
-        else:
-            losses += "; to compare them, pass --clip"
-        return (
-            f"{opening} {losses}. From {other}: {listed(found['pred'])}, matched by "
-            f"{found['matched_by']}."
-        )
+        own, other = self._presentation.source, found["against"]
+        origin = f"From {other}: {listed(found['pred'])}, matched by {found['matched_by']}."
+        if (impossible := found.get("impossible")) is None:  # a stored report may lack the key
+            headline = f"{own} is {found['verdict']} than {other}."
+            if found["verdict"] == "unclear":
+                headline = f"These rows do not show that either of {own} and {other} is better."
+            losses = self._report.log_loss, found["log_loss"]
+            return f"{headline} {self._difference(found, losses)} {origin}"
+        headline = impossible_headline(impossible, own, other, "row", "the true class")
+        if (rest := impossible["rest"]) is not None:
+            headline += f" {self._difference(rest, rest['losses'])}"
+        return f"{headline} To compare them on every row, pass --clip. {origin}"
 
     def sections(self, most_classes: int, most_rows: int) -> list[Section]:
         found = [
@@ -87,6 +91,13 @@ class Wording:
 
     def _loss(self, nats: float) -> str:
         return self.unit.show(nats) + f" {self.unit.name}" * math.isfinite(nats)
+
+    def _difference(self, found: dict[str, Any], losses: Sequence[float]) -> str:
+        text = f"Their losses are {self.unit.show(losses[0])} and {self._loss(losses[1])}"
+        if math.isfinite(found["difference"]):
+            text += f", a difference of {self.unit.show(found['difference'])}"
+        interval = self._interval(found["difference_interval"])
+        return f"{text} ({interval})." if interval else f"{text}."
 
     def _interval(self, interval: list[float] | None) -> str:
         if interval is None:
@@ -124,6 +135,7 @@ class Wording:
             "isotonic regression"
             if parts["temperature"] is None
             else f"a temperature of {parts['temperature']:.3g}"
+            + " and a bias for each class" * bool(parts.get("biases"))
         )
         remarks = {
             "uncertainty": "the baseline",

@@ -1,0 +1,53 @@
+"""What a report holds: the figures, and what its page needs beyond them."""
+
+from __future__ import annotations
+
+from dataclasses import InitVar, dataclass
+from typing import Any, NamedTuple
+
+from natloss._kernels.protocol import Array
+
+
+class Presentation(NamedTuple):
+    """What a page needs beyond the figures. The arrays are of the sampled rows."""
+
+    source: str
+    #: What an id is, where there is no column of them: "line" or "row".
+    place: str
+    bits: bool
+    #: Of the second of two classes, or else of the likeliest.
+    forecast: Array
+    happened: Array
+    loss: Array
+    weight: Array | None
+
+
+@dataclass(frozen=True)
+class ReportData:
+    """The fields of a `Report`, which are the keys of the command's JSON."""
+
+    rows: int
+    classes: list[str]
+    columns: dict[str, Any]
+    log_loss: float
+    log_loss_interval: list[float] | None
+    perplexity: float
+    accuracy: float
+    brier: float
+    baseline_log_loss: float
+    skill: float | None
+    decomposition: dict[str, Any] | None
+    by_class: list[dict[str, Any]]
+    worst_rows: list[dict[str, Any]]
+    impossible_rows: dict[str, Any] | None
+    comparison: dict[str, Any] | None
+    notices: list[str]
+    _presentation: InitVar[Presentation]
+
+    def __post_init__(self, _presentation: Presentation) -> None:
+        vars(self)["_presentation"] = _presentation
+
+
+def presentation_of(report: ReportData) -> Presentation:
+    found: Presentation = vars(report)["_presentation"]
+    return found
