@@ -41,6 +41,8 @@ ARCHITECTURES = {
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 24, "init_std": 0.3},
     "phi": _GATED,
 }
+if "minicpm3" not in transformers.CONFIG_MAPPING:  # as in transformers 4
+    del ARCHITECTURES["minicpm3"]
 
 
 def tiny(kind="llama", seed=0, **changes):

@@ -391,11 +391,15 @@ def test_a_model_that_sees_later_tokens_is_refused():
     model.model.norm.register_forward_hook(lambda layer, given, h: h + h.mean(1, keepdim=True))
     with pytest.raises(ValueError, match="predictions depend on later tokens"):
         measured(model)
-    with pytest.raises(ValueError, match="predictions depend on later tokens"):
-        measured(tiny("gpt2", initializer_range=0.02, is_causal=False))
     for headless in (tiny().model, transformers.LlamaForTokenClassification(tiny().config)):
         with pytest.raises(ValueError, match="does not predict one token at each position"):
             measured(headless)
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it ignores is_causal")
+def test_a_model_whose_attention_is_made_two_sided_is_refused():
+    with pytest.raises(ValueError, match="predictions depend on later tokens"):
+        measured(tiny("gpt2", initializer_range=0.02, is_causal=False))
 
 
 @pytest.mark.parametrize(
@@ -470,8 +474,7 @@ def test_a_tokenizer_of_a_few_letters():
 def test_a_share_of_all_tokens_has_an_interval_with_some_width():
     report = measured(tiny(), prose(120), reference=tiny())
     exact = stats.binomtest(report.tokens, report.tokens).proportion_ci()
-    low, high = report.top_agreement_interval
-    assert 0.5 < low <= exact.low and high == 1
+    assert report.top_agreement_interval == pytest.approx(list(exact))
 
 
 def test_a_stream_is_read_only_as_far_as_needed():

@@ -44,7 +44,7 @@ def run(*, texts: list[Path] | None, as_json: bool, **options: Any) -> None:
 
 
 def _quieten_libraries(*, shows_downloads: bool) -> None:
-    """What they warn of is either harmless here, or refused in one line."""
+    """Turn off Hugging Face's warnings, whose causes are harmless here or refused in one line."""
     from huggingface_hub import logging as hub_logging  # noqa: PLC0415 - `lm` has checked for it
     from transformers import logging  # noqa: PLC0415
 

@@ -54,7 +54,7 @@ def described(corpus: Corpus, tally: Tally, peak: int) -> dict[str, Any]:
 
 
 def shaded(corpus: Corpus, tally: Tally, span: range) -> Excerpt:
-    """Tokens that share a character, or have no text, are shown as one with their sum."""
+    """Each token's text and value. Those that share a character, or have no text, are summed."""
     values = tally.kl if len(tally.kl) else tally.loss
     tokens: list[tuple[str, float | None]] = []
     value = None

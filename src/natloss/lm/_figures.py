@@ -31,9 +31,9 @@ def report_of(
     tokens, units, sizes = int(lengths.sum()), Units(lengths), np.diff(corpus.offsets)[scored]
     own = _losses(tally.loss[scored], tally.entropy[scored])
     loss, entropy = units.loss(own), units.mean(tally.entropy[scored])
-    accuracy = units.share(tally.is_correct[scored])
+    accuracy, accuracy_interval = units.share(tally.is_correct[scored])
     in_bits = _bits_per_byte(own, loss, sizes, units) if sizes.any() else None
-    agreement = units.share(tally.agrees[scored]) if has_reference else None
+    agreement = units.share(tally.agrees[scored]) if has_reference else (None, None)
     peaks = _excerpts.peaks(corpus, tally) if has_reference else []
     passages = [_excerpts.described(corpus, tally, peak) for peak in peaks]
     shaded = partial(_excerpts.shaded, corpus, tally)
@@ -52,11 +52,11 @@ def report_of(
         bits_per_byte_interval=in_bits and within(in_bits),
         entropy=entropy.mean,
         entropy_interval=within(entropy),
-        accuracy=accuracy.mean,
-        accuracy_interval=within(accuracy, high=1.0),
+        accuracy=accuracy,
+        accuracy_interval=accuracy_interval,
         kl=_spread(tally.kl[scored], units) if has_reference else None,
-        top_agreement=agreement and agreement.mean,
-        top_agreement_interval=agreement and within(agreement, high=1.0),
+        top_agreement=agreement[0],
+        top_agreement_interval=agreement[1],
         comparison=_comparison(own, tally, units, heading["names"][1]) if has_reference else None,
         worst_passages=passages if has_reference else None,
         partial=tokens < corpus.to_score,

@@ -45,7 +45,7 @@ class Source:
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
 
     def tokenizer_if_any(self) -> Any:
-        """Only one that is stored with a model given by name has to load."""
+        """The model's tokenizer, or None. One stored with a model given by name has to load."""
         try:
             return self.tokenizer()
         except Refusal:
@@ -54,7 +54,7 @@ class Source:
             return None
 
     def tokenizer(self) -> Any:
-        """Raises `Refusal` if there is none."""
+        """Load the tokenizer from where the model came. Raises `Refusal` if there is none."""
         if not self.origin:
             raise Refusal(f"{self.name} was not loaded by name, so pass its tokenizer as well.")
         with self._refusing("The tokenizer of"):
@@ -146,7 +146,7 @@ class Source:
             )
 
     def _require_as_asked(self, model: Any) -> None:
-        """The caller's model is never changed."""
+        """Refuse a device or a type that would mean changing the caller's own model."""
         device, dtype = self._options.device, self._options.dtype
         is_elsewhere = device is not None and (
             device.type != model.device.type or device.index not in (None, model.device.index or 0)
@@ -159,7 +159,7 @@ class Source:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the CPU, torch raises a plain `RuntimeError`."""
+    """Whether an error is for lack of memory. On the CPU, torch's is a plain `RuntimeError`."""
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_typed or "can't allocate memory" in str(error)
 

@@ -12,7 +12,7 @@ from natloss.transformers._interception import standing_in
 
 
 class Predictor:
-    """For a model in evaluation mode, under `no_grad`."""
+    """Gives a model's next-token predictions. It needs evaluation mode and `no_grad`."""
 
     def __init__(self, model: nn.Module, name: str, context: int, notices: list[str]) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):

@@ -24,7 +24,7 @@ class Share(NamedTuple):
     ranks: int = 1
 
     def gather(self, tally: Tally) -> None:
-        """Into the first rank's. Each token is 0 in every tally but one, so sums are exact."""
+        """Add every rank's tally into the first's. Only one has each token, so sums are exact."""
         if self.ranks > 1:
             for array in filter(len, vars(tally).values()):
                 as_numbers = array.view("uint8") if array.dtype == bool else array

@@ -31,7 +31,7 @@ class Tokenizer:
 
     @property
     def start_tokens(self) -> list[int]:
-        """Those that went before each text so far. Most tokenizers have one or none."""
+        """The special tokens that go before a text. Known once one has been encoded."""
         return self._special[0] if self._special else []
 
     def encode(self, text: str, most: float) -> tuple[Array, Array]:
@@ -52,7 +52,7 @@ class Tokenizer:
         return np.concatenate(ids)[kept], np.maximum.accumulate(np.concatenate(ends)[kept])
 
     def _special_tokens(self, sample: str) -> tuple[list[int], list[int]]:
-        """Those that go before and after a text. It takes a text with a token to tell which."""
+        """The special tokens before and after a text, found from the first sample with a token."""
         if self._special is None and (bare := self._ids(sample)):
             whole = self._tokenizer(sample, verbose=False)["input_ids"]
             start = next(k for k in range(len(whole)) if whole[k : k + len(bare)] == bare)
@@ -98,7 +98,7 @@ class Tokenizer:
             position, passed = stop, int(offsets[-1])
 
     def _size(self, token: int) -> int:
-        """Of such a token. A byte-level vocabulary spells each byte as one letter."""
+        """The bytes of a token that splits a character. Its spelling has a letter for each."""
         spelling = self._tokenizer.convert_ids_to_tokens(int(token))
         return 1 if _ONE_BYTE.fullmatch(spelling) else len(spelling.replace("▁", ""))
 

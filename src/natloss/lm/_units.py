@@ -22,7 +22,7 @@ class Units:
     """The scored tokens, grouped into documents or, where those are few, into blocks."""
 
     def __init__(self, lengths: Array) -> None:
-        """`lengths` has the number of scored tokens in each document that has any."""
+        """Group tokens by `lengths`, the number scored in each document that has any."""
         total = int(lengths.sum())
         self._edges, self.kind = lengths.cumsum() - lengths, "document"
         if len(lengths) < _FEWEST_DOCUMENTS:
@@ -48,10 +48,14 @@ class Units:
         with np.errstate(all="ignore"):
             return _intervals.estimate(self._sums(values) / weights, weights, None)
 
-    def share(self, happened: Array) -> Estimate:
-        """The share of the tokens, allowing for one more of the rarer kind."""
+    def share(self, happened: Array) -> tuple[float, list[float] | None]:
+        """A share of the tokens and its interval, which allows for one more of the rarer kind."""
         found = _intervals.estimate(happened.astype(float), None, self.clusters)
-        return found.allowing(found.mean, 1 - found.mean)
+        if found.interval is None or 0 < found.mean < 1:
+            return found.mean, within(found.allowing(found.mean, 1 - found.mean), high=1.0)
+        # Units that all agree show no spread. This is the exact bound for independent tokens.
+        least = 0.025 ** (1 / len(happened))
+        return found.mean, [least, 1.0] if found.mean else [0.0, 1 - least]
 
     def _sums(self, values: Array) -> Array:
         return np.add.reduceat(values, self._edges, dtype=float)

@@ -52,7 +52,7 @@ def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:
 
 
 def _image(draw: Callable[[Any], Any]) -> str:
-    """An image of its own, so that two figures' ids and styles cannot clash."""
+    """Draw a figure as an SVG data URL. Inline, two figures' ids and styles could clash."""
     from matplotlib import rc_context  # noqa: PLC0415 - `plot` has checked for it
     from matplotlib.figure import Figure  # noqa: PLC0415
 

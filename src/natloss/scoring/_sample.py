@@ -16,7 +16,7 @@ MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 100_000, 2**22, 200
 class Sample(NamedTuple):
     #: Random, one for each row. The rows with the lowest are the sample.
     keys: Array
-    #: Among all rows.
+    #: Each sampled row's index among all rows.
     positions: Array
     log_probabilities: Array
     outcomes: Array

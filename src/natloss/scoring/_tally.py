@@ -23,6 +23,8 @@ class BadRow(NamedTuple):
 
 
 class Tally:
+    """Running sums by class, and the worst and the impossible rows so far."""
+
     def __init__(self, classes: int) -> None:
         #: By true class: its rows, and its weight, loss and hits, weighted.
         self.rows, self.weight, self.loss, self.hits = np.zeros((4, classes))
