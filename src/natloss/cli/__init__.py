@@ -16,6 +16,7 @@ from typer import Argument, Option
 from natloss import __version__
 from natloss._extras import MissingExtraError
 from natloss._refusal import Refusal
+from natloss.cli._stdout import printing_at_end
 
 __all__ = ["main"]
 
@@ -38,7 +39,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
-        _app(prog_name="natloss")
+        with printing_at_end():
+            _app(prog_name="natloss")
     except (Refusal, MissingExtraError) as error:
         print(f"natloss: {error}", file=sys.stderr)
         sys.exit(2)
@@ -145,6 +147,14 @@ def _lm_command(
     stride: Annotated[
         int | None, Option(metavar="N", help="Tokens between windows' starts: half the context.")
     ] = None,
+    start_token: Annotated[
+        str,
+        Option(
+            metavar="WHERE",
+            help="auto (every window, if the tokenizer adds one), every-window or first-window.",
+            show_default=False,
+        ),
+    ] = "auto",
     max_tokens: Annotated[int | None, Option(metavar="N", help="Score only so many.")] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="Windows at once: as many as fill 1024 positions.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from natloss.lm._corpus import Corpus
 from natloss.lm._measuring import Tally
-from natloss.lm._report import Excerpt
+from natloss.lm._report_data import Excerpt
 
 _PASSAGES = 10
 # A passage leads up to the token that moved most, as that is what the models had read.
@@ -54,7 +54,7 @@ def described(corpus: Corpus, tally: Tally, peak: int) -> dict[str, Any]:
 
 
 def shaded(corpus: Corpus, tally: Tally, span: range) -> Excerpt:
-    """Tokens that share a character, or have no text, are shown as one with their sum."""
+    """Each token's text and value. Those that share a character, or have no text, are summed."""
     values = tally.kl if len(tally.kl) else tally.loss
     tokens: list[tuple[str, float | None]] = []
     value = None

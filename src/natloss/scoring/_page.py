@@ -12,13 +12,13 @@ import numpy as np
 from natloss import _html, plot
 from natloss._display import Unit, counted, quoted
 from natloss._distributions import Probs
-from natloss.scoring._report import Presentation, Report, presentation_of
+from natloss.scoring._report_data import Presentation, ReportData, presentation_of
 from natloss.scoring._wording import Wording
 
 _MOST_CLASSES = 1000
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     shown, words = presentation_of(report), Wording(report)
     subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
     rows = len(shown.loss)
@@ -52,7 +52,7 @@ def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:
 
 
 def _image(draw: Callable[[Any], Any]) -> str:
-    """An image of its own, so that two figures' ids and styles cannot clash."""
+    """Draw a figure as an SVG data URL. Inline, two figures' ids and styles could clash."""
     from matplotlib import rc_context  # noqa: PLC0415 - `plot` has checked for it
     from matplotlib.figure import Figure  # noqa: PLC0415
 
