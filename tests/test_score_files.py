@@ -35,6 +35,14 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 1)
 
 
+# The words of the refusal, and the flags that it asks for.
+REFUSED_SAMPLES = {
+    "predicted_label.csv": ("could be 'churn'. Choose the truth with --label", "--label", "churn"),
+    "negative_class.csv": ("Name it with --positive", "--positive", "0"),
+    "mean_row.csv": ("line 10, column 'id': 'Mean' marks a row of totals",),
+}
+
+
 @pytest.mark.parametrize(
     "case", json.loads((FILES / "expected.json").read_text()), ids=lambda case: case["what"]
 )
@@ -44,6 +52,13 @@ def test_the_sample_files(case, monkeypatch):
         message = refusal("score", *case["args"])
         assert all(name in message for name in case["error_names"])
         return
+    if case["args"][0] in REFUSED_SAMPLES:
+        assert case["may_refuse"]
+        words, *flags = REFUSED_SAMPLES[case["args"][0]]
+        assert words in refusal("score", *case["args"])
+        if not flags:
+            return
+        case = case | {"args": [*case["args"], *flags]}
     report = scored(*case["args"])
     assert report["rows"] == case["rows"]
     assert float(report["log_loss"]) == pytest.approx(float(case["log_loss"]), rel=1e-12)
@@ -292,7 +307,7 @@ REFUSED = {
     "Choose it with --label": "best,a,b / a,0.7,0.3 / b,0.4,0.6",
     "no label so far is 'loss'": ("y,a,b,loss / a,1.5,0,0.2 / b,0,1.5,0.2", "--logits"),
     "Name it with --positive": "y,p0 / 1,0.7 / 0,0.4",
-    "the labels are '-1', '1'": "y,p / -1,0.7 / 1,0.4",
+    "the labels are '2', '1'": "y,p / 2,0.7 / 1,0.4",
     "one number a row serves two classes": "y,p / a,0.7 / b,0.4 / c,0.1",
     "'ham' is neither 'spm'": ("y,p / spam,0.7 / ham,0.4", "--positive", "spm"),
     "--positive 'plum' is none of the classes": (PLAIN, "--positive", "plum"),
@@ -318,7 +333,7 @@ REFUSED = {
     "line 2, column 'a': 'ERROR'": "label,a,b / a,ERROR,ERROR / a,0.3,0.7 / b,0.6,0.4",
     "line 3, column 'id': the id '1' is a duplicate": "id,y,p / 1,1,0.9 / 1,1,0.9 / 2,0,0.4",
     "line 3, column 'id': the id is missing": "id,y,p / 1,1,0.9 / ,1,0.9 / 2,0,0.4",
-    "another kind of value": '[{"y": 1, "p": 0.7}]',
+    "line 2: this is not a JSON array": '[{"y": 1, "p": 0.7}, / {"y": 0, "p',
     "line 1: this is not": '{"y": ' + "[" * 100_000,
     "line 1: its lists and objects are nested": '{"y": 1, "z": ' + "[" * 40 + "]" * 40 + "}",
     "line 2: its lists": '{"t": "' + "]" * 40 + '"} / {"z": ' + "[" * 40 + "]" * 40 + "}",

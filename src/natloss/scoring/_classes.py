@@ -13,38 +13,48 @@ from natloss._kernels.protocol import Array
 from natloss.scoring import _words
 
 _KEYS: tuple[Callable[[str], Hashable], ...] = (str, _words.fold, _words.value_of)
+_NAME_THE_CLASSES = (
+    "Name each column after its class, or write each label as the position of its class's number "
+    "in the row."
+)
 
 
 class NoMatchError(Exception):
-    """Its text is the cause and the fix. The catcher knows the file."""
+    """A label has no class. The message gives the cause and the fix, but not the file."""
 
     row = 0
 
 
 class Classes:
-    """By exact text, then without case and spacing, then by value; each only if that is unique."""
+    """The classes of the predictions' columns, to which labels are matched.
+
+    A label matches by its exact text, or else without case and spacing, by value, or without a
+    prefix such as "LABEL_". The match must be unique.
+    """
 
     def __init__(self, names: Sequence[str], *, are_numbered: bool = False) -> None:
         self.names, self.are_numbered = list(names), are_numbered
+        self._keys = _KEYS if are_numbered else (*_KEYS, _words.class_key)
         self._index_names()
 
     @staticmethod
     def numbered(count: int) -> Classes:
+        """Classes that have no names, and go by their positions from 0."""
         return Classes(list(map(str, range(count))), are_numbered=True)
 
     def _index_names(self) -> None:
-        self._indexes: list[dict[Hashable, list[int]]] = [defaultdict(list) for _ in _KEYS]
+        self._indexes: list[dict[Hashable, list[int]]] = [defaultdict(list) for _ in self._keys]
         for column, name in enumerate(self.names):
-            for key, index in zip(_KEYS, self._indexes, strict=True):
-                index[key(name)].append(column)
-        self._indexes[-1].pop(None, None)
+            for key, index in zip(self._keys, self._indexes, strict=True):
+                if (value := key(name)) is not None:
+                    index[value].append(column)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def matches(self, label: str) -> list[int]:
-        found = (index.get(key(label)) for key, index in zip(_KEYS, self._indexes, strict=True))
-        return next(filter(None, found), [])
+        pairs = zip(self._keys, self._indexes, strict=True)
+        return next(filter(None, (index.get(key(label)) for key, index in pairs)), [])
 
     def column_of(self, label: str) -> int:
         if len(found := self.matches(label)) == 1:
@@ -56,12 +66,12 @@ class Classes:
             )
         if self.are_numbered:
             raise NoMatchError(
-                f"the label {quoted(label)} is not a class number from 0 to {len(self) - 1}. The "
-                "predictions name no classes: number the labels from 0, or name the columns."
+                f"the label {quoted(label)} is not a class number from 0 to {len(self) - 1}, and "
+                f"the predictions name no classes. {_NAME_THE_CLASSES}"
             )
         raise NoMatchError(
             f"the label {quoted(label)} has no column among the classes {listed(self.names)}. "
-            "Correct it, add its column, or choose the columns with --pred."
+            "Spell the labels and the classes alike, or add the class that is missing."
         )
 
     def encode(self, labels: pl.Series) -> Array:
@@ -83,35 +93,43 @@ class Classes:
 
     @property
     def column_of_one(self) -> int | None:
-        """If the classes are 0 and 1, for which a label may be any share in between."""
+        """The column of class 1, if the classes are 0 and 1. A label may then be any share."""
         values = [_words.value_of(name) for name in self.names[:3]]
         return values.index(1) if values in ([0, 1], [1, 0]) else None  # type: ignore[arg-type]
 
 
 class OneAgainstOther(Classes):
-    """The second class has a probability of its own, and the first has the rest."""
+    """Two classes, of which the second has a probability of its own and the first has the rest.
 
-    def __init__(self, positive: str, *, is_assumed: bool = False) -> None:
-        """Unless the classes are assumed to be 0 and 1, the first takes the first other label."""
+    The first class is the first other label to be read, which must be one of `others`, if given.
+    """
+
+    def __init__(self, positive: str, others: Sequence[str] = ()) -> None:
         value, other = _words.value_of(positive), f"not {positive}"
         if value in (0, 1):
             other = str(not value).lower() if positive.isalpha() else str(int(not value))
-        self._is_other_known = is_assumed
+        self._others, self._is_other_known = Classes(others), False
         super().__init__([other, positive])
 
     @property
     def positive(self) -> str:
         return self.names[1]
 
-    def column_of(self, label: str) -> int:
-        if not self.matches(label) and not self._is_other_known:
-            self.names[0] = label
+    def name_other(self, label: str) -> None:
+        """Take a label for the first class, if that is still open and may have this name."""
+        may_be_other = not len(self._others) or self._others.matches(label)
+        if may_be_other and not self._is_other_known and not self.matches(label):
+            self.names[0], self._is_other_known = label, True
             self._index_names()
+
+    def column_of(self, label: str) -> int:
+        self.name_other(label)
         if not (found := self.matches(label)):
             other, positive = map(quoted, self.names)
             raise NoMatchError(
                 f"the label {quoted(label)} is neither {positive}, whose probability is given, nor "
-                f"{other}. Correct it, name the class with --positive, or give each class a column."
+                f"{other}. Correct it, or with two classes name the right one with --positive. "
+                "More classes need a column each."
             )
         self._is_other_known |= found[-1] == 0
         return found[-1]

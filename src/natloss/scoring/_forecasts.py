@@ -5,27 +5,38 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 import numpy as np
+import polars as pl
 
+from natloss._display import quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
-from natloss.scoring._classes import Classes, NoMatchError, OneAgainstOther
+from natloss._refusal import Refusal
+from natloss.scoring import _words
+from natloss.scoring._classes import Classes, NoMatchError
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
+
+# A row may leave out classes that have no more probability than this between them.
+_NEGLIGIBLE = 1e-3
 
 
 @dataclass(eq=False)
 class Forecasts:
+    """Predictions whose every column, or position in a list, is for one class."""
+
     table: Table
     columns: list[int]
     classes: Classes
     are_logits: bool
     is_list: bool
-    #: A column of lists that name the classes, row by row.
-    names_column: int | None
+    #: The columns that name classes row by row.
+    names_columns: list[int] = field(default_factory=list)
+    #: Whether only their order, or a convention, says which class the numbers are for.
+    is_assumed: bool = False
     _could_be_probabilities: bool = field(default=True, init=False)
 
     @property
     def notices(self) -> list[str]:
-        """Of all the batches that have been read."""
+        """What to tell the user of the batches that have been read."""
         notice = (
             f"{self.table.source}: the predictions were read as logits, but every row could hold "
             "probabilities. If they do, leave out --logits."
@@ -33,74 +44,208 @@ class Forecasts:
         return [notice] if self.are_logits and self._could_be_probabilities else []
 
     @property
+    def names_column(self) -> int | None:
+        return self.names_columns[0] if self.names_columns else None
+
+    @property
     def number_columns(self) -> list[int]:
         return [] if self.is_list else self.columns
 
     def read(self, batch: Batch) -> Array:
-        """Logits, or probabilities whose rows may miss 1 by rounding."""
-        is_lone = isinstance(self.classes, OneAgainstOther)
-        if not self.is_list:
-            scores = cells.numbers(self.table, batch, self.columns)
-        elif self.names_column is None:
-            scores = cells.list_matrix(
-                self.table, batch, self.columns[0], len(self.classes) - is_lone
-            )
-        else:
-            scores = self._from_parallel_lists(batch, self.names_column)
-        if self.are_logits:
-            if self._could_be_probabilities:
-                self._could_be_probabilities = _are_probabilities(scores, is_lone=is_lone)
-            if is_lone:  # infinite log-odds become a masked class
-                scores = np.minimum(np.hstack([-scores, scores]), 0)
-            self._check_logits(batch, scores)
-            return scores
-        self._check_range(batch, scores, 1 if is_lone else 1 + SUM_TOLERANCE)
-        return np.hstack([1 - scores, scores]) if is_lone else scores
+        """The batch's logits, or its probabilities, whose rows may miss 1 by rounding."""
+        return self._checked(batch, self._numbers(batch, len(self.classes)))
 
-    def _from_parallel_lists(self, batch: Batch, names_column: int) -> Array:
-        """A class that a row leaves out has probability 0."""
-        values, lengths = cells.list_numbers(self.table, batch, self.columns[0])
-        names, name_counts = cells.list_items(self.table, batch, names_column)
-        rows = np.repeat(np.arange(len(lengths)), name_counts)
-        if (is_bad := name_counts != lengths).any():
-            problem = "the classes are not as many as their numbers. Give one for each."
-            raise self.table.refuse(problem, batch.places[is_bad.argmax()], names_column)
+    def finish(self) -> None:
+        """Refuse what only the whole table can show to be unclear."""
+        parent, dot, _ = self.table.name_of(self.columns[0]).rpartition(".")
+        for key, place in self.table.late_keys.items():
+            may_name_classes = _words.mentions_class(key) or _words.mentions_rank(key)
+            if (self.is_assumed and may_name_classes) or (dot and key.startswith(parent + dot)):
+                problem = (
+                    f"the key {quoted(key)} is not in the first rows, and may bear on the classes."
+                )
+                raise self.table.refuse(f"{problem} Give it in every row, or in none.", place)
+
+    def _numbers(self, batch: Batch, width: int) -> Array:
+        if self.is_list:
+            return cells.list_matrix(self.table, batch, self.columns[0], width)
+        return cells.numbers(self.table, batch, self.columns)
+
+    def _checked(self, batch: Batch, scores: Array) -> Array:
+        is_single = scores.shape[1] == 1
+        if not self.are_logits:
+            most = 1 if is_single else 1 + SUM_TOLERANCE
+            if scores.min() < 0 or scores.max() > most:
+                raise self._out_of_range(batch, scores, (scores < 0) | (scores > most))
+            return scores
+        if self._could_be_probabilities:
+            self._could_be_probabilities = _are_probabilities(scores)
+        if not is_single and not (is_fine := np.isfinite(scores.max(axis=1))).all():
+            row = int(is_fine.argmin())
+            problem = "a logit is +inf, or all are -inf, which is no distribution."
+            raise self._refuse(f"{problem} Give finite ones.", batch, row, scores[row].argmax())
+        return scores
+
+    def _out_of_range(self, batch: Batch, scores: Array, is_bad: Array) -> Refusal:
+        row, position = np.argwhere(is_bad)[0]
+        fix = "For logits or log-probabilities, pass --logits. For percentages, add a % sign."
+        others = scores[~is_bad.any(axis=1)]
+        if len(scores) - len(others) <= 2 < len(others) and _are_probabilities(others):
+            fix = "Correct it, or remove the row if it holds totals."
+        problem = f"{scores[row, position]:.6g} is not a probability. {fix}"
+        return self._refuse(problem, batch, row, position)
+
+    def _refuse(self, problem: str, batch: Batch, row: int, position: int) -> Refusal:
+        column = self.columns[0 if self.is_list or self.names_columns else position]
+        return self.table.refuse(problem, batch.places[row], column)
+
+    def _names(self, batch: Batch) -> tuple[pl.Series, Array]:
+        """The classes that the rows name, end to end, and how many each row has."""
+        if self.is_list:
+            items, counts = cells.list_items(self.table, batch, self.names_columns[0])
+            return cells.as_texts(items).fill_null(""), counts
+        columns = [cells.texts(self.table, batch, column, "class") for column in self.names_columns]
+        by_row = np.arange(len(columns) * len(batch.places)).reshape(len(columns), -1).T
+        return pl.concat(columns).gather(by_row.ravel()), np.full(len(by_row), len(columns))
+
+
+class PairedForecasts(Forecasts):
+    """Predictions whose rows say which class each number is for. An omitted class has 0."""
+
+    def read(self, batch: Batch) -> Array:
+        if self.is_list:
+            values, lengths = cells.list_numbers(self.table, batch, self.columns[0])
+        else:
+            values = cells.numbers(self.table, batch, self.columns).ravel()
+            lengths = np.full(len(batch.places), len(self.columns))
+
+        def refuse_any(is_bad: Array, problem: str) -> None:
+            if is_bad.any():
+                raise self.table.refuse(problem, batch.places[is_bad.argmax()], self.names_column)
+
+        names, counts = self._names(batch)
+        refuse_any(
+            counts != lengths, "the classes are not as many as their numbers. Give one each."
+        )
+        rows = np.repeat(np.arange(len(lengths)), lengths)
         try:
-            columns = self.classes.encode(cells.as_texts(names).fill_null(""))
+            columns = self.classes.encode(names)
         except NoMatchError as error:
             problem = "it names a class that the first rows do not. List every class in every row."
-            raise self.table.refuse(problem, batch.places[rows[error.row]], names_column) from None
+            raise self.table.refuse(
+                problem, batch.places[rows[error.row]], self.names_column
+            ) from None
         scores = np.full((len(lengths), len(self.classes)), np.nan)
         scores[rows, columns] = values
         is_absent = np.isnan(scores)
-        if (is_bad := len(self.classes) - is_absent.sum(axis=1) != lengths).any():
-            problem = "it names a class twice. List each once."
-            raise self.table.refuse(problem, batch.places[is_bad.argmax()], names_column)
+        refuse_any((~is_absent).sum(axis=1) != lengths, "it names a class twice. List each once.")
         scores[is_absent] = -np.inf if self.are_logits else 0
+        self._checked(batch, scores)
+        # Logits over a row's own choices are whole, unlike the top few of all the classes.
+        is_ranked = (values[1:] <= values[:-1])[rows[1:] == rows[:-1]].all()
+        if is_absent.any() and (is_ranked or not self.are_logits):
+            listed = (np.exp(scores.clip(max=1)) if self.are_logits else scores).sum(axis=1)
+            refuse_any(
+                is_absent.any(axis=1) & (np.abs(listed - 1) > _NEGLIGIBLE),
+                "it lists only some classes, so the others' probabilities are not known. List "
+                "every class in every row.",
+            )
         return scores
 
-    def _check_range(self, batch: Batch, scores: Array, most: float) -> None:
-        if scores.min() >= 0 and scores.max() <= most:
-            return
-        row, position = np.argwhere((scores < 0) | (scores > most))[0]
-        raise self.table.refuse(
-            f"{scores[row, position]:.6g} is not a probability. For logits or log-probabilities, "
-            "pass --logits. For percentages, add a % sign.",
-            batch.places[row],
-            self.columns[0 if self.is_list else position],
-        )
 
-    def _check_logits(self, batch: Batch, scores: Array) -> None:
-        if not (is_fine := np.isfinite(scores.max(axis=1))).all():
-            row = is_fine.argmin()
-            raise self.table.refuse(
-                "a logit is +inf, or all are -inf, which is no distribution. Give finite ones.",
-                batch.places[row],
-                self.columns[0 if self.is_list else scores[row].argmax()],
+@dataclass(eq=False)
+class SingleForecasts(Forecasts):
+    """One number a row, for two classes: the second's probability, or a predicted label's.
+
+    Beside a predicted label, the two readings agree until a row predicts the first class or has
+    less than 0.5. The first batch with such a row settles which it is.
+    """
+
+    #: Whether the user has named the column with --pred.
+    is_chosen: bool = False
+    is_confidence: bool | None = field(default=None, init=False)
+    _least: float = field(default=1, init=False)
+
+    @property
+    def notices(self) -> list[str]:
+        if not self.is_confidence:
+            return super().notices
+        number, label = (self.table.name_of(c[0]) for c in (self.columns, self.names_columns))
+        return [
+            f"{self.table.source}: {quoted(number)} was read as the probability of each row's "
+            f"predicted label, {quoted(label)}."
+        ]
+
+    def read(self, batch: Batch) -> Array:
+        scores = self._checked(batch, self._numbers(batch, 1))
+        if self.are_logits:  # infinite log-odds become a masked class
+            logits: Array = np.minimum(np.hstack([-scores, scores]), 0)
+            return logits
+        self._least = min(self._least, scores.min())
+        if self.names_columns and self.is_confidence is None:
+            self._settle(batch, scores[:, 0])
+        both = np.hstack([1 - scores, scores])
+        if not self.is_confidence:
+            return both
+        if self._least < 0.5:
+            raise self._unclear("it is below 0.5 here only", batch.places[scores.argmin()])
+        return np.where(self._predicts_first(batch)[:, np.newaxis], both[:, ::-1], both)
+
+    def finish(self) -> None:
+        super().finish()
+        is_doubted = self.is_confidence is False or (self._is_named and not self.names_columns)
+        if is_doubted and self._least >= 0.5 and not (self.is_chosen or self.are_logits):
+            raise self._unclear(
+                "it is never below 0.5", None, " If it is that already, choose it with --pred."
             )
 
+    @property
+    def _is_named(self) -> bool:
+        return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence")
 
-def _are_probabilities(scores: Array, *, is_lone: bool) -> bool:
+    def _settle(self, batch: Batch, scores: Array) -> None:
+        try:
+            is_first = self._predicts_first(batch)
+        except Refusal:
+            if scores.min() >= 0.5:
+                raise
+            is_first = np.zeros(len(scores), bool)  # they are not needed, however they are spelled
+        first, second = scores[is_first], scores[~is_first]
+        is_by_threshold = not len(first) or (len(second) > 0 and first.max() < second.min())
+        if scores.min() < 0.5:
+            if len(first) > 1 and first.min() >= 0.5 and not is_by_threshold and self.is_assumed:
+                raise self._unclear("it is high wherever the other class is predicted", None)
+            self.is_confidence = False
+        elif len(first):
+            self.is_confidence = self._is_named or not is_by_threshold
+        if self.is_confidence is False:
+            self.names_columns = []
+
+    def _predicts_first(self, batch: Batch) -> Array:
+        names, counts = self._names(batch)
+        is_first = {name: self.classes.matches(name) == [0] for name in names.unique()}
+        is_bad = ~names.is_in([name for name in is_first if self.classes.matches(name)])
+        if is_bad.any() or (counts > 1).any():
+            row = int(np.argmax(counts > 1)) if (counts > 1).any() else is_bad.arg_max() or 0
+            first, second = map(quoted, self.classes.names)
+            raise self.table.refuse(
+                f"the predicted label {quoted(names[row])} is neither {first} nor {second}. Spell "
+                "it as the true labels are. More than two classes need a probability each.",
+                batch.places[row],
+                self.names_column,
+            )
+        return names.is_in([name for name in is_first if is_first[name]]).to_numpy()
+
+    def _unclear(self, cause: str, place: int | None, more: str = "") -> Refusal:
+        return self.table.refuse(
+            f"{cause}, so it may be the confidence in each row's predicted label. Save one class's "
+            f"probability under a name such as {quoted(f'p_{self.classes.positive}')}.{more}",
+            place,
+            self.columns[0],
+        )
+
+
+def _are_probabilities(scores: Array) -> bool:
     if scores.min() < 0 or scores.max() > 1:
         return False
-    return is_lone or bool(np.abs(scores.sum(axis=1) - 1).max() <= SUM_TOLERANCE)
+    return scores.shape[1] == 1 or bool(np.abs(scores.sum(axis=1) - 1).max() <= SUM_TOLERANCE)

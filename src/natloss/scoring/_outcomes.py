@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,21 @@ from natloss.scoring._reading.table import Batch, Table
 from natloss.scoring._sums import SumCheck
 
 
+class Alternative(NamedTuple):
+    """Another column that could be the truth, as the first batch shows it."""
+
+    name: str
+    is_constant: bool
+    #: Whether it is named as a truth, or its values are all names of the classes.
+    is_likely: bool
+
+
 class Truth:
     def __init__(self, table: Table, columns: list[int], classes: list[str] | None) -> None:
         """`classes` names those of one-hot or soft rows, and is None for a column of labels."""
         self.table, self.columns, self._classes = table, columns, classes
+        #: None if the user, or a name such as "y_true", leaves no doubt that this is the truth.
+        self.alternatives: list[Alternative] | None = None
         fix = (
             "Each row has one true class, or shares that sum to 1. To choose another truth, pass "
             "--label."
@@ -57,7 +69,8 @@ class Truth:
         if differs.any():
             problem = f"the truth is not that of the same row in {source}."
             fix = (
-                "Compare predictions for the same examples, in the same order or joined with --id."
+                "Compare predictions for the same examples, in the same order or joined with --id. "
+                "If this column holds predicted labels, rename it to 'predicted'."
             )
             raise self.table.refuse(
                 f"{problem} {fix}", batch.places[differs.argmax()], self.columns[0]
@@ -69,6 +82,8 @@ class Truth:
         if (one := classes.column_of_one) is not None:
             share = cells.as_numbers(labels.to_frame(), self.table.has_decimal_comma)
             if (is_share := (share >= 0) & (share <= 1)).all():
+                if not share.all():
+                    classes.column_of("0")  # so that a later -1 is not taken for the same class
                 return hardened(np.hstack([1 - share, share] if one else [share, 1 - share]))
             if ((share > 0) & (share < 1)).any():
                 row = int(is_share.argmin())
@@ -84,7 +99,7 @@ class Truth:
 
 
 def hardened(shares: Array) -> Array:
-    """Class numbers, if every row is one-hot."""
+    """The rows' class numbers if every row is one-hot, or else their shares."""
     return shares.argmax(axis=1) if np.count_nonzero(shares) == len(shares) else shares
 
 
@@ -98,7 +113,7 @@ def joined(parts: Sequence[Array], classes: int) -> Array:
 
 
 def translated(table: Table, outcomes: Array, names: Sequence[str], classes: Classes) -> Array:
-    """From the classes `names` to others, which need not have those that never occur."""
+    """Renumber outcomes from the classes `names` to `classes`, which may lack unused ones."""
     totals = outcomes.sum(axis=0) if outcomes.ndim == 2 else np.bincount(outcomes, None, len(names))
     present, columns = np.flatnonzero(totals), np.zeros(len(names), np.int64)
     try:

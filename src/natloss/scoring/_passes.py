@@ -16,6 +16,7 @@ from natloss.scoring import _outcomes, _weighting
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._matching import Ids, Matcher, UniqueCheck, ids_of
 from natloss.scoring._measuring import Measured
+from natloss.scoring._objections import Objections
 from natloss.scoring._plan import Plan, RivalPlan
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
@@ -28,7 +29,8 @@ Watch = Callable[[Table, int], None]
 # So many batches, which keeps a core busy while the kernels load.
 _PARSED_AHEAD = 12
 _NOT_ONE = (
-    "Check that every class has a column, or choose them with --pred. For logits, pass --logits."
+    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
+    "with --pred."
 )
 
 
@@ -84,6 +86,7 @@ class Reader:
         is_joined = plan.truth_id is not None or plan.id == id_column
         must_check = plan.has_unique_ids and not is_joined
         unique = UniqueCheck(table, plan.id) if plan.id is not None and must_check else None
+        objections = Objections(plan.forecasts, plan.truth)
         for batch in self._batches(table, plan.forecasts.number_columns):
             scores, facts = plan.forecasts.read(batch), self._facts(table, batch)
             for matcher, known in others:
@@ -91,6 +94,7 @@ class Reader:
                 facts |= {name: values[rows] for name, values in known.items()}
             outcomes, weight = facts.pop("outcomes"), facts.get("weight")
             measured = self._measure(plan.forecasts, sums, batch, scores, outcomes)
+            objections.add(batch, scores, outcomes)
             tally.add(measured, weight, partial(_name_of, batch, plan.id))
             sampler.add(measured, weight)
             if has_rival:
@@ -102,6 +106,7 @@ class Reader:
             matcher.finish(table)
         if unique is not None:
             unique.finish()
+        objections.finish()
         table.notices += plan.forecasts.notices + sums.notices + plan.truth.sum_check.notices
         whole = kept.take_arrays(len(self._classes))
         return Scored(
@@ -122,6 +127,7 @@ class Reader:
         table, classes = rival.forecasts.table, rival.forecasts.classes
         matcher, loss = Matcher(own, first.places, first.ids), np.empty(len(first.loss))
         sums = SumCheck(table, rival.forecasts.columns, _NOT_ONE)
+        objections = Objections(rival.forecasts, None)
         for batch in self._batches(table, rival.forecasts.number_columns):
             scores = rival.forecasts.read(batch)
             rows = matcher.rows_for(table, batch, rival.id)
@@ -129,7 +135,9 @@ class Reader:
             if rival.truth is not None:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
             loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
+            objections.add(batch, scores, outcomes)
         matcher.finish(table)
+        objections.finish()
         table.notices += rival.forecasts.notices + sums.notices
         return loss
 

@@ -50,7 +50,7 @@ class RivalPlan:
 def plan_for(
     table: Table, truth_table: Table, options: Options, given: Mapping[str, Table]
 ) -> Plan:
-    """`given` has any weights and clusters that came as arrays."""
+    """Give each column its role. `given` has any weights and clusters that came as arrays."""
     columns = {each: columns_of(each) for each in dict.fromkeys([table, truth_table])}
 
     def place_of(role: str, name: str | None) -> Place | None:
@@ -90,7 +90,7 @@ def ids_for_rival(
 
 
 def plan_for_rival(rival: Table, plan: Plan, id_column: int | None, options: Options) -> RivalPlan:
-    """Once the first predictions have been read, for only then are both of two classes known."""
+    """Give a rival's columns their roles. The first predictions' classes must be known by now."""
     own, classes, columns = plan.forecasts.table, plan.forecasts.classes, columns_of(rival)
     names = [plan.truth.table.name_of(column) for column in plan.truth.columns]
     has_copy = plan.truth.table is own and own.names and set(names) <= set(rival.names or ())
@@ -101,13 +101,13 @@ def plan_for_rival(rival: Table, plan: Plan, id_column: int | None, options: Opt
         options = replace(options, pred=())
     usual = classes.positive or options.positive
     options = replace(options, positive=None, usual_positive=usual)
-    found = forecasts.find(rival, free, classes.names, options)
+    found = forecasts.find(rival, free, classes.names, copy[0] if len(copy) == 1 else None, options)
     truth = plan.truth.in_table(rival, [column.position for column in copy]) if copy else None
     return RivalPlan(found, id_column, truth)
 
 
 def _for_ids(table: Table, columns: list[Column], options: Options) -> Side:
-    """A column that has been given another role is an id only on request."""
+    """The columns that may be the id. One that has another role may only on request."""
     others = [options.weight, options.cluster, options.label, *options.pred]
     return Side(table, columns if options.id else without_named(columns, others))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,8 +17,12 @@ from natloss.scoring._options import Options
 from natloss.scoring._passes import Reader, Watch
 from natloss.scoring._reading import open_table
 from natloss.scoring._reading.heading import Hints
+from natloss.scoring._reading.pandas_index import RowOrder
 from natloss.scoring._reading.table import Table
 from natloss.scoring._report import Report
+
+# The process in which scoring first started Polars' threads. A forked child inherits it.
+_first_process: list[int] = []
 
 
 def score(
@@ -40,7 +45,8 @@ def score(
 
     Args:
         predictions: A path, a pandas or Polars frame, a dict of columns, or an array.
-        truth: The same, if the truth is not among the predictions' columns.
+        truth: The same, if the truth is not among the predictions' columns. pandas objects whose
+            indexes have the same labels are matched by those.
         label: The truth's column, or a pattern such as "true_*" for one-hot or soft columns.
         pred: The predictions' columns, or a pattern for them.
         id: The column that names the rows, and joins the tables.
@@ -63,7 +69,8 @@ def score(
 def watched_score(
     watch: Watch, *, predictions: Any, truth: Any, against: Any, bits: bool, html: Any, **given: Any
 ) -> Report:
-    """`watch` follows the reading, for a progress bar."""
+    """`score`, with a callback that follows the reading, for a progress bar."""
+    _refuse_forked_child()
     inputs = [predictions, truth, against]
     if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
         raise Refusal("Only one of the files can be standard input. Give the others' paths.")
@@ -76,21 +83,28 @@ def watched_score(
     with ExitStack() as resources:
         names = [*options.pred, options.label, options.id, options.weight, options.cluster]
         hints = Hints(frozenset(_words.fold(name) for name in names if name))
-        table = open_table(predictions, "predictions", hints, resources)
+        table = open_table(predictions, "predictions", hints, order := RowOrder(), resources)
         hints = hints._replace(class_columns=tuple(map(_words.fold, table.names or ())))
-        truth_table = table if truth is None else open_table(truth, "truth", hints, resources)
-        others = {role: _one_column(role, array, resources) for role, array in arrays.items()}
+        truth_table = (
+            table if truth is None else open_table(truth, "truth", hints, order, resources)
+        )
+        others = {
+            role: _one_column(role, array, order, resources) for role, array in arrays.items()
+        }
         plan = _plan.plan_for(table, truth_table, options, others)
         reader, tables, rival = Reader(plan, options.clip, watch), [table, truth_table], None
         if against is None:
             scored = reader.score()
         else:
-            tables.append(rival_table := open_table(against, "against", hints, resources))
+            tables.append(rival_table := open_table(against, "against", hints, order, resources))
             own_id, rival_id = _plan.ids_for_rival(rival_table, plan, options)
             scored = reader.score(has_rival=True, id_column=own_id)
             rival_plan = _plan.plan_for_rival(rival_table, plan, rival_id, options)
             rival = rival_plan, reader.score_rival(rival_plan, scored)
     notices = [notice for each in dict.fromkeys(tables) for notice in each.notices]
+    for notice in order.notices:
+        warnings.warn(notice, stacklevel=3)
+        notices.append(notice)
     if options.clip:
         notices.append(
             f"Probabilities count as at least {options.clip:g} and at most 1 - {options.clip:g}."
@@ -99,6 +113,17 @@ def watched_score(
     if html is not None:
         _output.write(Path(html), report.to_html().encode())
     return report
+
+
+def _refuse_forked_child() -> None:
+    """Polars would wait for ever on the parent's threads, which a forked child does not have."""
+    if not _first_process:
+        _first_process.append(os.getpid())
+    if _first_process[0] != os.getpid():
+        raise RuntimeError(
+            "score cannot run in a process that was forked after its parent had called it. Start "
+            "the workers with spawn, as in multiprocessing.get_context('spawn').Pool()."
+        )
 
 
 def _is_name(value: Any) -> bool:
@@ -124,8 +149,9 @@ def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
     return Options(pred=tuple(map(str, listed)), logits=logits, clip=clip, **texts)
 
 
-def _one_column(role: str, array: Any, resources: ExitStack) -> Table:
-    table = open_table(getattr(array, "values", array), role, Hints(), resources)
+def _one_column(role: str, array: Any, order: RowOrder, resources: ExitStack) -> Table:
+    array = order.arranged(role, array)
+    table = open_table(getattr(array, "values", array), role, Hints(), order, resources)
     if table.width != 1:
         raise Refusal(f"{role} must be the name of a column, or hold one value for each row.")
     table.names = [role]

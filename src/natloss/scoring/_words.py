@@ -22,13 +22,20 @@ _ID = re.compile(r"(?i:id|uid|uuid|guid|key|idx)|.*([^a-zA-Z](?i:id)|[a-z]I[dD])
 _INDEX = re.compile(
     r"|Unnamed: \d+|__index_level_\d+__|\.\.\.1|(?i:index|row|row.?names?|row.?number)|#"
 )
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_CLASS_PREFIX = re.compile(r"[\W_]*(?:label|class)[_ .:=]*(?=.)", re.IGNORECASE)
+_NEGATIVE = re.compile(
+    r"\b(neg|negative|no|non|not|false|absent|other|ham|benign|normal|legit|legitimate|healthy)\b"
+    r"|\b(p|pr|prob\w*|score|pred\w*|class|label|is) (0|zero)\b|^(p|prob)(neg|no|false)"
+)
+_POSITIVE = re.compile(r"\b(pos|positive|yes|true)\b")
 _DIGITS = r"(\d+([.,]\d*)?|[.,]\d+)"
 _VALUE = re.compile(rf"[-+]?{_DIGITS}(e[-+]?\d{{1,3}})?")
 _NUMERIC = re.compile(rf"[-+−]?{_DIGITS}(e[-+]?\d+)?\s*%?|[-+]?inf(inity)?", re.IGNORECASE)
 
 
 def fold(text: str) -> str:
-    """Without letter case or spacing. R spells a space in a column's name as a dot."""
+    """A text without letter case or spacing. R spells a space in a column's name as a dot."""
     text = unicodedata.normalize("NFKC", text).casefold()
     return re.sub(r"[\s_]|(?<=[^\W\d])\.(?=\w)", "", text)
 
@@ -41,34 +48,64 @@ def value_of(text: str) -> Decimal | None:
 
 
 def looks_numeric(cell: str) -> bool:
-    """Wider than a class's value: percentages and infinities count too."""
+    """Whether a cell is a number, a percentage or an infinity."""
     return _NUMERIC.fullmatch(cell) is not None
 
 
 def loose_key(text: str) -> Key:
-    """Equal for any two spellings that may be one class."""
+    """A key that is equal for two spellings of one class."""
     return fold(text) if (value := value_of(text)) is None else value
+
+
+def class_key(text: str) -> Key:
+    """`loose_key`, but without a prefix that only says "label" or "class", as in LABEL_2."""
+    prefix = _CLASS_PREFIX.match(text)
+    return loose_key(text[prefix.end() :] if prefix else text)
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def _spaced(name: str) -> str:
+    return " ".join(_WORD.findall(name)).casefold()
+
+
+def has_word(name: str, words: str) -> bool:
+    """Whether any word of a name, or its singular, matches the regular expression `words`."""
+    return re.search(rf"\b({words})(e?s)?\b", _spaced(name)) is not None
+
+
+def polarity(name: str) -> int:
+    """-1 if a column's name points at the negative class, 1 if at the positive one, or else 0."""
+    return -1 if _NEGATIVE.search(_spaced(name)) else int(bool(_POSITIVE.search(_spaced(name))))
+
+
+def mentions_class(name: str) -> bool:
+    return has_word(name, "label|class|category|categories")
+
+
+def mentions_rank(name: str) -> bool:
+    return has_word(name, "top|topk|rank|ranked|ranking|sorted|best")
+
+
 def is_truth(name: str) -> bool:
+    """Whether a column's name is a usual one for the true labels."""
     return _TRUTH.fullmatch(_letters(name)) is not None
 
 
 def is_surely_truth(name: str) -> bool:
-    """A model's own output may well be called "label" or "class"."""
+    """Whether the name says "true" or the like. A model's output may well be called "label"."""
     return is_truth(name) and re.search(_SURE, _letters(name)) is not None
 
 
 def is_predicted(name: str) -> bool:
+    """Whether a column's name says that it holds a model's output."""
     return _PREDICTED.search(_letters(name)) is not None
 
 
 def is_score(name: str) -> bool:
-    """Whether it says no more than that it holds a probability, or logits."""
+    """Whether a name says no more than that its column holds a probability, or logits."""
     return _SCORE.fullmatch(_letters(name)[:40]) is not None and not is_truth(name)
 
 
@@ -81,7 +118,7 @@ def is_id(name: str) -> bool:
 
 
 def is_index(name: str) -> bool:
-    """Row names, which a data frame writes without being asked."""
+    """Whether it is the header of row names, which a data frame writes without being asked."""
     return _INDEX.fullmatch(name) is not None
 
 

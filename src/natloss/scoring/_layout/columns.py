@@ -20,21 +20,26 @@ _SAMPLED_ROWS = 1000
 
 
 class Column:
+    """One column of a table, as the table's first batch, its head, shows it."""
+
     def __init__(self, table: Table, position: int) -> None:
         self.position, self.name, self._table = position, table.name_of(position), table
         #: As the file has it, and so blank if it has none.
         self.header = table.names[position] if table.names else ""
-        self._whole, stride = table.head.frame.to_series(position), stride_of(table)
-        self._sample = self._whole if stride == 1 else self._whole.gather_every(stride)
+        self._whole = table.head.frame.to_series(position)
+        self.is_nested = self._whole.dtype == pl.List
+        #: The step between the rows that are sampled.
+        self.stride = -(-len(self._whole) // _SAMPLED_ROWS)
+        self._sample = self._whole.gather_every(self.stride)
 
     @cached_property
     def values(self) -> Array:
-        """Of a sample of rows, the same for all columns."""
+        """The numbers in a sample of rows, which is the same for all columns. Text is NaN."""
         return cells.as_numbers(self._sample.to_frame(), self._table.has_decimal_comma)[:, 0]
 
     @cached_property
     def is_numeric(self) -> bool:
-        """A few bad cells are left to be reported when they are read."""
+        """Whether most cells are numbers. The others are reported when they are read."""
         return 2 * int(np.isnan(self.values).sum()) <= len(self.values)
 
     @cached_property
@@ -52,9 +57,18 @@ class Column:
 
     @cached_property
     def labels(self) -> list[str]:
-        """Those of the whole head, in order of appearance."""
-        texts = cells.as_texts(self._whole).drop_nulls().unique(maintain_order=True)
+        """The distinct texts of the whole head, in order of appearance."""
+        is_wrapped = self.is_nested and self.width == 1
+        texts = (
+            cells.as_texts(cells.items_of(self._whole) if is_wrapped else self._whole)
+            .drop_nulls()
+            .unique(maintain_order=True)
+        )
         return [text for text in texts.to_list() if text]
+
+    @cached_property
+    def keys(self) -> set[_words.Key]:
+        return set(map(_words.class_key, self.labels))
 
     @cached_property
     def is_unique(self) -> bool:
@@ -66,23 +80,56 @@ class Column:
         return lists if lists is not None and lists.list.len().max() else None
 
     @cached_property
-    def holds_number_lists(self) -> bool:
+    def width(self) -> int:
+        """The length of its first list that holds anything, or 1 if it has no lists."""
         if self.lists is None:
-            return False
-        filled = self.lists.filter(self.lists.list.len() > 0)
-        values = cells.as_numbers(filled.head(10).explode().to_frame(), False)
-        return bool(np.isnan(values).mean() <= 0.5)
+            return 1
+        lengths = self.lists.list.len()
+        return int(lengths.filter(lengths > 0)[0])
+
+    @cached_property
+    def items(self) -> Array:
+        """The numbers in its first lists, end to end, with NaN for text."""
+        assert self.lists is not None
+        first = self.lists.filter(self.lists.list.len() > 0).head(100)
+        return cells.as_numbers(cells.items_of(first).to_frame(), False)[:, 0]
+
+    @cached_property
+    def holds_number_lists(self) -> bool:
+        return self.lists is not None and bool(np.isnan(self.items).mean() <= 0.5)
+
+    @property
+    def holds_printed_probabilities(self) -> bool:
+        """Whether it is text that spells out objects with numbers such as 0.25 in them."""
+        texts = self._sample
+        return cells.holds_printed_objects(texts) and texts.str.contains(r"\b0\.\d").any()
+
+    @property
+    def has_fractions_in_lists(self) -> bool:
+        return self.holds_number_lists and bool((self.items > np.floor(self.items)).any())
+
+    @cached_property
+    def sampled_lists(self) -> pl.Series | None:
+        """The sampled rows as lists, for which text needs no brackets."""
+        if self.lists is not None:
+            return cells.as_lists(self._sample)
+        return None if self.is_numeric else cells.as_bare_lists(self._sample)
 
     @property
     def is_named_as_labels(self) -> bool:
-        """True ones or predicted ones."""
+        """Whether its name is one for true labels, or for predicted ones."""
         return _words.is_truth(self.header) or _words.is_predicted(self.header)
+
+    @property
+    def is_pandas_index(self) -> bool:
+        return self._table.index is not None and self.position == self._table.width - 1
 
     @property
     def is_index(self) -> bool:
         if self._table.names is None or self._table.width == 1 or not _words.is_index(self.header):
             return False
-        return bool(self.header) or (self.position == 0 and self.is_whole)
+        is_series = self._table.index is not None  # whose values have no name
+        return bool(self.header) or (self.position == 0 and self.is_whole and not is_series)
 
 
 class Side(NamedTuple):
@@ -92,17 +139,12 @@ class Side(NamedTuple):
     columns: Sequence[Column]
 
 
-def stride_of(table: Table) -> int:
-    """Between the rows of the head that are sampled."""
-    return -(-len(table.head.places) // _SAMPLED_ROWS)
-
-
 def columns_of(table: Table) -> list[Column]:
     return [Column(table, position) for position in range(table.width)]
 
 
 def named(columns: Sequence[Column], name: str) -> list[Column]:
-    """By exact name, then without case and spacing, then as a pattern, then by number."""
+    """The columns found by exact name, or else without case and spacing, as a pattern or by number."""
     for test in (
         lambda column: column.name == name,
         lambda column: _words.fold(column.name) == _words.fold(name),
@@ -120,16 +162,17 @@ def without(columns: Sequence[Column], taken: Iterable[Column]) -> list[Column]:
 
 
 def without_named(columns: Sequence[Column], names: Iterable[str | None]) -> list[Column]:
-    """A pattern takes nothing away, since it passes over columns that have another role."""
+    """The columns that none of `names` names. Patterns are ignored: they yield to other roles."""
     exact = [name for name in names if name and "*" not in name]
     return without(columns, (column for name in exact for column in named(columns, name)))
 
 
 def require(table: Table, columns: Sequence[Column], name: str, flag: str) -> list[Column]:
-    """Only a pattern may give several."""
+    """The column that a flag names, or those of its pattern. Refuses if there is none."""
     if not (found := named(columns, name)):
         raise table.refuse(
             f"there is no column {quoted(name)} for {flag}. Choose from {names_of(columns)}."
+            + " Columns are numbered from 1, and classes from 0." * (name == "0")
         )
     if len(found) > 1 and ("*" not in name or flag not in ("--pred", "--label")):
         numbers = listed(column.position + 1 for column in found)
@@ -139,6 +182,12 @@ def require(table: Table, columns: Sequence[Column], name: str, flag: str) -> li
 
 def names_of(columns: Sequence[Column]) -> str:
     return listed(column.name for column in columns)
+
+
+def correspond(first: Iterable[object], second: Iterable[object]) -> bool:
+    """Whether two columns' values vary, and each one's value in a row gives away the other's."""
+    pairs = set(zip(first, second, strict=True))
+    return 1 < len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
 
 
 def sums_to_one(columns: Sequence[Column]) -> bool:

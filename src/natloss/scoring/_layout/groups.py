@@ -46,7 +46,7 @@ class Group(NamedTuple):
 
 
 def groups_of(columns: Sequence[Column], *, at_words: bool = False) -> list[Group]:
-    """One for each affix that any column's name could have."""
+    """A group for each affix that any column's name could have."""
     found: dict[Affix, Group] = {}
     for column in columns:
         for prefix, stem, suffix in _splits(column.header, at_words):
@@ -78,7 +78,7 @@ def stripped(columns: Sequence[Column]) -> Group:
 
 
 def _splits(name: str, at_words: bool) -> Iterator[tuple[str, str, str]]:
-    """Each way to read it as a prefix, a class and a suffix."""
+    """Each way to read a name as a prefix, a class and a suffix."""
     edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
     starts = set(edges[:_MOST_TOKENS])
     if not at_words:  # as in "pcat" and "probcat"
@@ -91,7 +91,7 @@ def _splits(name: str, at_words: bool) -> Iterator[tuple[str, str, str]]:
 
 
 def _cuts_number(prefix: str, stem: str, suffix: str) -> bool:
-    """A minus or a decimal point belongs to the number beside it."""
+    """Whether this split parts a number from its minus or its decimals."""
     if stem[0].isdigit() and re.search(r"(^|_)-$|\d\.$", prefix):
         return True
     return re.match(r"\.\d*[1-9]", suffix) is not None

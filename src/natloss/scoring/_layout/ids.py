@@ -21,7 +21,7 @@ def in_one(side: Side, name: str | None) -> Column | None:
 
 
 def in_both(own: Side, other: Side, name: str | None) -> Pair | None:
-    """None if the rows can only be matched by position."""
+    """The columns that join two tables, or None if rows can only be matched by position."""
     if name is not None:
         return require(*own, name, "--id")[0], require(*other, name, "--id")[0]
     by_name = {_words.fold(column.header): column for column in other.columns if column.header}
@@ -31,6 +31,7 @@ def in_both(own: Side, other: Side, name: str | None) -> Pair | None:
         or _sole_named_ids(own, other)
         or [pair for pair in shared.items() if all(map(_could_be_key, pair))]
         or _sole_keys_of_same_texts(own, other)
+        or _same_indexes(own, other)
     )
     if len(found) > 1:
         choices = names_of([column for column, _ in found])
@@ -51,13 +52,13 @@ def _named_ids(columns: Sequence[Column]) -> list[Column]:
 
 
 def _sole_named_ids(own: Side, other: Side) -> list[Pair]:
-    """Such as "ID" in one file and "image_id" in the other."""
+    """Each table's only id, whatever its name: "ID" in one, say, and "image_id" in the other."""
     firsts, seconds = _named_ids(own.columns), _named_ids(other.columns)
     return [(firsts[0], seconds[0])] if len(firsts) == len(seconds) == 1 else []
 
 
 def _could_be_key(column: Column) -> bool:
-    """Such as a file name. A few rows may well have labels that all differ."""
+    """Whether a column's values all differ, as file names do, and are no labels."""
     if not column.is_whole or column.is_named_as_labels or column.is_index:
         return False
     is_flag = column.is_share and len(column.labels) <= 2
@@ -65,7 +66,7 @@ def _could_be_key(column: Column) -> bool:
 
 
 def _sole_keys_of_same_texts(own: Side, other: Side) -> list[Pair]:
-    """Columns of different names, or of none."""
+    """Each table's only column of unique texts that the other has too, whatever its name."""
     firsts, seconds = (
         [c for c in side.columns if _could_be_key(c) and not c.is_numeric and len(c.labels) > 2]
         for side in (own, other)
@@ -76,10 +77,21 @@ def _sole_keys_of_same_texts(own: Side, other: Side) -> list[Pair]:
     return [(firsts[0], seconds[0])] if is_sole else []
 
 
+def _same_indexes(own: Side, other: Side) -> list[Pair]:
+    """The columns that hold one and the same pandas index."""
+    first, second = own.table.index, other.table.index
+    if first is None or second is None or not (first.is_unique and first.equals(second)):
+        return []
+    found = [c for side in (own, other) for c in side.columns if c.position == side.table.width - 1]
+    is_same = len(found) == 2 and found[0].labels[:1] == found[1].labels[:1]
+    return [(found[0], found[1])] if is_same else []
+
+
 def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column]) -> None:
-    """Such columns may be ids, or like row names may only have counted the rows of each file."""
+    """Refuse a column that both tables have in different orders: it may or may not be an id."""
     firsts, seconds = (
-        [c for c in side.columns if c.is_index or _could_be_key(c)] for side in (own, other)
+        [c for c in side.columns if (c.is_index or _could_be_key(c)) and not c.is_pandas_index]
+        for side in (own, other)
     )
     by_values: defaultdict[frozenset[str], list[Column]] = defaultdict(list)
     for column in seconds if other.table.width > 1 else []:

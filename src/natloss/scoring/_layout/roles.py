@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+from copy import copy, deepcopy
 from typing import NamedTuple
 
 import numpy as np
 
-from natloss._display import quoted
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import forecasts, truth
-from natloss.scoring._layout.columns import Side, names_of, stride_of, without, without_named
+from natloss.scoring._layout.columns import Side, correspond, names_of, without, without_named
 from natloss.scoring._layout.truth import Candidate
 from natloss.scoring._options import Options
-from natloss.scoring._outcomes import Truth
-
-# A model may well be right in fewer rows than this.
-_TELLING_ROWS = 20
+from natloss.scoring._outcomes import Alternative, Truth
+from natloss.scoring._reading.table import Table
 
 
 class Reading(NamedTuple):
@@ -28,10 +26,9 @@ class Reading(NamedTuple):
 
 
 def settle(predicted: Side, observed: Side, options: Options) -> tuple[Truth, Forecasts]:
-    """The two may be of one table."""
+    """Find the truth among the `observed` columns, and the predictions. They may share a table."""
     table = observed.table
-    may_be_predicted = table is predicted.table and options.label is None
-    if may_be_predicted:
+    if table is predicted.table and options.label is None:
         observed = Side(table, without_named(observed.columns, options.pred))
     readings = _readings(predicted, observed, options)
     if len(readings) > 1:
@@ -42,20 +39,25 @@ def settle(predicted: Side, observed: Side, options: Options) -> tuple[Truth, Fo
             f"none of the columns {names_of(observed.columns)} is clearly the truth. Choose it "
             "with --label, or give its file with --truth."
         )
-    candidate, found = readings[0]
-    if may_be_predicted and len(table.head.places) >= _TELLING_ROWS and _is_top_class(readings[0]):
-        table.notices.append(
-            f"{quoted(candidate.columns[0].name)} is the likeliest class in every row that was "
-            "sampled. If it holds predicted labels, choose the truth with --label or --truth."
-        )
-    positions = [column.position for column in candidate.columns]
-    return Truth(table, positions, candidate.classes), found
+    (reading,) = readings
+    found = _truth_of(table, reading.truth)
+    if options.label is None and not _words.is_surely_truth(reading.truth.columns[0].header):
+        found.alternatives = _alternatives(observed, reading)
+    return found, reading.forecasts
+
+
+def _truth_of(table: Table, candidate: Candidate) -> Truth:
+    return Truth(table, [column.position for column in candidate.columns], candidate.classes)
 
 
 def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading]:
+    is_together = observed.table is predicted.table
+
     def read(candidate: Candidate) -> Reading:
         free = without(predicted.columns, candidate.columns)
-        return Reading(candidate, forecasts.find(predicted.table, free, candidate.labels, options))
+        column = candidate.columns[0] if is_together and candidate.classes is None else None
+        found = forecasts.find(predicted.table, free, candidate.labels, column, options)
+        return Reading(candidate, found)
 
     candidates = truth.candidates(observed, predicted, options.label)
     if len(candidates) == 1 and not candidates[0].is_guess:
@@ -70,15 +72,16 @@ def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading
     if refusals and not readings:
         # The fault is in the predictions, if the labels are hardly in doubt.
         first = candidates[0]
-        if first.classes is None and (len(candidates) == 1 or not first.is_guess):
+        is_sole = len(candidates) == 1 and len(first.labels) < 10
+        if first.classes is None and (is_sole or not first.is_guess):
             raise refusals[0]
-    if observed.table is predicted.table:
+    if is_together:
         readings = _without_predicted_labels(readings)
-    return _distinct(readings)
+    return _distinct(observed.table, readings)
 
 
 def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
-    """Most labels must have a column. A few bad ones deserve a message of their own."""
+    """Whether most labels have a class. A few bad ones deserve a message of their own."""
     candidate, classes = reading.truth, reading.forecasts.classes
     if isinstance(classes, OneAgainstOther):  # any column of two values would fit
         return not candidate.is_guess or (is_alone and len(candidate.labels) <= 2)
@@ -87,7 +90,7 @@ def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
 
 
 def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
-    """A column that is always the likeliest class is the truth only if it has the best name."""
+    """Drop a truth that is always the likeliest class, unless it has the best name."""
 
     def has_sure_name(reading: Reading) -> bool:
         return _words.is_surely_truth(reading.truth.columns[0].header)
@@ -101,30 +104,51 @@ def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
     ]
 
 
-def _distinct(readings: list[Reading]) -> list[Reading]:
-    """Two columns may say the same, as a label and its number do."""
+def _distinct(table: Table, readings: list[Reading]) -> list[Reading]:
+    """Keep one of the readings that say the same, as a label and its number do."""
     found: dict[object, Reading] = {}
     for reading in readings:
-        codes = _codes(reading)
-        found.setdefault(id(reading) if codes is None else codes.tobytes(), reading)
+        codes = _codes(table, reading)
+        key = id(reading) if codes is None else (codes.tobytes(), *reading.forecasts.names_columns)
+        found.setdefault(key, reading)
     return list(found.values())
 
 
-def _codes(reading: Reading) -> Array | None:
-    """The class of each sampled row, if the truth is a column of labels."""
-    if reading.truth.classes is not None:
+def _codes(table: Table, reading: Reading) -> Array | None:
+    """The class of each row of the head, or None if the truth is soft or cannot be read."""
+    try:
+        codes = _truth_of(table, reading.truth).read(
+            table.head, deepcopy(reading.forecasts.classes)
+        )
+    except Refusal:
         return None
-    texts, classes = reading.truth.columns[0].texts.to_list(), reading.forecasts.classes
-    codes = {text: (classes.matches(text) or [0])[0] for text in set(texts)}
-    return np.array([codes[text] for text in texts])
+    return codes if codes.ndim == 1 else None
 
 
 def _is_top_class(reading: Reading) -> bool:
-    if (codes := _codes(reading)) is None:
+    found = reading.forecasts
+    if reading.truth.classes is not None or (codes := _codes(found.table, reading)) is None:
         return False
-    table = reading.forecasts.table
     try:
-        scores = reading.forecasts.read(table.head)[:: stride_of(table)]
+        scores = copy(found).read(found.table.head)
     except Refusal:
         return False
     return bool((scores[np.arange(len(codes)), codes] == scores.max(axis=1)).all())
+
+
+def _alternatives(observed: Side, reading: Reading) -> list[Alternative]:
+    """The other columns that could be the truth, should this one turn out to be a prediction."""
+    found, own = reading.forecasts, reading.truth.columns
+    taken = {*found.columns, *found.names_columns} if found.table is observed.table else set()
+    return [
+        Alternative(
+            column.name,
+            is_constant=len(column.labels) == 1,
+            is_likely=_words.is_truth(column.header)
+            or all(map(found.classes.matches, column.labels)),
+        )
+        for column in without(observed.columns, own)
+        if column.position not in taken
+        and truth.could_be_labels(column, len(found.classes))
+        and not correspond(column.texts, own[0].texts)
+    ]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from natloss.scoring import _words
-from natloss.scoring._layout import groups, lists, lone
+from natloss.scoring._layout import groups, single_probability
 from natloss.scoring._layout.columns import Column, Side, require, sums_to_one, without
 from natloss.scoring._layout.groups import Group
 from natloss.scoring._reading.table import Table
 
 # Beyond this, a column that is not named as the truth is not worth trying as such.
 _MOST_GUESSES = 12
+_OUTCOMES = "result|outcome|won|win|target|actual|observed"
+_NOT_OUTCOMES = "fold|split|seed|epoch|run|correct|hit|error|weight"
+_RESULTS = {Decimal(0), Decimal("0.5"), Decimal(1)}
 
 
 class Candidate(NamedTuple):
@@ -28,7 +32,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(observed: Side, predicted: Side, label: str | None) -> list[Candidate]:
-    """In order: the user's choice, a file's only column, by name, by sums of 1, and guesses."""
+    """The user's choice, or else the file's only column, or those found by name, sums or values."""
     table, is_apart = observed.table, observed.table is not predicted.table
     if label is not None:
         return [_of(table, require(*observed, label, "--label"))]
@@ -36,12 +40,44 @@ def candidates(observed: Side, predicted: Side, label: str | None) -> list[Candi
     free = [column for column in unindexed if not _words.is_predicted(column.header)]
     if is_apart and len(unindexed) == len(free) == 1:
         return [_of(table, free)]
-    if named := _by_name(free, predicted.columns):
-        return [_of(table, [column]) for column in named]
-    if spread := _distributions(table, free, is_apart):
-        return spread
+    named = [_of(table, [column]) for column in _by_name(free, predicted.columns)]
+    if found := named or _distributions(table, free, is_apart):
+        is_doubtful = all(map(_may_be_class_names, found))
+        others = [c for c in free if is_doubtful and could_be_labels(c, 2) and len(c.keys) == 2]
+        rest = without(others, (column for each in found for column in each.columns))
+        return found + [Candidate([column], is_guess=True) for column in rest]
+    binary = [column for column in free if could_be_labels(column, 2) and len(column.keys) > 1]
+    if len(binary) == 1 and _is_result(binary[0], predicted):
+        return [_of(table, binary)]
     guesses = [c for c in free if c.is_whole and c.lists is None and c.labels]
     return [Candidate([column], is_guess=True) for column in guesses[:_MOST_GUESSES]]
+
+
+def could_be_labels(column: Column, classes: int) -> bool:
+    """Whether a column has no more values than there are classes, and no name against it."""
+    if column.lists is not None or column.is_index or _words.is_predicted(column.header):
+        return False
+    if not column.labels or _words.has_word(column.header, _NOT_OUTCOMES):
+        return False
+    if column.is_whole:
+        return len(column.labels) <= 2 * classes and len(column.keys) <= classes
+    return classes == 2 and len(column.labels) < 6 and column.keys == _RESULTS
+
+
+def _may_be_class_names(candidate: Candidate) -> bool:
+    """Whether what looks like a one-hot row, such as [1, 0], may be two classes in some order."""
+    name = candidate.columns[0].header
+    is_plural = len(candidate.columns) > 1 or name.endswith("s")
+    is_named = _words.mentions_class(name) and not _words.has_word(name, "true|actual|gold")
+    return candidate.classes == ["0", "1"] and is_plural and is_named
+
+
+def _is_result(column: Column, predicted: Side) -> bool:
+    """Whether it holds wins, losses and ties, under a name that says so, beside one probability."""
+    shares = [c for c in without(predicted.columns, [column]) if c.is_share and not c.is_whole]
+    return (
+        len(shares) == 1 and column.keys <= _RESULTS and _words.has_word(column.header, _OUTCOMES)
+    )
 
 
 def _of(table: Table, columns: Sequence[Column], *, is_guess: bool = False) -> Candidate:
@@ -49,7 +85,7 @@ def _of(table: Table, columns: Sequence[Column], *, is_guess: bool = False) -> C
         names = groups.stripped(columns).stems if table.names else _numbers(len(columns))
         return Candidate(list(columns), names, is_guess)
     if columns[0].holds_number_lists:
-        return Candidate(list(columns), _numbers(lists.width_of(columns[0])))
+        return Candidate(list(columns), _numbers(columns[0].width))
     return Candidate(list(columns))
 
 
@@ -58,21 +94,31 @@ def _numbers(count: int) -> list[str]:
 
 
 def _by_name(free: Sequence[Column], predicted: Sequence[Column]) -> list[Column]:
-    """Such as "label", or "churn" beside "p_churn"."""
-    scores = [column for column in predicted if not column.is_whole]
-    subjects = set(map(_words.fold, lone.subjects_of(scores[0]))) if len(scores) == 1 else set()
+    """The columns that are named as the truth: "label", say, or "churn" beside "p_churn"."""
+    scores = [
+        column for column in predicted if not column.is_whole and not could_be_labels(column, 2)
+    ]
+    names = single_probability.subjects_of(scores[0]) if len(scores) == 1 else []
+    subjects = set(map(_words.fold, names))
     # A class may be called "true" or "target".
     shares = [column for column in free if column.is_share and not column.is_whole]
     return [
         column
         for column in (without(free, shares) if sums_to_one(shares) else free)
-        if _words.is_truth(column.header)
-        or (column.is_whole and _words.fold(column.header) in subjects)
+        if (_words.is_truth(column.header) and not _lists_classes(column))
+        or (column not in scores and _words.fold(column.header) in subjects)
     ]
 
 
+def _lists_classes(column: Column) -> bool:
+    """Whether its lists hold names or class numbers, where a truth's would be one-hot or soft."""
+    if column.holds_number_lists:
+        return column.width == 1 or bool((column.items > 1).any())
+    return column.lists is not None and (column.width > 1 or column.is_nested)
+
+
 def _distributions(table: Table, free: Sequence[Column], is_apart: bool) -> list[Candidate]:
-    """One-hot or soft columns."""
+    """The sets of columns that could be a one-hot or soft truth."""
     shares = [column for column in free if column.is_share]
     valid = _groups_that_sum_to_one(shares, is_apart)
     if named := [group for group in valid if _words.is_truth(group.affix_text)]:

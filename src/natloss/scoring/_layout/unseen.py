@@ -12,7 +12,7 @@ from natloss.scoring._reading.table import Table
 
 
 def trimmed(table: Table, group: Group, keys: set[_words.Key], *, are_logits: bool) -> Group:
-    """Without the columns that are not classes. `keys` are those of the labels so far."""
+    """The group without its columns that are not classes. `keys` are those of the labels so far."""
     seen: list[Column] = []
     others: list[Column] = []
     for column, stem in zip(group.columns, group.stems, strict=True):
@@ -25,7 +25,7 @@ def trimmed(table: Table, group: Group, keys: set[_words.Key], *, are_logits: bo
 def _of_logits(
     table: Table, seen: list[Column], others: list[Column], *, is_bare: bool
 ) -> list[Column]:
-    """No sum gives logits away. An affix does, or a place among the rest, or a class number."""
+    """Those of `others` that are logits of a class, by their affix, place or class number."""
     found = [column for column in others if not column.is_whole]
     span = range(seen[0].position, seen[-1].position)
     doubtful = [c for c in found if c.position not in span and not c.header.isdigit()]
@@ -47,7 +47,7 @@ def _of_probabilities(seen: list[Column], others: list[Column], *, is_bare: bool
 
 
 def _completing(seen: list[Column], others: list[Column]) -> list[Column]:
-    """Those that bring the rows' sums nearer to 1, taking the largest first."""
+    """Those of `others` that bring the rows' sums nearer to 1, taking the largest first."""
     total, found = np.sum(list(map(_shares, seen)), axis=0), []
     miss_with_all = _mean_miss(total + np.sum(list(map(_shares, others)), axis=0))
     for column in sorted(others, key=lambda column: -_shares(column).sum()):
@@ -59,7 +59,7 @@ def _completing(seen: list[Column], others: list[Column]) -> list[Column]:
 
 
 def _adjoining(classes: list[Column], others: list[Column]) -> list[Column]:
-    """Those in an unbroken run beside any of the classes."""
+    """Those of `others` that stand in an unbroken run beside any of the classes."""
     left, found = {column.position: column for column in others}, []
     for column in classes:
         for step in (-1, 1):
@@ -70,7 +70,7 @@ def _adjoining(classes: list[Column], others: list[Column]) -> list[Column]:
 
 
 def _shares(column: Column) -> Array:
-    """Bounded, so that one wild cell cannot outweigh the rest."""
+    """A column's values, bounded so that one wild cell cannot outweigh the rest."""
     shares: Array = np.where(np.isnan(column.values), 0, column.values).clip(-1, 2)
     return shares
 

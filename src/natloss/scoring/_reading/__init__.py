@@ -7,7 +7,6 @@ import gzip
 import io
 import lzma
 import os
-import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,13 +18,14 @@ import numpy as np
 
 from natloss._display import printable
 from natloss._refusal import Refusal
-from natloss.scoring._reading import delimited, frames, json_lines, parquet, text, workbook
+from natloss.scoring._reading import delimited, frames, json_lines, parquet, text, totals, workbook
 from natloss.scoring._reading.heading import Hints
+from natloss.scoring._reading.pandas_index import RowOrder
 from natloss.scoring._reading.table import Table, damaged
 
 # The first block settles the columns' roles, so a small file is judged whole.
 _FIRST_BLOCK, _BLOCK = 2**20, 2**23
-#: Parquet, .npy and .xlsx must be held in memory if they are piped or compressed.
+#: A JSON array is held in memory. So are Parquet, .npy and .xlsx, if piped or compressed.
 MOST_HELD = 2**31
 _PACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -33,14 +33,19 @@ _PACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ": lzma.open,
 }
 _PARQUET, _NUMPY, _ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
-# It looks past comments and code fences, so that the refusal is of those lines, and not of a CSV.
-_JSON_START = re.compile(rb'\s*+(?:(?://|#|```).*+\s*+)*+(\{\s*["}]|\[\s*[\[{])')
 
 
-def open_table(data: Any, role: str, hints: Hints, resources: ExitStack) -> Table:
-    """`data` is a path, "-" for standard input, or an object, which is then called `role`."""
-    if not isinstance(data, str | os.PathLike):
-        return frames.of_object(role, data)
+def open_table(data: Any, role: str, hints: Hints, order: RowOrder, resources: ExitStack) -> Table:
+    """Open a path, "-" for standard input, or an object, which messages then call `role`."""
+    is_path = isinstance(data, str | os.PathLike)
+    table = _open_file(data, hints, resources) if is_path else frames.of_object(role, data, order)
+    totals.checked(table, table.head)
+    rest = table.rest
+    table.rest = lambda numbers: (totals.checked(table, batch) for batch in rest(numbers))
+    return table
+
+
+def _open_file(data: Any, hints: Hints, resources: ExitStack) -> Table:
     source = "standard input" if data == "-" else printable(os.fspath(data))
     try:
         file = sys.stdin.buffer if data == "-" else resources.enter_context(open(data, "rb"))  # noqa: SIM115
@@ -76,8 +81,10 @@ def _read(source: str, file: IO[bytes], hints: Hints, resources: ExitStack, *, p
 
 def _read_text(source: str, blocks: Iterator[bytes], hints: Hints) -> Table:
     first = next(blocks, b"")
-    is_json = _JSON_START.match(first) is not None
-    chunks = text.chunks(source, chain([first], blocks), quoted_lines=not is_json)
+    blocks, is_json = chain([first], blocks), json_lines.is_json(first)
+    if is_json and json_lines.is_one_array(first):
+        return json_lines.read_array(source, _held(source, blocks).read())
+    chunks = text.chunks(source, blocks, quoted_lines=not is_json)
     return json_lines.read(source, chunks) if is_json else delimited.read(source, chunks, hints, [])
 
 
@@ -107,9 +114,10 @@ def _held(source: str, blocks: Iterator[bytes]) -> IO[bytes]:
         held.write(block)
         if held.tell() > MOST_HELD:
             raise Refusal(
-                f"{source} is over the limit of {MOST_HELD >> 30} GiB for this format, when piped "
-                "or compressed. Give the path of the plain file."
+                f"{source} is over the limit of {MOST_HELD >> 30} GiB for a format that is held "
+                "in memory. Give the path of a plain file, and write JSON with an object on each line."
             )
+    held.seek(0)
     return held
 
 

@@ -13,10 +13,15 @@ from natloss.scoring._reading.table import Batch, Table
 
 _IN_A_DAY = {"days": 1, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 _MOST_DAYS = 90_000_000
+# A list in brackets, or as a language prints one: array([...]), c(...).
+_LIST = r"(?s)^(\[.*\]|[\w.]*\(.*[,\[].*\)|\{.*,.*\})$"
+_OBJECTS = r"(?s)^[\[(].*([\]}],?\s*[\[{]|\),\s*\()|^\[*\{.*:"
+_ITEM = r"""'[^']*'|"[^"]*"|[\w.]+\(|\w+=[^,)]*|[^\s,\[\](){}]+"""
+_WRAPPER = r"""^([\w.]+\(|\w+=.*)$"""
 
 
 def as_numbers(frame: pl.DataFrame, has_decimal_comma: bool) -> Array:
-    """A column-major matrix, with NaN for any cell that is no number."""
+    """The cells as a column-major matrix, with NaN for any cell that is no number."""
     if any(dtype != pl.Float64 for dtype in frame.dtypes):
         frame = pl.DataFrame([_numbers(series, has_decimal_comma) for series in frame])
     return frame.to_numpy(order="fortran")
@@ -32,7 +37,7 @@ def numbers(table: Table, batch: Batch, columns: Sequence[int]) -> Array:
 
 
 def texts(table: Table, batch: Batch, column: int, noun: str) -> pl.Series:
-    """Only an empty cell is missing: "NA" and "None" are names like any other."""
+    """A column's cells as text. Refuses an empty one; "NA" and "None" are names like any other."""
     series = as_texts(batch.frame.to_series(column))
     if (is_missing := (series == "").fill_null(True)).any():
         problem = f"the {noun} is missing. Fill it in, or remove the {table.unit}."
@@ -51,23 +56,50 @@ def as_texts(series: pl.Series) -> pl.Series:
 
 
 def as_lists(series: pl.Series) -> pl.Series | None:
-    """A column of lists, or of lists written out as "[0.1, 0.9]" or "[0.1 0.9]"."""
+    """A column of lists, or of lists written out as "[0.1, 0.9]" or "(0.1 0.9)". Or else None."""
     if isinstance(series.dtype, pl.List):
         return series
-    if series.dtype != pl.String or not series.str.contains(r"(?s)^\[.*\]$").any():
+    if not _mostly_match(series, _LIST) or holds_printed_objects(series):
         return None
-    items = series.str.extract_all(r"""'[^']*'|"[^"]*"|[^\s,\[\]]+""")
-    return items.list.eval(pl.element().str.strip_chars("'\""))
+    item = pl.element()
+    items = series.str.extract_all(_ITEM)
+    return items.list.eval(item.filter(~item.str.contains(_WRAPPER)).str.strip_chars("'\""))
+
+
+def holds_printed_objects(series: pl.Series) -> bool:
+    """Whether a column of text holds dicts, or lists of lists, as Python or JSON prints them."""
+    return _mostly_match(series, _OBJECTS)
+
+
+def _mostly_match(series: pl.Series, pattern: str) -> bool:
+    if series.dtype != pl.String:
+        return False
+    return 2 * series.str.contains(pattern).sum() > (series != "").sum()
+
+
+def as_bare_lists(series: pl.Series) -> pl.Series | None:
+    """A column of text as lists without brackets, such as "b|a" or "2 0 1"."""
+    if series.dtype != pl.String:
+        return None
+    item = r"[^|;,\s]([^|;,]*[^|;,\s])?" if series.str.contains("[|;,]").any() else r"\S+"
+    return series.str.extract_all(item)
+
+
+def items_of(lists: pl.Series) -> pl.Series:
+    """The items of all the lists, end to end."""
+    return lists.filter(lists.list.len() > 0).explode(empty_as_null=False)
 
 
 def list_items(table: Table, batch: Batch, column: int) -> tuple[pl.Series, Array]:
-    """All items end to end, and how many each row has."""
-    lists = as_lists(batch.frame.to_series(column))
+    """The items of a column of lists, end to end, and how many each row has."""
+    series = batch.frame.to_series(column)
+    if (lists := as_lists(series)) is None:
+        lists = as_bare_lists(series)
     lengths = np.zeros(1) if lists is None else lists.list.len().fill_null(0).to_numpy()
     if lists is None or not lengths.all():
         problem = f"the list is missing. Fill it in, or remove the {table.unit}."
         raise table.refuse(problem, batch.places[lengths.argmin()], column)
-    return lists.explode(), lengths.astype(np.int64)
+    return items_of(lists), lengths.astype(np.int64)
 
 
 def list_numbers(table: Table, batch: Batch, column: int) -> tuple[Array, Array]:
@@ -90,7 +122,7 @@ def list_matrix(table: Table, batch: Batch, column: int, width: int) -> Array:
 
 
 def _is_in_calendar(times: pl.Series) -> bool:
-    """Polars panics when it prints any other, such as a database's date of "infinity"."""
+    """Whether Polars can print these times. It panics on a database's date of "infinity"."""
     unit = "days" if times.dtype == pl.Date else getattr(times.dtype, "time_unit", "ns")
     days = times.to_physical().cast(pl.Float64) / _IN_A_DAY[unit]
     least, most = (0, 1) if times.dtype == pl.Time else (-_MOST_DAYS, _MOST_DAYS)

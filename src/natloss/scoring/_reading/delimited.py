@@ -24,7 +24,7 @@ _SPANS = "were read as one row, since a quoted cell spans them. There may be mor
 
 
 def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str]) -> Table:
-    """`notices` becomes the table's, and grows as it is read."""
+    """Read delimited text. `notices` becomes the table's, and grows as it is read."""
     first = next((chunk for chunk in chunks if not chunk.data.isspace()), None)
     if first is None:
         raise no_rows(source)

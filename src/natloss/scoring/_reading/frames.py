@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -11,49 +10,94 @@ import polars as pl
 
 from natloss import _arrays
 from natloss._inputs import Wrapped
+from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
+from natloss.scoring._reading import cells
+from natloss.scoring._reading.pandas_index import RowOrder, index_of, is_default
 from natloss.scoring._reading.table import Batch, Table, damaged, no_rows, require_width
 
 BATCH_CELLS = 2**21
+#: The column that holds a pandas index without a name.
+INDEX = "__index_level_0__"
 
 
 def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[Batch]) -> Table:
-    """The first batch settles the columns. Those that a later one lacks are empty there."""
+    """A table with the first batch's columns. Those that a later one lacks are empty there."""
     flat = (Batch(_flattened(batch.frame), batch.places) for batch in batches if len(batch.places))
     if (head := next(flat, None)) is None or not head.frame.width:
         raise no_rows(source)
     names = head.frame.columns
     require_width(source, len(names))
 
+    late: dict[str, int] = {}
+
     def aligned(batch: Batch) -> Batch:
+        for name in set(batch.frame.columns) - set(names):
+            late.setdefault(name, batch.places[batch.frame[name].is_not_null().arg_max() or 0])
         absent = [pl.lit(None).alias(name) for name in set(names) - set(batch.frame.columns)]
         frame = batch.frame.with_columns(absent) if absent else batch.frame
         columns = [frame.get_column(name).alias(str(n)) for n, name in enumerate(names)]
         return Batch(pl.DataFrame(columns), batch.places)
 
     stripped = [name.strip() for name in names]
-    return Table(source, unit, stripped, aligned(head), lambda numbers: map(aligned, flat))
+    return Table(
+        source, unit, stripped, aligned(head), lambda _: map(aligned, flat), late_keys=late
+    )
 
 
-def of_object(source: str, data: Any) -> Table:
-    pandas = sys.modules.get("pandas")
+def of_object(source: str, data: Any, order: RowOrder) -> Table:
+    """A table of a data frame, a dict of columns, an array or a list."""
     if isinstance(data, Wrapped):
         raise TypeError(f"{source} must be unwrapped here. For logits, pass logits=True.")
-    if pandas is not None and isinstance(data, pandas.Series):
-        data = data.to_frame("" if data.name is None else data.name)
-    if pandas is not None and isinstance(data, pandas.DataFrame):
-        columns = [(name, _from_pandas(data.iloc[:, n])) for n, name in enumerate(data.columns)]
-        index, counting = data.index, pandas.RangeIndex(len(data))
-        if index.name or (index.nlevels == 1 and not index.equals(counting)):
-            columns.append((index.name or "__index_level_0__", _from_pandas(index)))
-        return _of_columns(source, columns)
+    if index_of(data) is not None:
+        return _of_pandas(source, *order.arrange(source, data))
     if isinstance(data, pl.LazyFrame | pl.Series):
         data = data.collect() if isinstance(data, pl.LazyFrame) else data.to_frame()
     if isinstance(data, pl.DataFrame):
         return _of_columns(source, list(data.to_dict().items()))
     if isinstance(data, Mapping):
-        return _of_columns(source, [(name, series_of(source, part)) for name, part in data.items()])
+        parts = [(name, order.arranged(f"{source}[{name!r}]", part)) for name, part in data.items()]
+        return _of_columns(source, [(name, series_of(source, part)) for name, part in parts])
+    if isinstance(data, list | tuple) and data and _holds_objects(data[0]):
+        return _of_columns(source, [("", _nested(source, data))])
     return of_array(source, _as_array(source, data))
+
+
+def _of_pandas(source: str, data: Any, places: Array | None) -> Table:
+    if data.ndim == 1:
+        data = data.to_frame("" if data.name is None else data.name)
+    columns = [(name, _from_pandas(data.iloc[:, n])) for n, name in enumerate(data.columns)]
+    index, has_index = data.index, not is_default(data.index)
+    if has_index:
+        is_named = index.name is not None and index.name not in data.columns
+        labels = _from_pandas(index if index.nlevels == 1 else index.map(str))
+        columns.append((index.name if is_named else INDEX, labels))
+    table = _of_columns(source, columns, places)
+    table.index = index if has_index else None
+    return table
+
+
+def _holds_objects(row: Any) -> bool:
+    first = row[0] if isinstance(row, list | tuple) and row else row
+    return isinstance(first, Mapping) or (first is not row and isinstance(first, tuple))
+
+
+def _nested(source: str, items: Iterable[Any]) -> pl.Series:
+    """A column of lists or dicts. Polars would take the keys and types from the first alone."""
+    try:
+        rows = [{"": _plain(item)} for item in items]
+        return pl.from_dicts(rows, infer_schema_length=None, strict=False).to_series()
+    except (pl.exceptions.PolarsError, TypeError, OverflowError):
+        raise Refusal(f"{source} mixes kinds of values. Give every row the same.") from None
+
+
+def _plain(item: Any) -> Any:
+    """A value in the types that JSON has."""
+    if isinstance(item, Mapping):
+        return {str(key): _plain(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return list(map(_plain, item))
+    return item.tolist() if hasattr(item, "tolist") else item
 
 
 def of_array(source: str, array: Any) -> Table:
@@ -64,6 +108,8 @@ def of_array(source: str, array: Any) -> Table:
             f"{source} has shape {array.shape}. Reshape it to a row for each example, and a column "
             "for each class."
         )
+    if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], Mapping):
+        return _of_columns(source, [("", _nested(source, array))])
     matrix = array[:, np.newaxis] if array.ndim == 1 else array
     require_width(source, matrix.shape[1])
     step, done = _rows_at_once(matrix.shape[1]), 0
@@ -89,11 +135,8 @@ def series_of(source: str, values: Any) -> pl.Series:
         )
     if array.dtype.kind == "O":
         items = [None if isinstance(item, float) and np.isnan(item) else item for item in array]
-        if any(isinstance(item, list | np.ndarray | dict) for item in items):
-            return pl.Series(
-                [item.tolist() if isinstance(item, np.ndarray) else item for item in items],
-                strict=False,
-            )
+        if any(isinstance(item, list | tuple | np.ndarray | Mapping) for item in items):
+            return _nested(source, items)
         return pl.Series([None if item is None else str(item) for item in items], dtype=pl.String)
     if array.dtype.kind in "fV":
         with np.errstate(all="ignore"):  # a signalling NaN is refused later, like any other
@@ -120,12 +163,14 @@ def _as_array(source: str, data: Any) -> Any:
 
 
 def _from_pandas(column: Any) -> pl.Series:
-    """Polars would need PyArrow for some of pandas' types."""
+    """Convert a pandas column through NumPy, since Polars would need PyArrow for some types."""
     is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
     return series_of("", np.asarray(column) if is_plain else column.to_numpy(object, na_value=None))
 
 
-def _of_columns(source: str, columns: list[tuple[Any, pl.Series]]) -> Table:
+def _of_columns(
+    source: str, columns: list[tuple[Any, pl.Series]], places: Array | None = None
+) -> Table:
     names = [str(name) for name, _ in columns]
     if len(set(names)) < len(names) or len({len(series) for _, series in columns}) > 1:
         raise Refusal(f"{source} needs columns of one length, each with a name of its own.")
@@ -133,34 +178,47 @@ def _of_columns(source: str, columns: list[tuple[Any, pl.Series]]) -> Table:
         [series.alias(name) for name, (_, series) in zip(names, columns, strict=True)]
     )
     step = _rows_at_once(frame.width)
+    places = np.arange(frame.height) if places is None else places
     batches = (
-        Batch(frame.slice(start, step), np.arange(start, min(start + step, frame.height)))
+        Batch(frame.slice(start, step), places[start : start + step])
         for start in range(0, frame.height, step)
     )
     return table_of(source, "row", batches)
 
 
-def _rows_at_once(cells: int) -> int:
-    return max(BATCH_CELLS // max(cells, 8), 16)
+def _rows_at_once(width: int) -> int:
+    return max(BATCH_CELLS // max(width, 8), 16)
 
 
 def _flattened(frame: pl.DataFrame) -> pl.DataFrame:
-    """An object's keys become columns, and a list of objects becomes parallel lists."""
     if not any(dtype.is_nested() for dtype in frame.dtypes):
         return frame
-    columns: dict[str, pl.Series] = {}
-    for series in frame:
-        dtype, name = series.dtype, series.name
-        if isinstance(dtype, pl.Struct):
-            parts = list(series.struct.unnest()) if dtype.fields else []
-        elif isinstance(dtype, pl.List) and isinstance(dtype.inner, pl.Struct):
-            # By number, since Polars would read a name such as "*" or "^a$" as a pattern.
-            keys = {str(n): field.name for n, field in enumerate(dtype.inner.fields)}
-            lists = series.alias("").list.eval(pl.element().struct.rename_fields(list(keys)))
-            parts = [lists.list.eval(pl.element().struct[n]).alias(key) for n, key in keys.items()]
-        else:
-            is_array = isinstance(dtype, pl.Array)
-            columns[name] = series.alias("").arr.to_list() if is_array else series
-            continue
-        columns |= {f"{name}.{part.name}": part for part in parts}
-    return pl.DataFrame(columns)
+    return pl.DataFrame(dict(part for series in frame for part in _parts(series.name, series)))
+
+
+def _parts(name: str, series: pl.Series) -> Iterator[tuple[str, pl.Series]]:
+    """An object's keys become columns, and a list of objects or pairs becomes parallel lists."""
+    series, item = series.alias(""), pl.element()
+    series = series.arr.to_list() if isinstance(series.dtype, pl.Array) else series
+    dtype, inner = series.dtype, getattr(series.dtype, "inner", None)
+    if isinstance(dtype, pl.Struct):
+        parts = {part.name: part for part in (series.struct.unnest() if dtype.fields else ())}
+    elif isinstance(inner, pl.Struct):
+        # By number, since Polars would read a name such as "*" or "^a$" as a pattern.
+        keys = {str(n): field.name for n, field in enumerate(inner.fields)}
+        lists = series.list.eval(item.struct.rename_fields(list(keys)))
+        parts = {key: lists.list.eval(item.struct[n]) for n, key in keys.items()}
+    elif isinstance(inner, pl.List) and _holds_pairs(series):
+        parts = {
+            key: series.list.eval(item.list.get(n)) for n, key in enumerate(("first", "second"))
+        }
+    else:
+        yield name, series
+        return
+    for key, part in parts.items():
+        yield from _parts(f"{name}.{key}" if name else key, part)
+
+
+def _holds_pairs(lists: pl.Series) -> bool:
+    lengths = cells.items_of(lists).list.len()
+    return lengths.min() == lengths.max() == 2 and (lists.list.len() > 1).any()

@@ -9,7 +9,15 @@ from natloss._refusal import Refusal
 from natloss.scoring._reading.records import Record
 from natloss.scoring._reading.separator import Cut, best_cut
 from natloss.scoring._reading.table import no_rows
-from natloss.scoring._words import fold, is_column_name, looks_numeric, value_of
+from natloss.scoring._words import (
+    fold,
+    is_column_name,
+    is_id,
+    is_score,
+    is_truth,
+    looks_numeric,
+    value_of,
+)
 
 Row = list[str]
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
@@ -53,7 +61,7 @@ def heading_of(source: str, text: str, hints: Hints) -> Heading:
 
 
 def _later_half(rows: list[Row]) -> list[Row]:
-    """These are data, where the earlier ones may be titles."""
+    """The later rows, which are data even if the file starts with titles."""
     return rows[len(rows) // 2 :]
 
 
@@ -86,7 +94,7 @@ def _count_titles(cut: Cut, numeric: list[int]) -> int:
 
 
 def _is_title(row: Row, following: Row, width: int, numeric: list[int]) -> bool:
-    """`width` counts the columns that hold anything."""
+    """Whether a row is a title above the header. `width` counts the columns that hold anything."""
     filled = [cell for cell in row if cell]
     if all(map(looks_numeric, filled)):
         return False
@@ -110,7 +118,25 @@ def _as_names(row: Row, body: list[Row], cut: Cut) -> list[str]:
         row = [row[0].lstrip("# "), *row[1:]]
     # R gives the row names no header. But an empty last cell is only a trailing separator.
     lacks_one = len(row) == cut.width - 1 and any(below[-1] for below in body)
-    return ["", *row] if lacks_one and cut.separator != "," else row
+    if lacks_one and cut.separator == ",":
+        return ["", *row] if _has_row_names(row, [r for r in body if len(r) == cut.width]) else row
+    return ["", *row] if lacks_one else row
+
+
+def _has_row_names(names: Row, body: list[Row]) -> bool:
+    """Whether the column without a header is the first, and not the last or a decimal part."""
+    columns = list(zip(*body, strict=True))
+    is_fractional = [any("." in c and looks_numeric(c) for c in cells) for cells in columns]
+    if not any(is_fractional) or len(set(columns[0])) < len(body):
+        return False
+
+    def misfits(shift: int) -> int:
+        return sum(
+            (is_score(name) and not has_fractions) or (is_truth(name) and has_fractions)
+            for name, has_fractions in zip(names, is_fractional[shift:], strict=False)
+        )
+
+    return misfits(1) < misfits(0) or (misfits(1) == misfits(0) and not is_id(names[0]))
 
 
 def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> bool:
@@ -139,13 +165,13 @@ def _has_words_above_numbers(row: Row, numeric: list[int]) -> bool:
 
 
 def _is_numbering(row: Row) -> bool:
-    """pandas numbers the columns that have no names, and leaves its index without one."""
+    """Whether a row is the header that pandas gives to columns without names: 0, 1, 2."""
     numbers = list(filter(looks_numeric, row))
     counts_up = bool(numbers) and numbers == list(map(str, range(len(numbers))))
     return counts_up and (len(numbers) > 2 or not row[0])
 
 
 def _has_whole_numbers_above_fractions(row: Row, body: list[Row]) -> bool:
-    """Such as the classes -1 and 1, above their probabilities."""
+    """Whether a row may be class numbers, such as -1 and 1, above their probabilities."""
     are_classes = len(set(row)) == len(row) and all(re.fullmatch(r"-?\d+", cell) for cell in row)
     return are_classes and all(re.search("[.,]", cell) for below in body for cell in below)

@@ -1,8 +1,9 @@
-"""JSON Lines: an object on each line."""
+"""JSON: an object or a list on each line, or one array of them."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ import polars as pl
 
 from natloss._display import printable
 from natloss._refusal import Refusal
-from natloss.scoring._reading import frames
+from natloss.scoring._reading import cells, frames
 from natloss.scoring._reading.table import Batch, Table
 from natloss.scoring._reading.text import Chunk
 
@@ -20,30 +21,58 @@ _DEEPEST = 32
 # Each key becomes a column, with a cell for every line of the chunk.
 _MOST_CELLS = 2**25
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"\n'))
+# It looks past comments and code fences, so that the refusal is of those lines, and not of a CSV.
+_START = re.compile(
+    rb'\s*+(?:(?://|#|```).*+\s*+)*+(\{\s*["}]|\[\s*[\[{]|\[[-+\d.eE\s]+,[-+\d.eE,\s]+\]\s*$)',
+    re.MULTILINE,
+)
+_LINES_OF_LISTS = re.compile(rb"\s*\[.*\][ \t\r]*\n\s*\[")
+_ROWS_AT_ONCE = 20_000
+
+
+def is_json(start: bytes) -> bool:
+    return _START.match(start) is not None
+
+
+def is_one_array(start: bytes) -> bool:
+    return start.lstrip().startswith(b"[") and not _LINES_OF_LISTS.match(start)
+
+
+def read_array(source: str, data: bytes) -> Table:
+    try:
+        rows = [json.dumps(row).encode() for row in json.loads(data, parse_constant=str)]
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is too large")
+        raise Refusal(
+            f"{source}, line {getattr(error, 'lineno', 1)}: this is not a JSON array ({cause}). "
+            "Write it whole, or an object on each line. The file may be cut short."
+        ) from None
+    parts = ((n, rows[n : n + _ROWS_AT_ONCE]) for n in range(0, len(rows), _ROWS_AT_ONCE))
+    batches = (_parse(source, "row", list(enumerate(part, start))) for start, part in parts)
+    return frames.table_of(source, "row", batches)
 
 
 def read(source: str, chunks: Iterator[Chunk]) -> Table:
-    batches = (_parse(source, chunk) for chunk in chunks if not chunk.data.isspace())
-    return frames.table_of(source, "line", batches)
+    parts = (enumerate(chunk.data.split(b"\n"), chunk.first_line) for chunk in chunks)
+    filled = ([(number, line) for number, line in part if line.strip()] for part in parts)
+    return frames.table_of(source, "line", (_parse(source, "line", p) for p in filled if p))
 
 
-def _parse(source: str, chunk: Chunk) -> Batch:
-    lines = [
-        (n, line)
-        for n, line in enumerate(chunk.data.split(b"\n"), chunk.first_line)
-        if line.strip()
-    ]
-    places, texts = np.array([number for number, _ in lines]), [line for _, line in lines]
-    where = f"{source}, lines {places[0]} to {places[-1]}"
-    if (keys := _count_keys(chunk.data)) * len(lines) > _MOST_CELLS:
+def _parse(source: str, unit: str, lines: list[tuple[int, bytes]]) -> Batch:
+    places = np.array([number for number, _ in lines])
+    texts = [b'{"":%s}' % text if text.lstrip()[:1] != b"{" else text for _, text in lines]
+    data, where = b"\n".join([*texts, b""]), f"{source}, {unit}s {places[0]} to {places[-1]}"
+    if (keys := _count_keys(data)) * len(lines) > _MOST_CELLS:
         raise Refusal(
             f"{where}: there are {keys:,} different keys, which is too many for so many lines. "
             "Give every line the same keys, or remove the objects whose keys vary."
         )
-    if all(text.lstrip().startswith(b"{") for text in texts) and _is_shallow(chunk.data):
+    if _is_shallow(data):
         with suppress(ValueError):
             return Batch(_as_frame(texts), places)
-    texts = [_rewritten(source, *line) for line in lines]
+    texts = [
+        _rewritten(f"{source}, {unit} {n}", text) for n, text in zip(places, texts, strict=True)
+    ]
     try:
         return Batch(_as_frame(texts), places)
     except ValueError as error:
@@ -64,12 +93,12 @@ def _as_frame(lines: list[bytes]) -> pl.DataFrame:
 
 def _count_keys(data: bytes) -> int:
     # Only a key that follows a brace or a comma, and so none that is quoted inside a string.
-    keys = pl.Series([data.decode()]).str.extract_all(r'[{,]\s*"[^"\n]*"\s*:').explode()
+    keys = cells.items_of(pl.Series([data.decode()]).str.extract_all(r'[{,]\s*"[^"\n]*"\s*:'))
     return keys.str.strip_chars("{,: \t").n_unique()
 
 
 def _is_shallow(data: bytes) -> bool:
-    """False too if a line leaves a string or a bracket open, which would hide the next's depth."""
+    """Whether no line nests too deep, or leaves a string or bracket open that would hide that."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_MARKS), np.uint8)
     in_string = np.logical_xor.accumulate(marks == ord('"'))
@@ -78,21 +107,19 @@ def _is_shallow(data: bytes) -> bool:
     return not (depths.max(initial=0) > _DEEPEST or depths[ends].any() or in_string[ends].any())
 
 
-def _rewritten(source: str, number: int, line: bytes) -> bytes:
-    """With NaN and Infinity, which Python writes and JSON lacks, as strings."""
+def _rewritten(where: str, line: bytes) -> bytes:
+    """The line with NaN and Infinity, which Python writes and JSON lacks, as strings."""
     try:
-        if not isinstance(row := json.loads(line, parse_constant=str), dict):
-            raise ValueError("it holds another kind of value")
-        line = json.dumps(row).encode()
+        line = json.dumps(json.loads(line, parse_constant=str)).encode()
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", error)
         raise Refusal(
-            f"{source}, line {number}: this is not a JSON object ({cause}). Write one whole object "
+            f"{where}: this is not a JSON object ({cause}). Write one whole object "
             "on each line. The file may be cut short."
         ) from None
     if not _is_shallow(line):
         raise Refusal(
-            f"{source}, line {number}: its lists and objects are nested past the limit of "
+            f"{where}: its lists and objects are nested past the limit of "
             f"{_DEEPEST} levels. Remove that value."
         )
     return line

@@ -27,7 +27,7 @@ class BrokenRecordError(Exception):
 
 
 def records(text: str, separator: str) -> Iterator[Record]:
-    """Those that are not blank."""
+    """The records of a text that are not blank."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     # Tab-separated text often leaves its cells unquoted, though they may start with a quotation.
     is_unquoted = separator == "\t" and _QUOTATION.search(text) is not None

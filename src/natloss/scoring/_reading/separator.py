@@ -30,7 +30,7 @@ class Cut(NamedTuple):
 
 
 def best_cut(text: str) -> Cut:
-    """If no separator has any merit there is one column, which the first leaves whole."""
+    """The text's first records, as the best separator cuts them. It may leave one column."""
     return max((_cut(text, separator) for separator in _SEPARATORS), key=_merit)
 
 
@@ -62,7 +62,7 @@ def _merit(cut: Cut) -> int:
 
 
 def _cuts_one_column(cut: Cut) -> bool:
-    """Under a lone name: numbers with a decimal comma, or labels such as "class 1"."""
+    """Whether this cuts a single column, of numbers with a decimal comma or labels with a space."""
     if len(cut.records[0].cells) > 1:
         return False
     lines = [cut.separator.join(record.cells) for record in cut.records[1:]]

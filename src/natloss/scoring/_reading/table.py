@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
-    """Columns are known by position, for names may be blank or repeated."""
+    """Rows in batches. Columns are known by position, for names may be blank or repeated."""
 
     source: str
     #: Lines are counted from 1, as an editor does, and rows from 0, as Python does.
@@ -37,6 +37,10 @@ class Table:
     progress: Callable[[], float | None] = lambda: None
     has_decimal_comma: bool = False
     notices: list[str] = field(default_factory=list)
+    #: Keys that the head lacks, and so are not read, with the place where each first occurs.
+    late_keys: dict[str, int] = field(default_factory=dict)
+    #: The pandas index that the last column holds, if any.
+    index: Any = None
 
     @property
     def width(self) -> int:
@@ -47,7 +51,7 @@ class Table:
         yield from (batch for batch in self.rest(numbers) if len(batch.places))
 
     def name_of(self, column: int) -> str:
-        """A column without a name goes by its number, from 1."""
+        """A column's name, or without one its number from 1."""
         return (self.names[column] if self.names else "") or str(column + 1)
 
     def refuse(self, problem: str, place: int | None = None, column: int | None = None) -> Refusal:

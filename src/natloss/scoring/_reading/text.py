@@ -24,11 +24,11 @@ class Chunk(NamedTuple):
 
 
 def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Iterator[Chunk]:
-    """With `quoted_lines`, a cut avoids the line ends inside quotes."""
+    """Cut blocks anew at line ends. With `quoted_lines`, avoid those inside quotes."""
     line, pending = 1, b""
-    for block in chain(blocks, [None]):
+    for block in chain(_terminated(blocks), [None]):
         if block is None:
-            data, pending = pending + b"\n" * bool(pending), b""
+            data, pending = pending, b""
         else:
             cut = block.rfind(b"\n") + 1
             if len(pending) + (block.find(b"\n") if cut else len(block)) > LONGEST_LINE:
@@ -46,6 +46,16 @@ def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Itera
             lines = int(np.count_nonzero(_codes(data) == _NEWLINE))
             yield Chunk(_as_utf8(source, data, line), line, lines)
             line += lines
+
+
+def _terminated(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The blocks, with a line end on the last, so that a small file is one chunk."""
+    block = next(blocks, b"")
+    for following in blocks:
+        if following:
+            yield block
+            block = following
+    yield block if not block or block.endswith(b"\n") else block + b"\n"
 
 
 def decoded(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -73,7 +83,7 @@ def _codes(data: bytes) -> Array:
 
 
 def _last_cut(data: bytes) -> int:
-    """After the last line that leaves no quote open. A stray quote may leave none such."""
+    """The end of the last line that leaves no quote open, or of the data if none is near."""
     codes = _codes(data)
     if np.count_nonzero(codes == _QUOTE) % 2 == 0:
         return len(data)

@@ -1,0 +1,186 @@
+"""Finds what names the classes row by row: a parallel list, or a column beside each number."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from natloss._display import quoted
+from natloss._kernels.protocol import Array
+from natloss.scoring import _words
+from natloss.scoring._classes import Classes
+from natloss.scoring._layout import groups
+from natloss.scoring._layout.columns import Column, correspond, names_of, without
+from natloss.scoring._reading import cells
+from natloss.scoring._reading.table import Table
+
+# Rows that agree against longer odds than these do not agree by chance.
+_LOG_ODDS = math.log(4000)
+_INPUTS = "input|mask|feature|embedding|hot|onehot|type|position|shape|offset"
+
+
+class Candidate(NamedTuple):
+    """Columns that may name the classes of the predicted numbers."""
+
+    columns: list[Column]
+    #: The sampled rows that have as many names as numbers, and a matrix of each.
+    rows: Array
+    names: Array
+    numbers: Array
+    #: Every name in the table's head.
+    vocabulary: list[str]
+    #: Whether the headers suggest it, as "top_ids" does, or "class_1" beside "prob_1".
+    is_hinted: bool
+
+    @property
+    def are_numbers(self) -> bool:
+        return all(_words.value_of(name) is not None for name in self.vocabulary)
+
+    @property
+    def is_constant(self) -> bool:
+        return bool((self.names == self.names[0]).all())
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the numbers fall along every row, or rise along every row."""
+        later, earlier = self.numbers[:, 1:], self.numbers[:, :-1]
+        return not (later > earlier).any() or not (later < earlier).any()
+
+    @property
+    def classes(self) -> Classes:
+        first_spellings: dict[_words.Key, str] = {}
+        for name in self.vocabulary:
+            first_spellings.setdefault(_words.loose_key(name), name)
+        # If a row lists every class, other spellings are not further classes.
+        is_complete = len(first_spellings) == self.names.shape[1]
+        return Classes(list(first_spellings.values()) if is_complete else self.vocabulary)
+
+
+def find(
+    table: Table,
+    predicted: list[Column],
+    free: Sequence[Column],
+    labels: Sequence[str],
+    truth: Column | None,
+) -> Candidate | None:
+    """What names the classes of the `predicted` columns, or None if nothing in `free` may."""
+    others, keys = without(free, predicted), set(map(_words.class_key, labels))
+    tried = _lists(predicted[0], others) if len(predicted) == 1 else _columns(predicted, others)
+    found = [each for each in tried if _could_name_classes(each, keys)]
+    found = [each for each in found if not _is_by_product(table, each, predicted[0], truth)]
+
+    def merit(each: Candidate) -> tuple[int, int]:
+        known = keys.intersection(map(_words.class_key, each.vocabulary))
+        return len(known), len(os.path.commonprefix([each.columns[0].header, predicted[0].header]))
+
+    best = [each for each in found if merit(each) == max(map(merit, found))]
+    if len(best) > 1 and not all(np.array_equal(each.names, best[0].names) for each in best):
+        choices = " or ".join(names_of(each.columns) for each in best[:3])
+        problem = f"the classes of {names_of(predicted)} could be in {choices}."
+        raise table.refuse(f"{problem} Keep one of those.")
+    return best[0] if best else None
+
+
+def _lists(column: Column, others: Sequence[Column]) -> Iterator[Candidate]:
+    """Each column whose lists are mostly as long as those of `column`."""
+    if (numbers := column.sampled_lists) is None:
+        return
+    lengths = numbers.list.len().fill_null(0)
+    width = max(lengths.to_list())
+    for other in others:
+        if (names := other.sampled_lists) is None or other.has_fractions_in_lists:
+            continue
+        is_as_long = (names.list.len() == lengths).fill_null(False)
+        rows = np.flatnonzero((is_as_long & (lengths == width)).to_numpy())
+        # Rows without names do not count against a list that is named as the classes.
+        is_named = other.lists is not None and _words.mentions_class(other.header)
+        counted = (names.list.len() > 0).sum() if is_named else len(names)
+        if 2 * is_as_long.sum() > counted and len(rows):
+            texts = cells.as_texts(cells.items_of(names.gather(rows))).fill_null("").to_numpy()
+            values = cells.as_numbers(cells.items_of(numbers.gather(rows)).to_frame(), False)
+            items = cells.as_texts(cells.items_of(names if other.lists is None else other.lists))
+            vocabulary = items.drop_nulls().unique(maintain_order=True).to_list()
+            matrices = texts.reshape(-1, width), values.reshape(-1, width)
+            yield Candidate([other], rows, *matrices, vocabulary, _is_hint(other))
+
+
+def _columns(predicted: list[Column], others: Sequence[Column]) -> Iterator[Candidate]:
+    """Each set of columns that pairs with `predicted` by name, or else by place."""
+    whole = {c.position: c for c in others if c.is_whole and c.lists is None and not c.is_index}
+    if len(whole) < len(predicted):
+        return
+    stems = groups.stripped(predicted).stems
+    by_name = [
+        [group.columns[group.stems.index(stem)] for stem in stems]
+        for group in groups.groups_of(list(whole.values()))
+        if sorted(group.stems) == sorted(set(stems)) and len(group.stems) == len(stems)
+    ]
+    by_place = [
+        [whole[column.position + offset] for column in predicted]
+        for offset in (-1, 1, -len(predicted), len(predicted))
+        if all(column.position + offset in whole for column in predicted)
+    ]
+    numbers = np.column_stack([column.values for column in predicted])
+    for columns in by_name or by_place:
+        names = np.column_stack([column.texts.to_numpy() for column in columns])
+        vocabulary = list(dict.fromkeys(label for column in columns for label in column.labels))
+        is_hinted = bool(by_name) or all(map(_is_hint, columns))
+        yield Candidate(columns, np.arange(len(names)), names, numbers, vocabulary, is_hinted)
+
+
+def _is_hint(column: Column) -> bool:
+    name = column.header
+    is_named = _words.mentions_class(name) or _words.mentions_rank(name)
+    return (
+        is_named or _words.has_word(name, r"id|indices|pred\w*") or (not name and column.is_numeric)
+    )
+
+
+def _could_name_classes(found: Candidate, keys: set[_words.Key]) -> bool:
+    """Whether these look like names of classes, and not like features, tokens or other text."""
+    first, width = found.columns[0], found.names.shape[1]
+    own = set(map(_words.class_key, found.vocabulary))
+    is_known, is_complete = not keys.isdisjoint(own), len(own) <= width
+    if first.lists is not None and not found.are_numbers and is_known:
+        return True
+    if np.mean([len(set(row)) == width for row in found.names]) < 0.9:
+        return False
+    if found.are_numbers and _words.has_word(first.header, _INPUTS):
+        return False
+    if found.is_hinted or first.lists is not None:
+        return is_complete or (is_known and (found.is_hinted or found.is_sorted))
+    if found.are_numbers:  # two columns of 0 and 1 may well encode a feature
+        return is_complete and (width > 2 or len(found.columns) == 1)
+    if len(found.columns) == 1:
+        return is_known and is_complete
+    return is_known or (is_complete and not found.is_constant)
+
+
+def _is_by_product(table: Table, found: Candidate, numbers: Column, truth: Column | None) -> bool:
+    """Whether it only ranks numbers that stay in class order, or is a one-hot row.
+
+    Its first item then follows from the place of the largest number, or from the truth. Refuses if
+    so few rows show this that it may be chance, or if the classes are then left without names.
+    """
+    firsts, tops = found.names[:, 0].tolist(), found.numbers.argmax(axis=1).tolist()
+    is_binary = {_words.value_of(name) for name in found.vocabulary} == {0, 1}
+    labels = truth.texts.gather(found.rows).to_list() if truth and is_binary else tops
+    if found.is_sorted or found.is_constant:
+        return False
+    if not (correspond(firsts, tops) or correspond(firsts, labels)):
+        return False
+    name = found.columns[0].header
+    is_telling = len(found.rows) * math.lgamma(found.names.shape[1] + 1) > _LOG_ODDS
+    is_telling |= _words.mentions_rank(name) and not _words.mentions_rank(numbers.header)
+    if not is_telling and (found.is_hinted or not found.are_numbers):
+        return False
+    if is_binary or list(map(_words.value_of, firsts)) == tops:
+        return True
+    raise table.refuse(
+        f"{quoted(name)} ranks the classes, but the numbers in {quoted(numbers.name)} are in "
+        "another order. Give each class its own column, named after it."
+    )

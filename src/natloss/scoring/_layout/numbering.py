@@ -1,0 +1,69 @@
+"""Where classes go by position, checks that no other column numbers them differently."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+
+from natloss._display import quoted
+from natloss._refusal import Refusal
+from natloss.scoring import _words
+from natloss.scoring._classes import Classes
+from natloss.scoring._forecasts import Forecasts
+from natloss.scoring._layout.columns import Column, correspond
+
+# In fewer rows, two columns may correspond by chance.
+_FEWEST_ROWS = 5
+
+
+def require_agreement(
+    found: Forecasts, others: Sequence[Column], truth: Column | None, *, is_chosen: bool
+) -> None:
+    """`is_chosen` says that the user has named the `truth`."""
+    table, classes = found.table, found.classes
+    labelled = [
+        column
+        for column in others
+        if (_words.mentions_class(column.header) or column.is_named_as_labels)
+        and len(column.texts) >= _FEWEST_ROWS
+        and 1 < len(column.labels) <= len(classes)
+        and all(map(classes.matches, column.labels))
+    ]
+    predicted = [column for column in labelled if _words.is_predicted(column.header)]
+    for column in labelled:
+        if (
+            truth
+            and column not in predicted
+            and _renumbers(column, _codes(truth, classes), classes)
+        ):
+            if is_chosen:
+                return
+            raise table.refuse(
+                f"the truth could be {quoted(truth.name)} or {quoted(column.name)}, which number "
+                "the classes differently. Choose the one that counts the predictions' positions "
+                "with --label."
+            )
+    if not labelled:
+        return
+    try:
+        top = copy(found).read(table.head).argmax(axis=1)
+    except Refusal:
+        return
+    for column in labelled:
+        if _renumbers(column, top[:: column.stride].tolist(), classes):
+            raise table.refuse(
+                "it numbers the likeliest class otherwise than by its position, so the predictions "
+                "are in another order than the labels. Give each class its own column, under a "
+                "name such as 'class_0'.",
+                column=column.position,
+            )
+
+
+def _codes(column: Column, classes: Classes) -> list[int]:
+    return [(classes.matches(text) or [-1])[0] for text in column.texts]
+
+
+def _renumbers(column: Column, codes: list[int], classes: Classes) -> bool:
+    """Whether the column's classes correspond one to one with `codes`, but are not equal."""
+    own = _codes(column, classes)
+    return own != codes and correspond(own, codes)

@@ -1,0 +1,195 @@
+"""Predictions that are one number a row: which of two classes is it for?"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from natloss._display import listed, quoted
+from natloss._refusal import Refusal
+from natloss.scoring import _words
+from natloss.scoring._classes import OneAgainstOther
+from natloss.scoring._forecasts import SingleForecasts
+from natloss.scoring._layout import groups
+from natloss.scoring._layout.columns import Column, names_of, sums_to_one, without
+from natloss.scoring._options import Options
+from natloss.scoring._reading.table import Table
+
+
+def subjects_of(column: Column) -> list[str]:
+    """What a column's name may say that it is the probability of, as "prob_spam" does."""
+    return [
+        group.stems[0]
+        for group in groups.groups_of([column])
+        if group.is_bare or _words.is_score(group.affix_text)
+    ]
+
+
+def sounds_predicted(column: Column) -> bool:
+    name = column.name.casefold()
+    return (
+        any(word in name for word in ("prob", "score", "logit", "confidence", "risk"))
+        or _words.is_predicted(name)
+        or _words.is_score(name)
+        or len(subjects_of(column)) > 1
+    )
+
+
+def forecasts_of(
+    table: Table,
+    column: Column,
+    free: Sequence[Column],
+    labels: Sequence[str],
+    truth: Column | None,
+    options: Options,
+) -> SingleForecasts:
+    """`truth` is the column of the `labels`, if it is in this table."""
+    search = _Search(table, column, without(free, [column]), labels, options)
+    classes, is_assumed = search.classes(truth)
+    predicted = search.predicted_labels()
+    return SingleForecasts(
+        table,
+        [column.position],
+        classes,
+        options.logits,
+        is_list=column.lists is not None,
+        names_columns=[] if predicted is None else [predicted.position],
+        is_assumed=is_assumed,
+        is_chosen=bool(options.pred),
+    )
+
+
+class _Search:
+    def __init__(
+        self,
+        table: Table,
+        column: Column,
+        others: Sequence[Column],
+        labels: Sequence[str],
+        options: Options,
+    ) -> None:
+        self._table, self._column, self._others = table, column, others
+        self._labels, self._options = labels, options
+        self._keys = set(map(_words.class_key, labels))
+        self._named = [s for s in subjects_of(column) if _words.class_key(s) in self._keys]
+        self._values = column.values if column.lists is None else column.items
+        self._may_be_confidence = not (options.logits or (self._values < 0.5).any())
+
+    def classes(self, truth: Column | None) -> tuple[OneAgainstOther, bool]:
+        """The two classes, and whether it is only assumed which of them the number is for."""
+        name, options = self._column.header, self._options
+        if options.logits and _words.has_word(name, "logprob|logp|log prob|log proba?bility"):
+            raise self._refuse("a lone logit is the log-odds. Give the probability, not its log")
+        if options.positive is not None:
+            self._notice_other_class(options.positive)
+            return self._against_other(options.positive), False
+        is_numbers = _are_zero_and_one(self._labels) or self._keys <= {-1, 1}
+        is_about_truth = truth is not None and _words.fold(truth.header) in map(
+            _words.fold, subjects_of(self._column)
+        )
+        polarity = 0 if is_about_truth else _words.polarity(name)
+        if options.usual_positive is not None:
+            return self._of_rival(options.usual_positive, polarity)
+        # Beside labels of 0 and 1, the 0 of "p0" may be a class or a model's number.
+        if len(self._named) == 1 and not (is_numbers and _words.value_of(self._named[0]) == 0):
+            return OneAgainstOther(self._named[0]), False
+        if is_numbers and polarity >= 0 and not self._is_first_of_two():
+            is_in_words = any(label.casefold() in ("true", "false") for label in self._labels)
+            classes = OneAgainstOther("true" if is_in_words else "1", ["0", "-1"])
+            return self._with_other(classes), not is_about_truth
+        if len(self._keys) > 2 and not is_numbers:
+            raise self._refuse("one number a row serves two classes. Give each class a column")
+        if self._may_be_confidence and (predicted := self.predicted_labels()):
+            is_plain = predicted.lists is None
+            surest = predicted.texts[int(self._values.argmax())] if is_plain else self._labels[0]
+            own = [t for t in self._labels if _words.class_key(t) == _words.class_key(surest)]
+            return self._against_other([*own, surest][0]), True
+        # A file that is sorted by label may not have come to the class in the column's name.
+        if len(self._keys) == 1 and not is_numbers and (subject := self._plainest_subject()):
+            return OneAgainstOther(subject), True
+        raise self._refuse("it is not clear which class this is for. Name it with --positive")
+
+    def predicted_labels(self) -> Column | None:
+        """The column of each row's predicted label, if the number may be the confidence in that."""
+        if self._options.logits or self._named:
+            return None
+        found = [column for column in self._others if self._may_be_predicted_labels(column)]
+        named = [column for column in found if _words.is_predicted(column.header)] or found
+        likely = [column for column in named if column.keys <= self._keys] or named
+        if len(likely) > 1 and self._may_be_confidence and not self._options.pred:
+            raise self._table.refuse(
+                f"it may be the confidence in any of {names_of(likely)}. Keep only the predicted "
+                "label. If it is the probability of one class, choose it with --pred.",
+                column=self._column.position,
+            )
+        return likely[0] if len(likely) == 1 else None
+
+    def _may_be_predicted_labels(self, column: Column) -> bool:
+        name = column.header
+        if (column.lists is None) != (self._column.lists is None) or column.width > 1:
+            return False
+        if not column.is_whole or column.is_index or _words.is_surely_truth(name):
+            return False
+        is_named = _words.mentions_class(name) or _words.is_predicted(name)
+        if is_named and len(column.labels) <= 2 and not _words.has_word(name, "model|name"):
+            return bool(column.labels)
+        is_spelled_alike = not column.keys.isdisjoint(self._keys) and len(column.keys) <= 2
+        return is_spelled_alike and (is_named or not name or not column.is_numeric)
+
+    def _against_other(self, positive: str) -> OneAgainstOther:
+        return self._with_other(OneAgainstOther(positive))
+
+    def _with_other(self, classes: OneAgainstOther) -> OneAgainstOther:
+        """Name the other class now if the labels show it, since predicted labels may need it."""
+        predicted = self.predicted_labels() if len(self._keys) == 1 else None
+        texts = [*self._labels, *(predicted.labels if predicted else ())]
+        others = [text for text in texts if not classes.matches(text)]
+        if len(self._keys) <= 2 and len(set(map(_words.class_key, others))) == 1:
+            classes.name_other(others[0])
+        return classes
+
+    def _of_rival(self, usual: str, polarity: int) -> tuple[OneAgainstOther, bool]:
+        if self._named:
+            return OneAgainstOther(self._named[0]), False
+        value = _words.value_of(usual)
+        expected = _words.polarity(usual) if value is None else (1 if value > 0 else -1)
+        if polarity and polarity != (expected or 1):
+            raise self._refuse(
+                f"its name may point at another class than {quoted(usual)}. Name it after its "
+                f"class, as in {quoted(f'p_{usual}')}"
+            )
+        return self._against_other(usual), True
+
+    def _is_first_of_two(self) -> bool:
+        """Whether it is the first of two unnamed columns that sum to 1, and so for class 0."""
+        after = [c for c in self._others if c.position == self._column.position + 1]
+        return self._table.names is None and sums_to_one([self._column, *after])
+
+    def _plainest_subject(self) -> str | None:
+        if _words.is_score(self._column.header):
+            return None
+        found = groups.groups_of([self._column], at_words=True)
+        stems = [group.stems[0] for group in found if _words.is_score(group.affix_text)]
+        return min(stems, key=len, default=None)
+
+    def _notice_other_class(self, positive: str) -> None:
+        named = [*self._named, *(s for s in subjects_of(self._column) if _words.value_of(s) == 0)]
+        if named and _words.class_key(positive) not in map(_words.class_key, named):
+            self._table.notices.append(
+                f"{quoted(self._column.name)} was read as for {quoted(positive)}, despite its name."
+            )
+
+    def _refuse(self, problem: str) -> Refusal:
+        if self._is_first_of_two():
+            problem += ". Columns are numbered from 1, so the first is usually for class 0"
+        return self._table.refuse(
+            f"{problem}; the labels are {listed(self._labels)}.", column=self._column.position
+        )
+
+
+def _are_zero_and_one(labels: Sequence[str]) -> bool:
+    """Whether the labels are 0, 1 or shares in between. A stray one is reported with its line."""
+    values = [value for value in map(_words.value_of, labels) if value is not None]
+    if {0, 1} <= set(values):
+        return True
+    is_mostly_numbers = 2 * len(values) >= len(labels)
+    return is_mostly_numbers and all(0 <= value <= 1 for value in values)
