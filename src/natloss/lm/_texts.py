@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from natloss._display import listed, printable, quoted
 from natloss._refusal import Refusal
+from natloss._reporting.text import Input, exact_text
 
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
+_PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _LIKE_JSON = re.compile(r'\A\s*"|^[\s[]*{\s*"', re.MULTILINE)
 
 
@@ -62,14 +63,12 @@ def read(sources: Iterable[Any], field: str | None, notices: list[str]) -> Itera
 
 
 def _documents_in(path: Path, field: str | None, notices: list[str]) -> Iterator[Document]:
-    is_piped = str(path) == "-"
-    name = "standard input" if is_piped else printable(path)
-    try:
-        text = _decoded(name, sys.stdin.buffer.read() if is_piped else path.read_bytes())
-    except OSError as error:
-        fix = "Name the files in it." if os.path.isdir(path) else "Check the path."
-        raise Refusal(f"{name} cannot be read: {error.strerror}. {fix}") from None
-    suffix = path.suffix.lower()
+    with ExitStack() as resources:
+        file = Input("-" if str(path) == "-" else path, resources)
+        name, text = file.name, exact_text(file.name, file.read())
+    if "\0" in text:
+        raise Refusal(f"{name} is not text: it holds a zero byte. Save it as UTF-8.")
+    suffix = Path(_PACKED.sub("", path.name.lower())).suffix
     if suffix not in _PLAIN and (suffix in _JSON_LINES or field or _starts_with_record(text)):
         # Not `splitlines`: JSON lets a string hold Unicode's other line ends.
         for number, line in enumerate(text.split("\n"), 1):
@@ -84,23 +83,6 @@ def _documents_in(path: Path, field: str | None, notices: list[str]) -> Iterator
     if field or (suffix not in _PLAIN and _LIKE_JSON.search(text, 0, 1000)):
         notices.append(f"{name} is scored as one plain text, not as JSON Lines.")
     yield Document(name, text)
-
-
-def _decoded(name: str, content: bytes) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if is_utf16 else "utf-8"
-    fix = "Save it as UTF-8 text, and unpack it if it is compressed."
-    try:
-        text = content.decode(encoding).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise Refusal(
-            f"{name} is not {encoding.upper()} text: line {line} holds the byte "
-            f"{content[error.start]:#04x}. {fix}"
-        ) from None
-    if "\0" in text:
-        raise Refusal(f"{name} is not text: it holds a zero byte. {fix}")
-    return text
 
 
 def _starts_with_record(text: str) -> bool:

@@ -11,7 +11,7 @@ from natloss._display import quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._refusal import Refusal
 from natloss.scoring import _words
-from natloss.scoring._classes import Classes, NoMatchError
+from natloss.scoring._classes import Classes, NoMatchError, OneAgainstOther
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
 
@@ -161,10 +161,13 @@ class SingleForecasts(Forecasts):
     less than 0.5. The first batch with such a row settles which it is.
     """
 
+    classes: OneAgainstOther
     #: Whether the user has named the column with --pred.
     is_chosen: bool = False
     is_confidence: bool | None = field(default=None, init=False)
+    #: The least number so far, and the least in rows that predict the second class.
     _least: float = field(default=1, init=False)
+    _least_of_second: float = field(default=np.inf, init=False)
 
     @property
     def notices(self) -> list[str]:
@@ -204,14 +207,16 @@ class SingleForecasts(Forecasts):
         return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence")
 
     def _settle(self, batch: Batch, scores: Array) -> None:
+        """Decide whether the number is a confidence, if this batch shows it."""
         try:
-            is_first = self._predicts_first(batch)
+            is_first = self._predicts_first(batch, may_name_class=scores.min() >= 0.5)
         except Refusal:
             if scores.min() >= 0.5:
                 raise
             is_first = np.zeros(len(scores), bool)  # they are not needed, however they are spelled
-        first, second = scores[is_first], scores[~is_first]
-        is_by_threshold = not len(first) or (len(second) > 0 and first.max() < second.min())
+        first = scores[is_first]
+        self._least_of_second = scores.min(where=~is_first, initial=self._least_of_second)
+        is_by_threshold = first.max(initial=0) < self._least_of_second < np.inf
         if scores.min() < 0.5:
             if len(first) > 1 and first.min() >= 0.5 and not is_by_threshold and self.is_assumed:
                 raise self._unclear("it is high wherever the other class is predicted", None)
@@ -221,8 +226,13 @@ class SingleForecasts(Forecasts):
         if self.is_confidence is False:
             self.names_columns = []
 
-    def _predicts_first(self, batch: Batch) -> Array:
+    def _predicts_first(self, batch: Batch, *, may_name_class: bool = True) -> Array:
+        """Whether each row's predicted label is the first class."""
         names, counts = self._names(batch)
+        if may_name_class and self._least_of_second < np.inf:
+            # The truth may have come to only one class so far.
+            for name in names.unique(maintain_order=True):
+                self.classes.name_other(name)
         is_first = {name: self.classes.matches(name) == [0] for name in names.unique()}
         is_bad = ~names.is_in([name for name in is_first if self.classes.matches(name)])
         if is_bad.any() or (counts > 1).any():

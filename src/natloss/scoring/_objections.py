@@ -78,9 +78,15 @@ class _Ranks:
         self._entropy -= (shares * logs).sum()
 
     def finish(self) -> None:
-        found, rows = self._forecasts, len(self._distinct)
-        log_odds = rows * math.lgamma(len(found.classes) + 1)
-        if not self._signs or rows < 2 or log_odds < _LOG_ODDS or found.names_columns:
+        found = self._forecasts
+        log_odds = self._observed.sum() * math.lgamma(len(found.classes) + 1)
+        # A constant prediction, such as the classes' frequencies, is sorted or not only once.
+        if (
+            not self._signs
+            or len(self._distinct) < 2
+            or log_odds < _LOG_ODDS
+            or found.names_columns
+        ):
             return
         if isinstance(found, SingleForecasts):
             doubt = "it is never below 0.5, so it may be the confidence in each row's prediction"
@@ -180,12 +186,12 @@ class _PredictedTruth:
         is_single = isinstance(found, SingleForecasts) and not found.names_columns
         is_beside_confidence = is_single and found.is_assumed and self._lowest_of_all >= 0
         is_suspect = is_many or (self._rows > 3 and _words.has_word(name, _OUTPUTS))
-        # A column may be constant only in the first batch, as in a file that is sorted by it.
+        # In a sorted file, a column may begin to add something after the first batch.
         is_whole_head = self._rows == len(truth.table.head.places)
         rivals = [
             other.name
             for other in truth.alternatives
-            if not (other.is_constant and is_whole_head)
+            if not (other.adds_nothing and is_whole_head)
             and (other.is_likely or self._rows >= 8 or is_beside_confidence)
         ]
         if is_suspect and rivals and (is_always_right or is_by_threshold or is_beside_confidence):

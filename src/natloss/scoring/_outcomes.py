@@ -19,7 +19,8 @@ class Alternative(NamedTuple):
     """Another column that could be the truth, as the first batch shows it."""
 
     name: str
-    is_constant: bool
+    #: Whether it is constant, or only spells the truth in another way.
+    adds_nothing: bool
     #: Whether it is named as a truth, or its values are all names of the classes.
     is_likely: bool
 

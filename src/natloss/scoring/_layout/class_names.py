@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -73,9 +72,11 @@ def find(
     found = [each for each in tried if _could_name_classes(each, keys)]
     found = [each for each in found if not _is_by_product(table, each, predicted[0], truth)]
 
-    def merit(each: Candidate) -> tuple[int, int]:
+    def merit(each: Candidate) -> tuple[int, bool]:
+        """How many labels it has, and whether it is in the same object as the numbers."""
         known = keys.intersection(map(_words.class_key, each.vocabulary))
-        return len(known), len(os.path.commonprefix([each.columns[0].header, predicted[0].header]))
+        parents = {column.header.rpartition(".")[0] for column in (each.columns[0], predicted[0])}
+        return len(known), len(parents) == 1
 
     best = [each for each in found if merit(each) == max(map(merit, found))]
     if len(best) > 1 and not all(np.array_equal(each.names, best[0].names) for each in best):

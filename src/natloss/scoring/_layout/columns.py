@@ -144,7 +144,7 @@ def columns_of(table: Table) -> list[Column]:
 
 
 def named(columns: Sequence[Column], name: str) -> list[Column]:
-    """The columns found by exact name, or else without case and spacing, as a pattern or by number."""
+    """The columns found by exact name, or else by loose spelling, pattern or number."""
     for test in (
         lambda column: column.name == name,
         lambda column: _words.fold(column.name) == _words.fold(name),

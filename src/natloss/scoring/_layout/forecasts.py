@@ -83,7 +83,7 @@ class _Search:
             return numeric
         if self.options.logits and whole and len(whole[0].values) > 3 and len(whole) < len(rest):
             raise self.table.refuse(
-                "it holds only whole numbers, so it may be no logit. Choose the logits with --pred.",
+                "it holds only whole numbers, so it may be no logit. Choose those with --pred.",
                 column=whole[0].position,
             )
         return numeric if self.options.logits and len(whole) != len(rest) else rest
@@ -98,7 +98,7 @@ class _Search:
     def _could_hold_scores(self, column: Column) -> bool:
         is_class = _words.loose_key(column.header) in self.keys
         is_label = _words.is_truth(column.header) and column.is_whole and not is_class
-        return column.is_numeric and not (column.is_index or is_label)
+        return column.is_numeric and not (column.is_index or column.is_pandas_index or is_label)
 
     def _groups_in(self, numeric: list[Column]) -> list[Group]:
         are_logits, distinct = self.options.logits, dict[tuple[Column, ...], Group]()

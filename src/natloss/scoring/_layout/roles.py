@@ -143,12 +143,11 @@ def _alternatives(observed: Side, reading: Reading) -> list[Alternative]:
     return [
         Alternative(
             column.name,
-            is_constant=len(column.labels) == 1,
+            adds_nothing=len(column.labels) == 1 or correspond(column.texts, own[0].texts),
             is_likely=_words.is_truth(column.header)
             or all(map(found.classes.matches, column.labels)),
         )
         for column in without(observed.columns, own)
         if column.position not in taken
         and truth.could_be_labels(column, len(found.classes))
-        and not correspond(column.texts, own[0].texts)
     ]

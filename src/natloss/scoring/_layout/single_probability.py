@@ -70,7 +70,8 @@ class _Search:
         self._table, self._column, self._others = table, column, others
         self._labels, self._options = labels, options
         self._keys = set(map(_words.class_key, labels))
-        self._named = [s for s in subjects_of(column) if _words.class_key(s) in self._keys]
+        named = {_words.class_key(s): s for s in sorted(subjects_of(column), key=len, reverse=True)}
+        self._named = [stem for key, stem in named.items() if key in self._keys]
         self._values = column.values if column.lists is None else column.items
         self._may_be_confidence = not (options.logits or (self._values < 0.5).any())
 
@@ -98,7 +99,13 @@ class _Search:
             return self._with_other(classes), not is_about_truth
         if len(self._keys) > 2 and not is_numbers:
             raise self._refuse("one number a row serves two classes. Give each class a column")
-        if self._may_be_confidence and (predicted := self.predicted_labels()):
+        predicted = self.predicted_labels() if self._may_be_confidence else None
+        if predicted is not None:
+            if predicted.keys.isdisjoint(self._keys):
+                raise self._refuse(
+                    f"it may be the confidence in {quoted(predicted.name)}. Spell those labels as "
+"the true ones are"
+                )
             is_plain = predicted.lists is None
             surest = predicted.texts[int(self._values.argmax())] if is_plain else self._labels[0]
             own = [t for t in self._labels if _words.class_key(t) == _words.class_key(surest)]
@@ -141,7 +148,8 @@ class _Search:
     def _with_other(self, classes: OneAgainstOther) -> OneAgainstOther:
         """Name the other class now if the labels show it, since predicted labels may need it."""
         predicted = self.predicted_labels() if len(self._keys) == 1 else None
-        texts = [*self._labels, *(predicted.labels if predicted else ())]
+        is_alike = predicted is not None and self._keys <= predicted.keys
+        texts = [*self._labels, *(predicted.labels if predicted and is_alike else ())]
         others = [text for text in texts if not classes.matches(text)]
         if len(self._keys) <= 2 and len(set(map(_words.class_key, others))) == 1:
             classes.name_other(others[0])

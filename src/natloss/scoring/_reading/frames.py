@@ -12,9 +12,10 @@ from natloss import _arrays
 from natloss._inputs import Wrapped
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
+from natloss._reporting.text import damaged
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.pandas_index import RowOrder, index_of, is_default
-from natloss.scoring._reading.table import Batch, Table, damaged, no_rows, require_width
+from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
 
 BATCH_CELLS = 2**21
 #: The column that holds a pandas index without a name.
@@ -171,7 +172,8 @@ def _from_pandas(column: Any) -> pl.Series:
 def _of_columns(
     source: str, columns: list[tuple[Any, pl.Series]], places: Array | None = None
 ) -> Table:
-    names = [str(name) for name, _ in columns]
+    columns = [part for name, series in columns for part in _parts(str(name), series)]
+    names = [name for name, _ in columns]
     if len(set(names)) < len(names) or len({len(series) for _, series in columns}) > 1:
         raise Refusal(f"{source} needs columns of one length, each with a name of its own.")
     frame = pl.DataFrame(

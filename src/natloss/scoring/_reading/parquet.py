@@ -17,8 +17,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from natloss._reporting.text import damaged
 from natloss.scoring._reading import frames
-from natloss.scoring._reading.table import Batch, Table, damaged
+from natloss.scoring._reading.table import Batch, Table
 
 _WORKER = Path(__file__).with_name("parquet_worker.py")
 

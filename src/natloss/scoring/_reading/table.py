@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
-from natloss._display import printable, quoted
+from natloss._display import quoted
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
 
@@ -69,13 +69,6 @@ def require_width(source: str, width: int) -> None:
             f"{source} has {width:,} columns, and the limit is {MOST_COLUMNS:,}. Give each example "
             "a row, and more classes than that as a list column in Parquet."
         )
-
-
-def damaged(source: str, kind: str, cause: object) -> Refusal:
-    return Refusal(
-        f"{source}: this {kind} is damaged or cut short ({printable(cause, 150)}). Write or copy "
-        "it again."
-    )
 
 
 def no_rows(source: str) -> Refusal:

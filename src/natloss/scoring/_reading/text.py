@@ -1,10 +1,8 @@
-"""A stream of bytes as chunks of whole lines in UTF-8."""
+"""Cuts a stream of UTF-8 into chunks of whole lines."""
 
 from __future__ import annotations
 
-import codecs
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -44,7 +42,8 @@ def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Itera
                 data, pending = data[:cut], data[cut:] + pending
         if data:
             lines = int(np.count_nonzero(_codes(data) == _NEWLINE))
-            yield Chunk(_as_utf8(source, data, line), line, lines)
+            _require_text(source, data, line)
+            yield Chunk(data, line, lines)
             line += lines
 
 
@@ -58,24 +57,12 @@ def _terminated(blocks: Iterator[bytes]) -> Iterator[bytes]:
     yield block if not block or block.endswith(b"\n") else block + b"\n"
 
 
-def decoded(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Without a byte order mark, wide characters or the line ends of old Macs."""
+def with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The blocks, with the line ends of old Macs replaced."""
     first = next(blocks, b"")
-    if (encoding := json.detect_encoding(first)).startswith("utf-8"):
-        first = first.removeprefix(codecs.BOM_UTF8)
-    else:
-        blocks = _transcoded(source, chain([first], blocks), encoding)
-        first = next(blocks, b"")
     is_mac = first.count(b"\r") > 2 * first.count(b"\n")
     for block in chain([first], blocks):
         yield block.replace(b"\r", b"\n") if is_mac else block
-
-
-def _transcoded(source: str, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    try:
-        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding))
-    except UnicodeError:
-        raise _not_text(source) from None
 
 
 def _codes(data: bytes) -> Array:
@@ -93,21 +80,10 @@ def _last_cut(data: bytes) -> int:
     return int(closed[-1]) + 1 if is_near else len(data)
 
 
-def _as_utf8(source: str, data: bytes, line: int) -> bytes:
+def _require_text(source: str, data: bytes, line: int) -> None:
     if (position := data.find(b"\0")) >= 0:
         line += data.count(b"\n", 0, position)
-        raise _not_text(source if line == 1 else f"{source}, line {line}")
-    if data.isascii():
-        return data
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "backslashreplace").encode()
-    return data
-
-
-def _not_text(where: str) -> Refusal:
-    return Refusal(
-        f"{where}: this is binary data, or text that is damaged or cut short. Save the predictions "
-        "as CSV, Parquet, JSON Lines, .npy or .xlsx."
-    )
+        raise Refusal(
+            f"{source if line == 1 else f'{source}, line {line}'}: this is binary data, or text "
+            "that is damaged. Save the predictions as CSV, Parquet, JSON Lines, .npy or .xlsx."
+        )

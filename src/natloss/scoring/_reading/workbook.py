@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from natloss._display import counted, quoted
 from natloss._refusal import Refusal
-from natloss.scoring._reading.table import damaged
+from natloss._reporting.text import damaged
 
 MOST_UNPACKED = 2**30
 _BLOCK = 2**20
