@@ -23,9 +23,11 @@ import traceback
 import warnings
 import zipfile
 from collections import Counter
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
+import generated_files
 import numpy as np
 import polars as pl
 import test_score_files as known
@@ -69,6 +71,13 @@ def samples():
         content, *flags = case if isinstance(case, tuple) else (case,)
         found.append((content, None, flags))
     found += [(path.read_bytes(), None, ()) for path in sorted(FILES.iterdir())]
+    with tempfile.TemporaryDirectory() as folder:
+        for layout, seed in product(generated_files.LAYOUTS, range(20)):
+            study, (path, *rest) = generated_files.generate(folder, layout, seed)
+            truth = Path(rest[1]).read_bytes() if "--truth" in rest else None
+            found.append(
+                (Path(path).read_bytes(), truth, ("--label", study.flags.get("--label", "y_true")))
+            )
     return [sample for sample in found if len(sample[0]) < 10_000]
 
 

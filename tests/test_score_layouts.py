@@ -70,6 +70,11 @@ PAIRS = list(zip(1 - P, P, strict=True))
 READABLE = {
     "a confidence": lambda: [csv(y=Y, predicted=TOP, score=CONFIDENCE)],
     "a confidence, in words": lambda: [csv(y=WORDS[Y], pred=WORDS[TOP], p=CONFIDENCE)],
+    "a confidence in 'label'": lambda: [csv(true_label=Y, label=TOP, score=CONFIDENCE)],
+    "an array in an object": lambda: [
+        write("f", json.dumps({"predictions": [{"score": p} for p in P]})),
+        *("--truth", csv("t", y=Y)),
+    ],
     "a confidence, chosen": lambda: [csv(y=Y, pred=TOP, s=CONFIDENCE), "--pred", "s"],
     "a confidence in a list": lambda: [
         lines(
@@ -97,7 +102,7 @@ READABLE = {
     "a class called average": lambda: [
         csv(y=np.array(["good", "average"])[Y], good=1 - P, average=P)
     ],
-    "words as ids": lambda: [csv(id=["all", "the", "mean", "total", "of", "a", "sum", "is"], y=Y, p=P)],
+    "words as ids": lambda: [csv(id=["all", "mean", "total", "sum", *"abcd"], y=Y, p=P)],
     "vectors as objects": lambda: [
         lines(label=Y * 1.0, probability=[{"type": 1, "values": p} for p in PAIRS], prediction=TOP)
     ],
@@ -147,8 +152,9 @@ REFUSED = {
         ["--label", "kind"],
     ),
     "column 'xgb_p0': it is not clear": (lambda: [csv(y=Y, xgb_p0=1 - P)], ["--positive", "0"]),
+    "column 'P(y=0)'": (lambda: [csv(**{"y": Y, "P(y=0)": 1 - P})], ["--positive", "0"]),
     "it is lower where the label is '1'": (
-        lambda: [csv(survived=np.tile(Y, 9), p_died=np.tile(1 - P, 9)), "--label", "survived"],
+        lambda: [csv(y=Y, p_died=1 - P)],
         ["--positive", "0"],
     ),
     "Columns are numbered from 1, so the first": (
@@ -191,6 +197,10 @@ REFUSED = {
     ),
     "line 4, column 'id': 'Fold 1 average'": (
         lambda: [write("f", "id,y,p / a,1,.9 / b,0,.2 / Fold 1 average,.5,.55 / c,1,.6 / d,0,.1")],
+        None,
+    ),
+    "line 10, column 'who'": (
+        lambda: [csv(who=list("abcdefgh"), y=Y, p=P, after="Median,1,.5")],
         None,
     ),
     "line 10, column 'n': 'Median'": (

@@ -71,7 +71,7 @@ class Classes:
             )
         raise NoMatchError(
             f"the label {quoted(label)} has no column among the classes {listed(self.names)}. "
-            "Spell the labels and the classes alike, or add the class that is missing."
+            "Spell the labels and the classes alike, add its class, or remove the row."
         )
 
     def encode(self, labels: pl.Series) -> Array:
@@ -128,7 +128,7 @@ class OneAgainstOther(Classes):
             other, positive = map(quoted, self.names)
             raise NoMatchError(
                 f"the label {quoted(label)} is neither {positive}, whose probability is given, nor "
-                f"{other}. Correct it, or with two classes name the right one with --positive. "
+                f"{other}. Correct or remove it, or name the right class with --positive. "
                 "More classes need a column each."
             )
         self._is_other_known |= found[-1] == 0

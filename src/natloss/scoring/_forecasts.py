@@ -164,6 +164,12 @@ class SingleForecasts(Forecasts):
     classes: OneAgainstOther
     #: Whether the user has named the column with --pred.
     is_chosen: bool = False
+    #: False if its name gives its class.
+    may_be_confidence: bool = False
+    #: Whether its name says what it is the probability of, be that a label or not.
+    has_subject: bool = False
+    #: Whether another column holds only 0 and 1, as predicted labels would.
+    is_beside_flag: bool = False
     is_confidence: bool | None = field(default=None, init=False)
     #: The least number so far, and the least in rows that predict the second class.
     _least: float = field(default=1, init=False)
@@ -204,7 +210,7 @@ class SingleForecasts(Forecasts):
 
     @property
     def _is_named(self) -> bool:
-        return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence")
+        return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence|max|top")
 
     def _settle(self, batch: Batch, scores: Array) -> None:
         """Decide whether the number is a confidence, if this batch shows it."""

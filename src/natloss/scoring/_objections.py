@@ -36,10 +36,13 @@ class Objections:
         self._checks: list[_MeanRow | _PredictedTruth | _Ranks | _Direction] = []
         if truth is not None:
             self._checks += [_MeanRow(forecasts), _PredictedTruth(forecasts, truth)]
-        if forecasts.is_assumed:
+        if isinstance(forecasts, SingleForecasts):
+            if forecasts.may_be_confidence and not forecasts.is_chosen:
+                self._checks.append(_Ranks(forecasts))
+            if forecasts.is_assumed:
+                self._checks.append(_Direction(forecasts))
+        elif forecasts.is_assumed:
             self._checks.append(_Ranks(forecasts))
-        if forecasts.is_assumed and isinstance(forecasts, SingleForecasts):
-            self._checks.append(_Direction(forecasts))
 
     def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
         with np.errstate(all="ignore"):
@@ -80,6 +83,8 @@ class _Ranks:
     def finish(self) -> None:
         found = self._forecasts
         log_odds = self._observed.sum() * math.lgamma(len(found.classes) + 1)
+        if isinstance(found, SingleForecasts) and found.is_beside_flag:
+            log_odds += math.log(4)
         # A constant prediction, such as the classes' frequencies, is sorted or not only once.
         if (
             not self._signs
@@ -90,7 +95,7 @@ class _Ranks:
             return
         if isinstance(found, SingleForecasts):
             doubt = "it is never below 0.5, so it may be the confidence in each row's prediction"
-            fix = "If it is the probability of one class, name that with --positive."
+            fix = "If it is the probability of one class, choose it with --pred."
             more = "If not, add a column of the predicted labels, called 'predicted'."
         else:
             doubt = "every row is sorted, so the numbers may be ranked and not in class order"
@@ -131,12 +136,14 @@ class _Direction:
             return
         column, positive = found.columns[0], found.classes.names[1]
         name = found.table.name_of(column)
-        has_subject = found.table.names is not None and not _words.is_score(name)
+        is_named = found.table.names is not None and not _words.is_score(name)
         spread = self._products[1:, 1:] - np.outer(sums, sums) / rows
-        is_backward = spread[0, 1] * math.sqrt(rows) < -_ERRORS * np.sqrt(np.diag(spread).prod())
-        if is_backward and spread[0, 0] > 1e-12 * rows:
+        correlation = spread[0, 1] / np.sqrt(np.diag(spread).prod())
+        # A name such as "p_died" may point either way, so that less will do.
+        least = min(_ERRORS / math.sqrt(rows), 0.3 if found.has_subject and rows > 3 else math.inf)
+        if -correlation > least and spread[0, 0] > 1e-12 * rows:
             doubt = f"it is lower where the label is {quoted(positive)}"
-        elif not sums[1] and _words.value_of(positive) is None and has_subject:
+        elif not sums[1] and _words.value_of(positive) is None and found.has_subject:
             doubt = f"no label is {quoted(positive)}"
         else:
             return
@@ -144,7 +151,7 @@ class _Direction:
             f"{doubt}, so it may be for the other class. Name its class with --positive, or in a "
             f"file for --against by a header such as {quoted(f'p_{positive}')}."
         )
-        if has_subject:
+        if is_named:
             raise found.table.refuse(problem, column=column)
         found.table.notices.append(str(found.table.refuse(problem, column=column)))
 
@@ -183,9 +190,12 @@ class _PredictedTruth:
         if truth.alternatives is None:
             return
         is_by_threshold = is_many and -math.inf < self._highest < self._lowest < math.inf
-        is_single = isinstance(found, SingleForecasts) and not found.names_columns
-        is_beside_confidence = is_single and found.is_assumed and self._lowest_of_all >= 0
-        is_suspect = is_many or (self._rows > 3 and _words.has_word(name, _OUTPUTS))
+        is_output = self._rows > 3 and _words.has_word(name, _OUTPUTS)
+        is_single = isinstance(found, SingleForecasts) and found.may_be_confidence
+        is_beside_confidence = (
+            is_output and is_single and not found.names_columns and self._lowest_of_all >= 0
+        )
+        is_suspect = is_many or is_output
         # In a sorted file, a column may begin to add something after the first batch.
         is_whole_head = self._rows == len(truth.table.head.places)
         rivals = [

@@ -21,7 +21,7 @@ class Alternative(NamedTuple):
     name: str
     #: Whether it is constant, or only spells the truth in another way.
     adds_nothing: bool
-    #: Whether it is named as a truth, or its values are all names of the classes.
+    #: Whether its name or its values suggest labels.
     is_likely: bool
 
 

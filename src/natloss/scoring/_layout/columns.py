@@ -100,9 +100,12 @@ class Column:
 
     @property
     def holds_printed_probabilities(self) -> bool:
-        """Whether it is text that spells out objects with numbers such as 0.25 in them."""
-        texts = self._sample
-        return cells.holds_printed_objects(texts) and texts.str.contains(r"\b0\.\d").any()
+        """Whether it is text with probabilities in it, such as a printed dict or "b:0.9 a:0.1"."""
+        if self.is_numeric or self.lists is not None:
+            return False
+        return 2 * self.texts.str.contains(r"\b0\.\d").sum() > len(self.texts) and len(
+            self.labels
+        ) > min(len(self.texts) // 2, 20)
 
     @property
     def has_fractions_in_lists(self) -> bool:

@@ -70,8 +70,8 @@ class _Search:
         for column in among or self.free:
             if column.holds_printed_probabilities:
                 raise self.table.refuse(
-                    "its objects have been written out as text. Save the table as JSON Lines or "
-                    "Parquet, or give each class a column.",
+                    "its probabilities have been written out as text. Save the table as JSON "
+                    "Lines or Parquet, or give each class a column.",
                     column=column.position,
                 )
 
@@ -81,12 +81,14 @@ class _Search:
         rest = without(numeric, whole)
         if all(column.is_whole for column in numeric) or sums_to_one(numeric):
             return numeric
-        if self.options.logits and whole and len(whole[0].values) > 3 and len(whole) < len(rest):
+        if not self.options.logits or (len(rest) > 1 and self._of_pairs(rest)):
+            return rest
+        if whole and len(whole[0].values) > 3:
             raise self.table.refuse(
                 "it holds only whole numbers, so it may be no logit. Choose those with --pred.",
                 column=whole[0].position,
             )
-        return numeric if self.options.logits and len(whole) != len(rest) else rest
+        return numeric
 
     def _named_by_user(self) -> list[Column]:
         """The columns of --pred. A pattern passes over those of text."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from copy import copy, deepcopy
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
-from natloss.scoring._forecasts import Forecasts
+from natloss.scoring._forecasts import Forecasts, SingleForecasts
 from natloss.scoring._layout import forecasts, truth
 from natloss.scoring._layout.columns import Side, correspond, names_of, without, without_named
 from natloss.scoring._layout.truth import Candidate
@@ -90,7 +91,7 @@ def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
 
 
 def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
-    """Drop a truth that is always the likeliest class, unless it has the best name."""
+    """Drop a truth that holds the predicted labels, unless it has the best name."""
 
     def has_sure_name(reading: Reading) -> bool:
         return _words.is_surely_truth(reading.truth.columns[0].header)
@@ -99,9 +100,21 @@ def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
         is_outranked = not has_sure_name(reading) and any(map(has_sure_name, readings))
         return reading.truth.is_guess or is_outranked
 
-    return [
-        reading for reading in readings if not (is_doubtful(reading) and _is_top_class(reading))
-    ]
+    def is_predicted(reading: Reading) -> bool:
+        place = [column.position for column in reading.truth.columns]
+        return _is_top_class(reading) or any(_has_confidence_in(r, place) for r in readings)
+
+    return [reading for reading in readings if not (is_doubtful(reading) and is_predicted(reading))]
+
+
+def _has_confidence_in(reading: Reading, columns: list[int]) -> bool:
+    """Whether its number is the confidence in the labels of these columns."""
+    found = copy(reading.forecasts)
+    if not isinstance(found, SingleForecasts) or found.names_columns != columns:
+        return False
+    with suppress(Refusal):
+        found.read(found.table.head)
+    return bool(found.is_confidence) and _words.is_surely_truth(reading.truth.columns[0].header)
 
 
 def _distinct(table: Table, readings: list[Reading]) -> list[Reading]:
@@ -145,9 +158,10 @@ def _alternatives(observed: Side, reading: Reading) -> list[Alternative]:
             column.name,
             adds_nothing=len(column.labels) == 1 or correspond(column.texts, own[0].texts),
             is_likely=_words.is_truth(column.header)
-            or all(map(found.classes.matches, column.labels)),
+            or all(map(found.classes.matches, column.labels))
+            or column.keys == {"yes", "no"}
+            or len(column.keys) == len(found.classes) > 2,
         )
         for column in without(observed.columns, own)
-        if column.position not in taken
-        and truth.could_be_labels(column, len(found.classes))
+        if column.position not in taken and truth.could_be_labels(column, len(found.classes))
     ]

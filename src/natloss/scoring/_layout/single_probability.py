@@ -27,7 +27,7 @@ def subjects_of(column: Column) -> list[str]:
 def sounds_predicted(column: Column) -> bool:
     name = column.name.casefold()
     return (
-        any(word in name for word in ("prob", "score", "logit", "confidence", "risk"))
+        any(word in name for word in ("prob", "score", "logit", "conf", "risk"))
         or _words.is_predicted(name)
         or _words.is_score(name)
         or len(subjects_of(column)) > 1
@@ -55,6 +55,11 @@ def forecasts_of(
         names_columns=[] if predicted is None else [predicted.position],
         is_assumed=is_assumed,
         is_chosen=bool(options.pred),
+        may_be_confidence=not (search.named or options.logits),
+        has_subject=search.plainest_subject() is not None,
+        is_beside_flag=any(
+            other.is_whole and other.keys == {0, 1} for other in free if other is not column
+        ),
     )
 
 
@@ -71,7 +76,8 @@ class _Search:
         self._labels, self._options = labels, options
         self._keys = set(map(_words.class_key, labels))
         named = {_words.class_key(s): s for s in sorted(subjects_of(column), key=len, reverse=True)}
-        self._named = [stem for key, stem in named.items() if key in self._keys]
+        #: The labels that the column's name says it is the probability of.
+        self.named = [stem for key, stem in named.items() if key in self._keys]
         self._values = column.values if column.lists is None else column.items
         self._may_be_confidence = not (options.logits or (self._values < 0.5).any())
 
@@ -87,12 +93,13 @@ class _Search:
         is_about_truth = truth is not None and _words.fold(truth.header) in map(
             _words.fold, subjects_of(self._column)
         )
-        polarity = 0 if is_about_truth else _words.polarity(name)
+        is_zero = any(_words.value_of(stem) == 0 for stem in subjects_of(self._column))
+        polarity = 0 if is_about_truth else -1 if is_zero else _words.polarity(name)
         if options.usual_positive is not None:
             return self._of_rival(options.usual_positive, polarity)
         # Beside labels of 0 and 1, the 0 of "p0" may be a class or a model's number.
-        if len(self._named) == 1 and not (is_numbers and _words.value_of(self._named[0]) == 0):
-            return OneAgainstOther(self._named[0]), False
+        if len(self.named) == 1 and not (is_numbers and _words.value_of(self.named[0]) == 0):
+            return OneAgainstOther(self.named[0]), False
         if is_numbers and polarity >= 0 and not self._is_first_of_two():
             is_in_words = any(label.casefold() in ("true", "false") for label in self._labels)
             classes = OneAgainstOther("true" if is_in_words else "1", ["0", "-1"])
@@ -104,20 +111,20 @@ class _Search:
             if predicted.keys.isdisjoint(self._keys):
                 raise self._refuse(
                     f"it may be the confidence in {quoted(predicted.name)}. Spell those labels as "
-"the true ones are"
+                    "the true ones are"
                 )
             is_plain = predicted.lists is None
             surest = predicted.texts[int(self._values.argmax())] if is_plain else self._labels[0]
             own = [t for t in self._labels if _words.class_key(t) == _words.class_key(surest)]
             return self._against_other([*own, surest][0]), True
         # A file that is sorted by label may not have come to the class in the column's name.
-        if len(self._keys) == 1 and not is_numbers and (subject := self._plainest_subject()):
+        if len(self._keys) == 1 and not is_numbers and (subject := self.plainest_subject()):
             return OneAgainstOther(subject), True
         raise self._refuse("it is not clear which class this is for. Name it with --positive")
 
     def predicted_labels(self) -> Column | None:
         """The column of each row's predicted label, if the number may be the confidence in that."""
-        if self._options.logits or self._named:
+        if self._options.logits or self.named:
             return None
         found = [column for column in self._others if self._may_be_predicted_labels(column)]
         named = [column for column in found if _words.is_predicted(column.header)] or found
@@ -156,8 +163,8 @@ class _Search:
         return classes
 
     def _of_rival(self, usual: str, polarity: int) -> tuple[OneAgainstOther, bool]:
-        if self._named:
-            return OneAgainstOther(self._named[0]), False
+        if self.named:
+            return OneAgainstOther(self.named[0]), False
         value = _words.value_of(usual)
         expected = _words.polarity(usual) if value is None else (1 if value > 0 else -1)
         if polarity and polarity != (expected or 1):
@@ -172,7 +179,8 @@ class _Search:
         after = [c for c in self._others if c.position == self._column.position + 1]
         return self._table.names is None and sums_to_one([self._column, *after])
 
-    def _plainest_subject(self) -> str | None:
+    def plainest_subject(self) -> str | None:
+        """The "spam" of a name such as "p_spam", whether or not that is a label."""
         if _words.is_score(self._column.header):
             return None
         found = groups.groups_of([self._column], at_words=True)
@@ -180,7 +188,7 @@ class _Search:
         return min(stems, key=len, default=None)
 
     def _notice_other_class(self, positive: str) -> None:
-        named = [*self._named, *(s for s in subjects_of(self._column) if _words.value_of(s) == 0)]
+        named = [*self.named, *(s for s in subjects_of(self._column) if _words.value_of(s) == 0)]
         if named and _words.class_key(positive) not in map(_words.class_key, named):
             self._table.notices.append(
                 f"{quoted(self._column.name)} was read as for {quoted(positive)}, despite its name."

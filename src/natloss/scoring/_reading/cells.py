@@ -59,16 +59,11 @@ def as_lists(series: pl.Series) -> pl.Series | None:
     """A column of lists, or of lists written out as "[0.1, 0.9]" or "(0.1 0.9)". Or else None."""
     if isinstance(series.dtype, pl.List):
         return series
-    if not _mostly_match(series, _LIST) or holds_printed_objects(series):
+    if not _mostly_match(series, _LIST) or _mostly_match(series, _OBJECTS):
         return None
     item = pl.element()
     items = series.str.extract_all(_ITEM)
     return items.list.eval(item.filter(~item.str.contains(_WRAPPER)).str.strip_chars("'\""))
-
-
-def holds_printed_objects(series: pl.Series) -> bool:
-    """Whether a column of text holds dicts, or lists of lists, as Python or JSON prints them."""
-    return _mostly_match(series, _OBJECTS)
 
 
 def _mostly_match(series: pl.Series, pattern: str) -> bool:

@@ -26,7 +26,8 @@ _START = re.compile(
     rb'\s*+(?:(?://|#|```).*+\s*+)*+(\{\s*["}]|\[\s*[\[{]|\[[-+\d.eE\s]+,[-+\d.eE,\s]+\]\s*$)',
     re.MULTILINE,
 )
-_LINES_OF_LISTS = re.compile(rb"\s*\[.*\][ \t\r]*\n\s*\[")
+# An array, bare or as an object's first value, unless each line has one of its own.
+_ARRAY = re.compile(rb'\s*+(?![\[{].*[\]}][ \t\r]*\n\s*[\[{])(\[|\{\s*"[^"]*"\s*:\s*\[\s*[\[{])')
 _ROWS_AT_ONCE = 20_000
 
 
@@ -35,12 +36,15 @@ def is_json(start: bytes) -> bool:
 
 
 def is_one_array(start: bytes) -> bool:
-    return start.lstrip().startswith(b"[") and not _LINES_OF_LISTS.match(start)
+    return _ARRAY.match(start) is not None
 
 
 def read_array(source: str, data: bytes) -> Table:
     try:
-        rows = [json.dumps(row).encode() for row in json.loads(data, parse_constant=str)]
+        whole = json.loads(data, parse_constant=str)
+        if isinstance(whole, dict):
+            whole = whole.popitem()[1] if len(whole) == 1 else [whole]
+        rows = [json.dumps(row).encode() for row in whole]
     except (ValueError, RecursionError) as error:
         cause = getattr(error, "msg", "it is too large")
         raise Refusal(
