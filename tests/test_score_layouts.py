@@ -6,6 +6,7 @@ import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import generated_files
 import numpy as np
@@ -27,17 +28,12 @@ def loss_of(y, p):
 
 LOSS = loss_of(Y, P)
 WORDS = np.array(["ham", "spam"])
+in_small_blocks = mock.patch.multiple("natloss.scoring._reading", _FIRST_BLOCK=300, _BLOCK=500)
 
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr("natloss.scoring._reading._FIRST_BLOCK", 300)
-    monkeypatch.setattr("natloss.scoring._reading._BLOCK", 500)
 
 
 def csv(name="f", *, after="", **columns):
@@ -151,6 +147,10 @@ REFUSED = {
         lambda: [lines(kind=Y, labels=[[t, 1 - t] for t in TOP], scores=RANKED)],
         ["--label", "kind"],
     ),
+    "'label_2' or 'kind'": (
+        lambda: [csv(kind=Y, label_1=TOP, label_2=1 - TOP, p_1=CONFIDENCE, p_2=1 - CONFIDENCE)],
+        ["--label", "kind"],
+    ),
     "column 'xgb_p0': it is not clear": (lambda: [csv(y=Y, xgb_p0=1 - P)], ["--positive", "0"]),
     "column 'P(y=0)'": (lambda: [csv(**{"y": Y, "P(y=0)": 1 - P})], ["--positive", "0"]),
     "it is lower where the label is '1'": (
@@ -232,7 +232,8 @@ def test_sorted_rows_are_classes_if_they_are_few_or_the_labels_bear_it_out():
 
 
 @pytest.mark.parametrize("by", ["y", "-y", "p", "-p", "loss"])
-def test_the_order_of_the_rows_changes_nothing(by, small_blocks):
+@in_small_blocks
+def test_the_order_of_the_rows_changes_nothing(by):
     rng = np.random.default_rng(0)
     p = rng.integers(1, 100, 320) / 100
     y = (rng.random(320) < p) * 1
@@ -254,7 +255,8 @@ def test_the_order_of_the_rows_changes_nothing(by, small_blocks):
     assert "line 322, column 'id': 'avg'" in refusal("score", totals)
 
 
-def test_what_only_later_rows_show_is_refused(small_blocks):
+@in_small_blocks
+def test_what_only_later_rows_show_is_refused():
     first = [{"y": 0, "p": [0.3, 0.7]}] * 40
     late = map(json.dumps, [*first, {"y": 0, "p": [0.3, 0.7], "classes": [1, 0]}])
     assert "line 41: the key 'classes'" in refusal("score", write("f", " / ".join(late)))

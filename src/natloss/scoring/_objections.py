@@ -20,8 +20,8 @@ from natloss.scoring._reading.table import Batch
 # What is less likely than 1 in 100, or further out than 2.5 standard errors, is not put down to
 # chance.
 _LOG_ODDS, _ERRORS = math.log(100), 2.5
-# A model may well be right in every one of fewer rows than this.
-_TELLING_ROWS = 20
+# Being right in every row is unusual in so many rows, and suspect in so many.
+_UNUSUAL_ROWS, _TELLING_ROWS = 8, 20
 # Rows of totals are looked for among so many of the last rows, and in the first.
 _LAST_ROWS = 5
 # Names that are as usual for a model's output as for the truth.
@@ -84,7 +84,7 @@ class _Ranks:
         found = self._forecasts
         log_odds = self._observed.sum() * math.lgamma(len(found.classes) + 1)
         if isinstance(found, SingleForecasts) and found.is_beside_flag:
-            log_odds += math.log(4)
+            log_odds += math.log(4)  # a little less will do, if that may be the predicted label
         # A constant prediction, such as the classes' frequencies, is sorted or not only once.
         if (
             not self._signs
@@ -202,7 +202,7 @@ class _PredictedTruth:
             other.name
             for other in truth.alternatives
             if not (other.adds_nothing and is_whole_head)
-            and (other.is_likely or self._rows >= 8 or is_beside_confidence)
+            and (other.is_likely or self._rows >= _UNUSUAL_ROWS or is_beside_confidence)
         ]
         if is_suspect and rivals and (is_always_right or is_by_threshold or is_beside_confidence):
             raise truth.table.refuse(

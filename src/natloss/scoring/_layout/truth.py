@@ -69,7 +69,7 @@ def _may_be_class_names(candidate: Candidate) -> bool:
     name = candidate.columns[0].header
     is_plural = len(candidate.columns) > 1 or name.endswith("s")
     is_named = _words.mentions_class(name) and not _words.has_word(name, "true|actual|gold")
-    return candidate.classes == ["0", "1"] and is_plural and is_named
+    return candidate.classes in (["0", "1"], ["1", "2"]) and is_plural and is_named
 
 
 def _is_result(column: Column, predicted: Side) -> bool:

@@ -37,7 +37,9 @@ def checked(table: Table, batch: Batch) -> Batch:
         # A word that ordinary rows have too is a class, or a name.
         for caption in captions.unique(maintain_order=True).head(10):
             rows = (texts == caption).arg_true().head(_SAMPLED_ROWS)
-            is_last_of_names = rows[0] == len(texts) - 1 > 2 and texts.is_unique().all()
+            is_last_of_names = (
+                rows[0] == len(texts) - 1 > 2 and caption.isalpha() and texts.is_unique().all()
+            )
             if is_last_of_names or _are_unlike_others(table, batch.frame[rows], column):
                 raise table.refuse(
                     f"{quoted(caption)} marks a row of totals, which is no example. Remove it.",
