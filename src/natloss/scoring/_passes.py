@@ -17,6 +17,7 @@ from natloss.scoring import _outcomes, _weighting
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._matching import Ids, Matcher, UniqueCheck, ids_of
 from natloss.scoring._measuring import Measured
+from natloss.scoring._objections import Objections
 from natloss.scoring._plan import Plan, RivalPlan
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
@@ -29,7 +30,8 @@ Watch = Callable[[Table, int], None]
 # So many batches, which keeps a core busy while the kernels load.
 _PARSED_AHEAD = 12
 _NOT_ONE = (
-    "Check that every class has a column, or choose them with --pred. For logits, pass --logits."
+    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
+    "with --pred."
 )
 
 
@@ -86,6 +88,7 @@ class Reader:
         is_joined = plan.truth_id is not None or plan.id == id_column
         must_check = plan.has_unique_ids and not is_joined
         unique = UniqueCheck(table, plan.id) if plan.id is not None and must_check else None
+        objections = Objections(plan.forecasts, plan.truth)
         for batch in self._batches(table, plan.forecasts.number_columns):
             scores, facts = plan.forecasts.read(batch), self._facts(table, batch)
             for matcher, known in others:
@@ -93,6 +96,7 @@ class Reader:
                 facts |= {name: values[rows] for name, values in known.items()}
             outcomes, weight = facts.pop("outcomes"), facts.get("weight")
             measured = self._measure(plan.forecasts, sums, batch, scores, outcomes)
+            objections.add(batch, scores, outcomes)
             tally.add(measured, weight, partial(_name_of, batch, plan.id))
             sampler.add(measured, weight)
             if has_rival:
@@ -104,6 +108,7 @@ class Reader:
             matcher.finish(table)
         if unique is not None:
             unique.finish()
+        objections.finish()
         table.notices += plan.forecasts.notices + sums.notices + plan.truth.sum_check.notices
         whole = kept.take_arrays(len(self._classes))
         return Scored(
@@ -126,15 +131,17 @@ class Reader:
         matcher, loss = Matcher(own, first.places, first.ids), np.empty(len(first.loss))
         margin = np.empty_like(first.margin)
         sums = SumCheck(table, rival.forecasts.columns, _NOT_ONE)
+        objections = Objections(rival.forecasts, None)
         for batch in self._batches(table, rival.forecasts.number_columns):
             scores = rival.forecasts.read(batch)
             rows = matcher.rows_for(table, batch, rival.id)
             outcomes = _outcomes.translated(table, first.outcomes[rows], names, classes)
             if rival.truth is not None:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
-            measured = self._measure(rival.forecasts, sums, batch, scores, outcomes)
-            loss[rows], margin[rows] = measured.loss, measured.margin
+            loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
+            objections.add(batch, scores, outcomes)
         matcher.finish(table)
+        objections.finish()
         table.notices += rival.forecasts.notices + sums.notices
         return Losses(loss, margin)
 

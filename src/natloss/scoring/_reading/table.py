@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
-from natloss._display import printable, quoted
+from natloss._display import quoted
 from natloss._kernels.protocol import Array
 from natloss._refusal import Refusal
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 @dataclass(eq=False)
 class Table:
-    """Columns are known by position, for names may be blank or repeated."""
+    """Rows in batches. Columns are known by position, for names may be blank or repeated."""
 
     source: str
     #: Lines are counted from 1, as an editor does, and rows from 0, as Python does.
@@ -37,6 +37,10 @@ class Table:
     progress: Callable[[], float | None] = lambda: None
     has_decimal_comma: bool = False
     notices: list[str] = field(default_factory=list)
+    #: Keys that the head lacks, and so are not read, with the place where each first occurs.
+    late_keys: dict[str, int] = field(default_factory=dict)
+    #: The pandas index that the last column holds, if any.
+    index: Any = None
 
     @property
     def width(self) -> int:
@@ -47,7 +51,7 @@ class Table:
         yield from (batch for batch in self.rest(numbers) if len(batch.places))
 
     def name_of(self, column: int) -> str:
-        """A column without a name goes by its number, from 1."""
+        """A column's name, or without one its number from 1."""
         return (self.names[column] if self.names else "") or str(column + 1)
 
     def refuse(self, problem: str, place: int | None = None, column: int | None = None) -> Refusal:
@@ -65,13 +69,6 @@ def require_width(source: str, width: int) -> None:
             f"{source} has {width:,} columns, and the limit is {MOST_COLUMNS:,}. Give each example "
             "a row, and more classes than that as a list column in Parquet."
         )
-
-
-def damaged(source: str, kind: str, cause: object) -> Refusal:
-    return Refusal(
-        f"{source}: this {kind} is damaged or cut short ({printable(cause, 150)}). Write or copy "
-        "it again."
-    )
 
 
 def no_rows(source: str) -> Refusal:

@@ -1,10 +1,8 @@
-"""A stream of bytes as chunks of whole lines in UTF-8."""
+"""Cuts a stream of UTF-8 into chunks of whole lines."""
 
 from __future__ import annotations
 
-import codecs
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -24,11 +22,11 @@ class Chunk(NamedTuple):
 
 
 def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Iterator[Chunk]:
-    """With `quoted_lines`, a cut avoids the line ends inside quotes."""
+    """Cut blocks anew at line ends. With `quoted_lines`, avoid those inside quotes."""
     line, pending = 1, b""
-    for block in chain(blocks, [None]):
+    for block in chain(_terminated(blocks), [None]):
         if block is None:
-            data, pending = pending + b"\n" * bool(pending), b""
+            data, pending = pending, b""
         else:
             cut = block.rfind(b"\n") + 1
             if len(pending) + (block.find(b"\n") if cut else len(block)) > LONGEST_LINE:
@@ -44,28 +42,27 @@ def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Itera
                 data, pending = data[:cut], data[cut:] + pending
         if data:
             lines = int(np.count_nonzero(_codes(data) == _NEWLINE))
-            yield Chunk(_as_utf8(source, data, line), line, lines)
+            _require_text(source, data, line)
+            yield Chunk(data, line, lines)
             line += lines
 
 
-def decoded(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """Without a byte order mark, wide characters or the line ends of old Macs."""
+def _terminated(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The blocks, with a line end on the last, so that a small file is one chunk."""
+    block = next(blocks, b"")
+    for following in blocks:
+        if following:
+            yield block
+            block = following
+    yield block if not block or block.endswith(b"\n") else block + b"\n"
+
+
+def with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """The blocks, with the line ends of old Macs replaced."""
     first = next(blocks, b"")
-    if (encoding := json.detect_encoding(first)).startswith("utf-8"):
-        first = first.removeprefix(codecs.BOM_UTF8)
-    else:
-        blocks = _transcoded(source, chain([first], blocks), encoding)
-        first = next(blocks, b"")
     is_mac = first.count(b"\r") > 2 * first.count(b"\n")
     for block in chain([first], blocks):
         yield block.replace(b"\r", b"\n") if is_mac else block
-
-
-def _transcoded(source: str, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    try:
-        yield from (text.encode() for text in codecs.iterdecode(blocks, encoding))
-    except UnicodeError:
-        raise _not_text(source) from None
 
 
 def _codes(data: bytes) -> Array:
@@ -73,7 +70,7 @@ def _codes(data: bytes) -> Array:
 
 
 def _last_cut(data: bytes) -> int:
-    """After the last line that leaves no quote open. A stray quote may leave none such."""
+    """The end of the last line that leaves no quote open, or of the data if none is near."""
     codes = _codes(data)
     if np.count_nonzero(codes == _QUOTE) % 2 == 0:
         return len(data)
@@ -83,21 +80,10 @@ def _last_cut(data: bytes) -> int:
     return int(closed[-1]) + 1 if is_near else len(data)
 
 
-def _as_utf8(source: str, data: bytes, line: int) -> bytes:
+def _require_text(source: str, data: bytes, line: int) -> None:
     if (position := data.find(b"\0")) >= 0:
         line += data.count(b"\n", 0, position)
-        raise _not_text(source if line == 1 else f"{source}, line {line}")
-    if data.isascii():
-        return data
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "backslashreplace").encode()
-    return data
-
-
-def _not_text(where: str) -> Refusal:
-    return Refusal(
-        f"{where}: this is binary data, or text that is damaged or cut short. Save the predictions "
-        "as CSV, Parquet, JSON Lines, .npy or .xlsx."
-    )
+        raise Refusal(
+            f"{source if line == 1 else f'{source}, line {line}'}: this is binary data, or text "
+            "that is damaged. Save the predictions as CSV, Parquet, JSON Lines, .npy or .xlsx."
+        )
