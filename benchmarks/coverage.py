@@ -13,8 +13,8 @@ import numpy as np
 from scipy import optimize, special
 
 from benchmarks import report
-from natloss import _intervals
-from natloss._intervals import Estimate, Losses
+from natloss._reporting import intervals
+from natloss._reporting.intervals import Estimate, Losses
 from natloss.scoring._measuring import Measured
 
 REPLICATES = 2000
@@ -66,9 +66,9 @@ def run(study: Study, replicates: int = REPLICATES) -> Outcome:
     losses, differences = {name: [] for name in MODELS}, {pair: [] for pair in PAIRS}
     for models, weights, clusters in _samples(study, replicates):
         for name, found in losses.items():
-            found.append(_intervals.mean_loss(models[name], weights, clusters))
+            found.append(intervals.mean_loss(models[name], weights, clusters))
         for (own, other), found in differences.items():
-            found.append(_intervals.mean_difference(models[own], models[other], weights, clusters))
+            found.append(intervals.mean_difference(models[own], models[other], weights, clusters))
     gaps = {(own, other): truth[own] - truth[other] for own, other in PAIRS}
     return Outcome(
         min(coverage(found, truth[name]) for name, found in losses.items()),
@@ -86,7 +86,7 @@ def coverage(estimates: list[Estimate], truth: float) -> float:
 def backward(differences: list[Estimate], truth: float) -> float:
     """The share of the verdicts that favour the model whose true loss is higher."""
     wrong = "worse" if truth < 0 else "better"
-    return np.mean([_intervals.verdict(each) == wrong for each in differences])
+    return np.mean([intervals.verdict(each) == wrong for each in differences])
 
 
 def _widening(estimates: list[Estimate]) -> float:

@@ -53,9 +53,9 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
         used.add("products")
         multiply(*factors, add=add)
 
-    def refuse(job):
-        gradient = f"the gradient by {job.by} of " if job.by else ""
-        raise AssertionError(f"{gradient}{job.measure} fell back to plain torch")
+    def refuse(spec, *_):
+        gradient = f"the gradient by {spec.by} of " if spec.by else ""
+        raise AssertionError(f"{gradient}{spec.measure} fell back to plain torch")
 
     def raise_cause(trust, device, part, error):
         raise error

@@ -1,15 +1,12 @@
 """Sends tests written for NumPy through tensors, so that one suite holds every back end."""
 
-import dataclasses
-
 import numpy as np
 import torch
 
-from natloss import _arrays, _engine
-from natloss._engine import jobs, tensors
-from natloss._engine.tensors.adoption import from_numpy
+from natloss import _engine
+from natloss._engine import tensors
+from natloss._kernels import arrays
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import Head
 
 # Test processes share the cores, and threads of torch's that spin would slow them tenfold.
 torch.set_num_threads(1)
@@ -29,33 +26,27 @@ def reroute(monkeypatch):
     monkeypatch.setattr(_engine, "evaluate_with_gradient", _evaluate_with_gradient)
 
 
-def _evaluate(job):
-    side = "p" if job.q is None else "q"
-    operand = job.side(side)
-    if operand.columns is None:
-        job = dataclasses.replace(job, **{side: _as_tensors(operand)})
-    elif job.sample_weight is None:
-        job.sample_weight = torch.ones(job.batch)
-    return tuple(map(_as_result, tensors.evaluate(job)))
+def _evaluate(spec, operands):
+    side = "p" if operands.q is None else "q"
+    if side == "q" or operands.options.columns is None:
+        operands = operands._replace(**{side: arrays.from_numpy(operands.array(side))})
+    elif operands.sample_weight is None:
+        operands = operands._replace(sample_weight=torch.ones(operands.batch))
+    return tuple(map(_as_result, tensors.evaluate(spec, operands)))
 
 
-def _evaluate_with_gradient(job):
-    job.q = _as_tensors(job.q, differentiable_as=job.dtype)
-    (loss,) = tensors.evaluate(job)
-    leaves = [part for part in jobs.arrays_of(job)[jobs.Q_PARTS] if part is not None]
-    return _as_result(loss), list(map(_arrays.as_numpy, torch.autograd.grad(loss.sum(), leaves)))
-
-
-def _as_tensors(operand, differentiable_as=None):
-    def convert(array):
-        if array is None or differentiable_as is None:
-            return array if array is None else from_numpy(array)
-        floats = array if _arrays.is_float(array) else array.astype(differentiable_as)
-        return from_numpy(floats).requires_grad_()
-
-    head = operand.head and Head(*map(convert, operand.head[:2]), operand.head.round_logits)
-    return dataclasses.replace(operand, array=convert(operand.array), head=head)
+def _evaluate_with_gradient(spec, operands):
+    leaves = {
+        name: arrays.from_numpy(array if arrays.is_float(array) else array.astype(spec.dtype))
+        for name in ("q", "q_weight", "q_bias")
+        if (array := operands.array(name)) is not None
+    }
+    for leaf in leaves.values():
+        leaf.requires_grad_()
+    (loss,) = tensors.evaluate(spec, operands._replace(**leaves))
+    gradients = torch.autograd.grad(loss.sum(), list(leaves.values()))
+    return _as_result(loss), list(map(arrays.as_numpy, gradients))
 
 
 def _as_result(tensor):
-    return np.array(_arrays.as_numpy(tensor))[()]
+    return np.array(arrays.as_numpy(tensor))[()]

@@ -114,7 +114,7 @@ def launches_of(name, dtype, layout):
     launches = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NATLOSS_BACKEND", "triton")
-        patch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
+        patch.setattr("natloss._engine.plans._is_interpreting", lambda: True)
         patch.setattr(Trust, "holds", lambda *_: True)
         patch.setattr(devices, "can_wait", lambda device: False)
         patch.setattr(backend, "_run_portable", None)

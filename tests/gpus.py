@@ -23,7 +23,7 @@ class Kernels:
 
             self.memory = simulated_gpu.install(monkeypatch.setattr)
         else:
-            monkeypatch.setattr("natloss._engine.backends._is_interpreting", lambda: True)
+            monkeypatch.setattr("natloss._engine.plans._is_interpreting", lambda: True)
         monkeypatch.setattr(launching, "start", self._start_on_device)
         # A self-check would count as a launch, and one failure would send later tests elsewhere.
         for module in (backend, products):
@@ -35,8 +35,8 @@ class Kernels:
         return {launch.family for launch in self.launches}
 
     def forbid_portable(self):
-        def refuse(job):
-            pytest.fail(f"{job.measure} by {job.by} went to the portable back end")
+        def refuse(spec, *_):
+            pytest.fail(f"{spec.measure} by {spec.by} went to the portable back end")
 
         self._monkeypatch.setattr(backend, "_run_portable", refuse)
 

@@ -18,7 +18,7 @@ from natloss._kernels import blas_threads, forks, thread_count
 from natloss._kernels.cpu import algebra, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
-from natloss._versions import can_add_blas_threads
+from natloss._kernels.versions import can_add_blas_threads
 
 
 def blas_counts():
@@ -49,8 +49,8 @@ def test_our_threads_or_blas_s_share_the_work(
 ):
     seen, original = set(), algebra.run_workers
 
-    def run_workers(job, plan, work):
-        original(job, plan, lambda worker: (seen.add((worker, *blas_counts())), work(worker)))
+    def run_workers(operands, plan, work):
+        original(operands, plan, lambda worker: (seen.add((worker, *blas_counts())), work(worker)))
 
     monkeypatch.setattr(algebra, "run_workers", run_workers)
     chosen = (3, os.getpid()) if chosen_by == "natloss" else None
@@ -173,7 +173,7 @@ def test_workers_give_the_same_bits_every_time(three_threads):
 def test_an_interrupted_worker_stops_the_others(monkeypatch):
     interrupted, blocks, original = threading.Event(), [], algebra.multiply
 
-    def run_workers(job, plan, work):
+    def run_workers(operands, plan, work):
         with pytest.raises(KeyboardInterrupt):
             work(0)
         interrupted.set()
@@ -186,7 +186,7 @@ def test_an_interrupted_worker_stops_the_others(monkeypatch):
         blocks.append(len(a))
         original(a, b, out, add=add)
 
-    monkeypatch.setattr(algebra, "schedule", lambda job, rows, in_order: Schedule(2, 2, 1))
+    monkeypatch.setattr(algebra, "schedule", lambda *_, in_order: Schedule(2, 2, 1))
     monkeypatch.setattr(algebra, "run_workers", run_workers)
     monkeypatch.setattr(algebra, "multiply", multiply)
     with pytest.raises(KeyboardInterrupt):

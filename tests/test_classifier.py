@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 import torch
 from classification import TIGHT, assert_same_model, load, made_up, objective, with_peer_s_lbfgs
+from marks import thorough_if
 from scipy import sparse, special
 from sklearn.linear_model import LogisticRegression
 

@@ -18,9 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 REPORT = """
 import natloss as nl
-from natloss._kernels.cpu import kernel, launch
-used = []
-launch.kernel_for = lambda variant: used.append(kernel.kernel_for(variant)) or used[-1]
+from natloss._kernels.cpu import kernel
+used, kernel_for = [], kernel.kernel_for
+kernel.kernel_for = lambda variant: used.append(kernel_for(variant)) or used[-1]
 print(nl.pmf(0, nl.Counts([1, 3])), "hit" if used[0].code.stats.cache_hits else "compiled")
 """
 
@@ -110,7 +110,7 @@ def test_two_processes_fill_the_cache_at_once_from_eight_threads_each(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(fill, range(2))) == [str([0.25] * 8)] * 2
-    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".nbc"] * 2 + [".nbi"] * 2
+    assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".nbc", ".nbi"]
     assert python("-c", REPORT, NUMBA_CACHE_DIR=tmp_path) == "0.25 hit"
 
 

@@ -76,9 +76,10 @@ def test_cross_entropy_takes_soft_targets_as_given(shape):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_the_odd_shapes_and_types_that_torch_takes(reduction):
-    one_row = {"input": random(CLASSES), "target": torch.tensor([2]), "reduction": reduction}
+    one_row, label = random(CLASSES), torch.tensor([2])  # older releases take only label[0]
     torch.testing.assert_close(
-        drop_in.cross_entropy(**one_row), functional.cross_entropy(**one_row)
+        drop_in.cross_entropy(one_row, label, reduction=reduction),
+        functional.cross_entropy(one_row, label[0], reduction=reduction),
     )
     assert_as_torch(CE, random(3, CLASSES), torch.tensor([2, 0, 1]).byte(), reduction=reduction)
     assert_as_torch(CE, random(3, 1), torch.zeros(3).long(), reduction=reduction)

@@ -16,7 +16,7 @@ from language_models import ARCHITECTURES, CLASSES, assert_same_gradients, batch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import natloss as nl
-from natloss._engine import heads
+from natloss._engine.linear import layers
 from natloss._kernels.protocol import Schedule
 from natloss.transformers import fuse, head, unfuse
 
@@ -59,6 +59,10 @@ def with_tail(change):
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_the_loss_and_every_gradient_are_the_models_own(kind, tensor_backend):
+    if "loss_function" not in inspect.getsource(type(tiny(kind)).forward):  # Mamba, in release 4
+        with pytest.raises(ValueError, match="computes the loss itself"):
+            fuse(tiny(kind))
+        return
     assert_fused_like(fuse(tiny(kind)), tiny(kind))
 
 
@@ -91,7 +95,10 @@ def test_a_cap_that_no_natural_logit_reaches_is_still_found():
 
 def test_a_scale_is_found_to_full_precision_in_a_half_precision_model():
     states = torch.ones(1, 32, dtype=torch.float64)
-    assert head(tiny("minicpm3").bfloat16(), states)._array[0, 0] == pytest.approx(12 / 32, 1e-14)
+    if "minicpm3" in ARCHITECTURES:
+        assert head(tiny("minicpm3").bfloat16(), states)._array[0, 0] == pytest.approx(
+            12 / 32, 1e-14
+        )
     assert head(tiny("cohere").bfloat16(), states)._temperature == pytest.approx(1 / 0.3, 1e-14)
 
 
@@ -110,8 +117,8 @@ def test_only_a_block_of_the_logits_is_made_at_a_time(monkeypatch):
             step(model, batch(rows=4, length=30))
         return mode.size
 
-    model, made, forward = fuse(tiny("gemma2")), [], heads.Layer.forward
-    monkeypatch.setattr(heads.Layer, "forward", lambda s, h: made.append(len(h)) or forward(s, h))
+    model, made, forward = fuse(tiny("gemma2")), [], layers.Layer.forward
+    monkeypatch.setattr(layers.Layer, "forward", lambda s, h: made.append(len(h)) or forward(s, h))
     monkeypatch.setattr("natloss._kernels.cpu.algebra.schedule", lambda *a, **k: Schedule(10))
     assert largest(model) == 32 * CLASSES and largest(tiny("gemma2")) == 4 * 30 * CLASSES
     assert made == [10] * 11
@@ -242,7 +249,8 @@ def test_a_saved_model_is_an_ordinary_one(way, tmp_path):
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_gradient_checkpointing(is_reentrant):
     model = fuse(tiny("gpt2"))
-    model.activation_checkpointing_enable({"use_reentrant": is_reentrant})
+    newer = getattr(model, "activation_checkpointing_enable", None)
+    (newer or model.gradient_checkpointing_enable)({"use_reentrant": is_reentrant})
     assert_fused_like(model, tiny("gpt2"))
 
 

@@ -23,7 +23,7 @@ from test_tensor_gradients import check_two
 
 import natloss as nl
 import natloss.torch
-from natloss._engine.tensors import early
+from natloss._engine.tensors import fused_forward_backward
 from natloss._kernels.gpu import backend, planning
 from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.gpu.kernels.language import IS_INTERPRETED
@@ -39,7 +39,7 @@ REDUCED = [name for name in REDUCIBLE | BINARY if name in COVERED]
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Two rows of 8 columns, so that small inputs loop, save totals and take several programs."""
-    monkeypatch.setattr(early, "_SHORT_ROW", 8)
+    monkeypatch.setattr(fused_forward_backward, "_SHORT_ROW", 8)
     monkeypatch.setattr(planning, "_LONG_TILE", dict.fromkeys(planning._LONG_TILE, 8))
     monkeypatch.setattr(planning, "_SHARED_TILE", dict.fromkeys(planning._SHARED_TILE, 16))
 
@@ -306,7 +306,7 @@ def test_a_label_is_a_class_or_ignored_or_makes_its_row_nan(values, dtype, ignor
 
 
 def test_other_bad_data_gives_nan(compare, monkeypatch):
-    monkeypatch.setattr("natloss._engine.faults.check_class_weight", lambda job: None)
+    monkeypatch.setattr("natloss._engine.faults.check_class_weight", lambda *_: None)
     p = tensor([[0.5, 0.5], [0.2, 0.2], [1.5, -0.5], [INF, 0], [0, 1]])
 
     def losses(p, z):
@@ -371,7 +371,7 @@ def test_a_loss_and_its_backward_pass_read_the_logits_twice(name, is_compiled, k
 def test_a_gradient_needs_no_totals_from_a_forward_pass_that_fell_back(name, monkeypatch):
     z, y = random(3, 11).requires_grad_(), tensor([0, 5, 10])
     with monkeypatch.context() as patch:
-        patch.setattr(backend, "family_for", lambda job: None)
+        patch.setattr(backend, "family_for", lambda *_: None)
         loss = LOSSES[name](z, y)
     assert torch.equal(
         torch.autograd.grad(loss, z)[0], torch.autograd.grad(LOSSES[name](z, y), z)[0]
@@ -436,9 +436,8 @@ def test_the_kl_of_usual_rows_takes_one_sweep(kernels):
 
 @interpreted
 def test_the_simulation_stops_a_load_out_of_bounds(kernels, monkeypatch):
-    def overreach(job, family, original=planning.launch_for):
-        job.classes += 1
-        return original(job, family)
+    def overreach(spec, operands, *others):
+        return planning.launch_for(spec, operands._replace(classes=operands.classes + 1), *others)
 
     monkeypatch.setattr(backend, "launch_for", overreach)
     with pytest.raises(Exception, match="out of bounds"):
@@ -486,8 +485,8 @@ def test_elements_past_two_to_the_31(kernels, monkeypatch):
 def test_the_device_is_never_waited_on(name, reduction, monkeypatch, kernels):
     """A tensor on the meta device has no values, so any attempt to read one raises."""
     kernels.forbid_portable()
-    monkeypatch.setattr("natloss._engine.backends.uses_triton", lambda array: True)
-    monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
+    monkeypatch.setattr("natloss._engine.tensors.eager.backend_for", lambda array: "triton")
+    monkeypatch.setattr("natloss._kernels.arrays.is_plain_eager", lambda *tensors: True)
     monkeypatch.setattr(launching, "start", lambda launch, device: kernels.launches.append(launch))
     a, b = (torch.ones(4, 5, device="meta", requires_grad=True) for _ in "pq")
     y = nl.Labels(torch.zeros(4, dtype=torch.int64, device="meta"), ignore=-100)

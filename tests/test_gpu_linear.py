@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import natloss as nl
-from natloss._engine import backends, half_heads, linear
-from natloss._engine.tensors import halves
+from natloss._engine.linear import half_layers, loop
+from natloss._engine.tensors import eager, halves
 from natloss._kernels.gpu import backend, products
 from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.portable import algebra
-from natloss._kernels.protocol import Halves, Schedule
+from natloss._kernels.protocol import Schedule
 
 ROWS, WIDTH, CLASSES = 14, 24, 75
 HALVES = [torch.bfloat16, torch.float16]
@@ -43,7 +43,7 @@ def factors(kernels, monkeypatch):
 
     monkeypatch.setattr(products, "multiply", multiply)
     monkeypatch.setattr(algebra, "schedule", lambda *_, **__: Schedule(8))
-    monkeypatch.setattr(half_heads, "_SCALED_AT_ONCE", 40 * WIDTH)
+    monkeypatch.setattr(half_layers, "_SCALED_AT_ONCE", 40 * WIDTH)
     return found
 
 
@@ -92,7 +92,7 @@ def test_two_blocks_of_a_bfloat16_mean_share_their_backward_products(factors, ke
 
 
 def test_a_float16_block_of_many_rows_adds_no_rows_to_its_products(monkeypatch):
-    monkeypatch.setattr(half_heads, "_FEW_ROWS", 3)
+    monkeypatch.setattr(half_layers, "_FEW_ROWS", 3)
     rows, narrow = [], products.narrow
     monkeypatch.setattr(products, "narrow", lambda g, out: rows.append(len(out)) or narrow(g, out))
     assert_as_in_float64(MEASURES["mean loss"], layer(torch.float16) + layer(torch.float16, 1))
@@ -186,12 +186,12 @@ def test_a_large_head_needs_under_two_gibibytes_beyond_its_inputs_and_gradients(
 ):
     """On the meta device, where a kernel is planned but not started."""
     monkeypatch.undo()
-    for module in (backends, linear):
-        monkeypatch.setattr(module, "uses_triton", lambda array: True)
+    for module in (eager, loop):
+        monkeypatch.setattr(module, "backend_for", lambda array: "triton")
     for module in (backend, products):
         monkeypatch.setattr(module.trust, "holds", lambda *_: True)
     monkeypatch.setattr(launching, "start", lambda launch, device: None)
-    monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
+    monkeypatch.setattr("natloss._kernels.arrays.is_plain_eager", lambda *tensors: True)
     shapes = (8192, 4096), (151936, 4096)
     x, w = (torch.empty(s, dtype=torch.bfloat16, device="meta").requires_grad_() for s in shapes)
     y = torch.empty(8192, dtype=torch.int64, device="meta")
@@ -207,10 +207,10 @@ def test_a_large_head_needs_under_two_gibibytes_beyond_its_inputs_and_gradients(
 @pytest.mark.parametrize("rows", [1, 5, 64, 77])
 def test_halves_are_scaled_and_rounded_once_in_their_own_memory(rows, dtype):
     whole, factor = torch.randn(2 * rows - 1, 3, device=DEVICE), torch.tensor(0.3, device=DEVICE)
-    parts = Halves(whole[:rows].clone(), whole[rows:].clone())
-    found = halves.joined(parts, dtype, factor)
+    upper, lower = whole[:rows].clone(), whole[rows:].clone()
+    found = halves.joined(upper, lower, dtype, factor)
     assert torch.equal(found, (whole * factor).to(dtype))
-    assert found.data_ptr() == parts.upper.data_ptr()
+    assert found.data_ptr() == upper.data_ptr()
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -153,7 +153,7 @@ def test_products_that_round_their_sums_are_replaced(kernels, monkeypatch):
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):
-    monkeypatch.setattr("natloss._engine.backends._is_interpreting", lambda: False)
+    monkeypatch.setattr("natloss._engine.plans._is_interpreting", lambda: False)
     with pytest.raises(ValueError, match=r"Move them to a GPU.*TRITON_INTERPRET=1"):
         nl.entropy(nl.Logits(torch.zeros(2)))
 

@@ -22,13 +22,13 @@ Y = np.random.default_rng(0).integers(CLASSES, size=BATCH)
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    def schedule(job, rows, *, in_order):
+    def schedule(operands, dtype, rows, *, in_order):
         return Schedule(4, workers=1 if in_order else 3, threads_each=1)
 
     for algebra in (cpu_algebra, portable_algebra):
         monkeypatch.setattr(algebra, "schedule", schedule)
     monkeypatch.setattr(cpu_algebra, "_MULTIPLIED_AT_ONCE", 3)
-    monkeypatch.setattr("natloss._engine.heads._CONVERTED_AT_ONCE", 20)
+    monkeypatch.setattr("natloss._engine.linear.layers._CONVERTED_AT_ONCE", 20)
     monkeypatch.setattr("natloss._engine.counting._AT_ONCE", 30)
 
 

@@ -29,9 +29,9 @@ from language_models import (
 from scipy import signal, special, stats
 
 from benchmarks.coverage import backward, coverage
-from natloss._engine import heads
-from natloss._intervals import mean_difference
+from natloss._engine.linear import layers
 from natloss._kernels.protocol import Schedule
+from natloss._reporting.intervals import mean_difference
 from natloss.lm import Report, _evaluation, _figures, _tokenizing, _windows, evaluate
 from natloss.lm._units import Units
 from natloss.transformers import fuse
@@ -231,8 +231,8 @@ def test_heads_may_differ_in_their_padding(sizes, tensor_backend):
 
 
 def test_each_product_is_made_once_a_block_at_a_time(monkeypatch):
-    made, forward = [], heads.Layer.forward
-    monkeypatch.setattr(heads.Layer, "forward", lambda s, h: made.append(len(h)) or forward(s, h))
+    made, forward = [], layers.Layer.forward
+    monkeypatch.setattr(layers.Layer, "forward", lambda s, h: made.append(len(h)) or forward(s, h))
     monkeypatch.setattr("natloss._kernels.cpu.algebra.schedule", lambda *a, **k: Schedule(7))
     model, reference = nudged(tiny()), tiny()
     report = measured(model, reference=reference)

@@ -1,7 +1,6 @@
 """`natloss lm`, on tiny models in folders."""
 
 import dataclasses
-import gzip
 import json
 import os
 import shutil
@@ -217,15 +216,13 @@ def test_bad_input_is_refused_before_any_weights_are_read(arguments, words):
         ("a.txt", b" \n", "a.txt is empty"),
         ("a.txt", b"a", "a.txt has only one token"),
         ("a.txt", "a\nnaïve".encode("latin-1"), "line 2 holds the byte 0xef. Save it as UTF-8"),
-        ("a.txt", "the loss".encode("utf-16-le"), "holds a zero byte"),
-        ("a.jsonl.gz", gzip.compress(LINES, mtime=0), "unpack it"),
         ("a.jsonl", LINES + b'{"text": "cut', "a.jsonl, line 8, is not JSON"),
         ("a.jsonl", b'{"text": null}', "holds None, not text"),
         ("a.jsonl", b'{"text": "a \\ud83d"}', "half of a surrogate pair"),
         ("a.jsonl", b"[" * 100_000, "is not JSON"),
         ("a.json", json.dumps([{"text": "a b"}]).encode(), "is not JSON Lines"),
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_bad_text(name, content, words):
     assert words in refusal("lm", "model", write(name, content))

@@ -50,7 +50,7 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
     script = "import natloss as nl; print(nl.__file__, nl.entropy([0.5, 0.5], base=2))"
     printed = run(sys.executable, "-c", script, cwd=site).strip()
     assert printed == f"{site / 'natloss' / '__init__.py'} 1.0"
-    for name in ("py.typed", "page.html", "scoring/page.html", "lm/page.html"):
+    for name in ("py.typed", "_reporting/page.html", "scoring/page.html", "lm/page.html"):
         assert (site / "natloss" / name).exists()
     assert (site / "bin/natloss").exists()
 

@@ -21,7 +21,8 @@ from scipy import special, stats
 from sklearn import metrics
 
 from benchmarks.coverage import Study, run
-from natloss import _intervals, cli
+from natloss import cli
+from natloss._reporting import intervals
 from natloss.scoring import score
 
 
@@ -118,7 +119,7 @@ def test_the_standard_error_is_the_jackknife_s():
     values, weights, clusters = rng.random(60), rng.random(60), rng.integers(7, size=60)
     mean = np.average(values, weights=weights)
     without = [np.average(values, weights=weights * (clusters != k)) for k in range(7)]
-    assert _intervals.estimate(values, weights, clusters).standard_error == pytest.approx(
+    assert intervals.estimate(values, weights, clusters).standard_error == pytest.approx(
         math.sqrt(6 / 7 * ((np.array(without) - mean) ** 2).sum())
     )
 

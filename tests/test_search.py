@@ -17,7 +17,7 @@ from promises import MEASURES, OF_ARRAYS, OF_ELEMENTS, Promise, Side
 from strategies import pairs_of_forecasts, pairs_of_rows
 
 import natloss as nl
-from natloss._engine.tensors.adoption import from_numpy
+from natloss._kernels.arrays import from_numpy
 from natloss._kernels.gpu import coverage, planning
 
 #: For each pairing, type and back end.

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import natloss as nl
-from natloss._engine.tensors.sharded import pieces
+from natloss._engine.sharded import pieces
 from natloss._kernels.cpu import algebra
 from natloss._kernels.protocol import Schedule
 

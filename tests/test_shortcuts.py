@@ -10,7 +10,7 @@ from test_accuracy import assert_divergence
 from test_gradients import check_gradient
 
 import natloss as nl
-from natloss._kernels.cpu import kernel, launch
+from natloss._kernels.cpu import kernel
 from natloss._kernels.cpu.formulas import divergence
 
 WIDTHS = pytest.mark.parametrize("classes", [5, 101])
@@ -89,7 +89,8 @@ def test_usual_rows_do_not_need_the_general_kl(kinds, monkeypatch):
 
     compile_kernel = kernel.compile_kernel
     monkeypatch.setattr(divergence, "_kl", lambda batch, *_: batch.rows.constant(7))
-    monkeypatch.setattr(launch, "kernel_for", kernel.kernel_for.__wrapped__)
+    monkeypatch.setattr("natloss._engine.direct.plan_for", lambda *_: None)
+    monkeypatch.setattr(kernel, "kernel_for", kernel.kernel_for.__wrapped__)
     monkeypatch.setattr(kernel, "compile_kernel", lambda name, *a: compile_kernel(f"{name} 7", *a))
     assert expected[-1] == np.inf  # the one row that does
     assert_same_bits(nl.kl_divergence(p, q), np.float32([*expected[:-1], 7]))

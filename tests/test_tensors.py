@@ -161,13 +161,13 @@ def test_an_error_names_the_cause(words):
 
 
 def test_the_environment_picks_the_back_end(monkeypatch):
-    jobs = []
-    monkeypatch.setattr(portable, "run", lambda job, run=portable.run: jobs.append(job) or run(job))
+    batches, batch = [], portable.Batch
+    monkeypatch.setattr(portable, "Batch", lambda *given: batches.append(given) or batch(*given))
     nl.entropy(Q)
-    assert not jobs
+    assert not batches
     monkeypatch.setenv("NATLOSS_BACKEND", "portable")
     nl.entropy(Q), nl.entropy(nl.Logits(Z))
-    assert len(jobs) == 1
+    assert len(batches) == 1
     monkeypatch.setenv("NATLOSS_BACKEND", "cuda")
     with pytest.raises(ValueError, match="NATLOSS_BACKEND is 'cuda'"):
         nl.entropy(Q)
@@ -186,7 +186,7 @@ class Watch(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_cpu_logits_are_not_copied(dtype, monkeypatch):
-    monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
+    monkeypatch.setattr("natloss._kernels.arrays.is_plain_eager", lambda *tensors: True)
     z, y = torch.ones(20_000, 1000, dtype=dtype), torch.zeros(20_000, dtype=torch.int64)
     with Watch():  # the first call imports and compiles
         nl.cross_entropy(y, nl.Logits(z))
@@ -221,7 +221,7 @@ def test_threads_follow_torch_until_they_are_set(monkeypatch):
     monkeypatch.setattr(thread_count, "_chosen", None)
     monkeypatch.setattr(thread_count, "_processors", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    q = nl.Logits(torch.tensor(Z))
+    q = nl.Logits(torch.zeros(1000, 1000))
     nl.entropy(q)
     nl.set_num_threads(1)
     nl.entropy(q)
@@ -252,7 +252,7 @@ def every_gradient(name, device, reduction):
 def test_another_device_is_never_waited_on_and_needs_no_float64(name, reduction, monkeypatch):
     """A tensor on the meta device has no values, so any attempt to read one raises."""
     backends.choose("portable without float64", monkeypatch)
-    monkeypatch.setattr("natloss._arrays.is_plain_eager", lambda *tensors: True)
+    monkeypatch.setattr("natloss._kernels.arrays.is_plain_eager", lambda *tensors: True)
     with Watch() as watch:
         found = list(every_gradient(name, "meta", reduction))
     assert all(tensor.is_meta and tensor.dtype == torch.float32 for tensor in found)

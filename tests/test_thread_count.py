@@ -77,9 +77,9 @@ class TestLimits:
     def test_blas_keeps_within_the_quota_too(self, monkeypatch):
         counts, run_workers = [], algebra.run_workers
 
-        def watched(job, plan, work):
+        def watched(operands, plan, work):
             counts.append(plan.workers * plan.threads_each)
-            run_workers(job, plan, work)
+            run_workers(operands, plan, work)
 
         monkeypatch.setattr(algebra, "run_workers", watched)
         monkeypatch.setattr(blas_threads, "set_by_user", lambda: [8])

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import natloss as nl
 import natloss.torch
+from natloss._engine.direct import DirectPlan
 from natloss._engine.tensors import execution
 
 # torch's compiler uses parts of torch that it has deprecated.
@@ -273,14 +274,19 @@ class TestModes:
 
     def test_a_checkpoint_holds_no_early_gradient(self, loss, monkeypatch):
         _, h, w, y = data()
-        made, forward = [], execution.forward
+        made = []
 
-        def watched(*arguments):
-            results, early = forward(*arguments)
-            made.extend(StorageWeakRef(g.untyped_storage()) for g in early if g is not None)
-            return results, early
+        def watched(find):
+            def spy(*arguments, **options):
+                results, early = find(*arguments, **options)
+                gradients = early.values() if isinstance(early, dict) else [early]
+                made.extend(StorageWeakRef(gradient.untyped_storage()) for gradient in gradients)
+                return results, early
 
-        monkeypatch.setattr(execution, "forward", watched)
+            return spy
+
+        monkeypatch.setattr(execution, "forward", watched(execution.forward))
+        monkeypatch.setattr(DirectPlan, "run", watched(DirectPlan.run))
         value = checkpoint(loss, h, w, y, use_reentrant=False)
         gc.collect()
         assert value.requires_grad and made and all(storage.expired() for storage in made)

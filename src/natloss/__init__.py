@@ -5,9 +5,8 @@
 2.302585
 """
 
-from natloss._distributions import Counts, Labels, Logits, Probs
+from natloss._distributions import Counts, Labels, Linear, Logits, Probs
 from natloss._kernels.thread_count import get_num_threads, set_num_threads
-from natloss._linear import Linear
 from natloss._measures.arrays import log_softmax, logsumexp, one_hot, softmax
 from natloss._measures.binary import (
     binary_cross_entropy,

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import natloss as nl
-from natloss import _arrays, _extras, _inputs
-from natloss._distributions import Scores
+from natloss._distributions import Scores, inputs
+from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
+from natloss._reporting import extras
 
-_extras.require("matplotlib", needed_by=__name__)
+extras.require("matplotlib", needed_by=__name__)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +48,7 @@ def binary_entropy(*, base: float | None = None, ax: Axes | None = None) -> Axes
 
 def decomposition(p: Any, q: Any, *, base: float | None = None, ax: Axes | None = None) -> Axes:
     """H(p, q) as a bar of H(p) with KL(p‖q) stacked on it: one for each row, as in `decompose`."""
-    total, entropy, kl = (_arrays.as_numpy(part).ravel() for part in nl.decompose(p, q, base=base))
+    total, entropy, kl = (arrays.as_numpy(part).ravel() for part in nl.decompose(p, q, base=base))
     ax, rows, is_finite = _axes(ax), np.arange(len(total)), np.isfinite(total)
     # An infinite divergence is a bar that runs off the top.
     top = 1.3 * max(
@@ -109,8 +110,8 @@ def reliability(
 def loss_curve(losses: ArrayLike, *, ax: Axes | None = None) -> Axes:
     """The loss after each step of training, counted from 1."""
     if isinstance(losses, list | tuple):
-        losses = [_arrays.as_numpy(loss) for loss in losses]
-    values = _arrays.as_numpy(_inputs.as_numbers(losses, "losses"))
+        losses = [arrays.as_numpy(loss) for loss in losses]
+    values = arrays.as_numpy(inputs.as_numbers(losses, "losses"))
     if values.ndim != 1:
         raise ValueError(f"losses must hold one number a step, but has shape {values.shape}.")
     ax = _axes(ax)
@@ -128,9 +129,9 @@ def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]
         bits = partial(nl.binary_cross_entropy, y, np.full(shape, 0.5), base=2)
         happened, counts = _flat(bits(pos_weight=2)) - 1, _flat(bits()) > 0
     else:
-        top = _arrays.as_numpy(nl.summarize(y, q).top_class)
+        top = arrays.as_numpy(nl.summarize(y, q).top_class)
         # The top class is a position, whatever pandas calls the columns.
-        bare = q._changed(_names=None) if isinstance(q, Scores) else _inputs.as_numbers(q, "q")
+        bare = q._changed(_names=None) if isinstance(q, Scores) else inputs.as_numbers(q, "q")
         forecast, counts = _flat(nl.pmf(nl.Labels(top, ignore=-1), bare)), top.ravel() >= 0
         classes = q._rows_shape[-1] if isinstance(q, Scores) else shape[-1]
         axis = getattr(y, "_axis", -1)
@@ -143,7 +144,7 @@ def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]
 
 
 def _flat(values: Any) -> Array:
-    return _arrays.as_numpy(values).astype(np.float64).ravel()
+    return arrays.as_numpy(values).astype(np.float64).ravel()
 
 
 def _axes(ax: Axes | None) -> Axes:

@@ -5,18 +5,18 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import warnings
 from typing import Any
 
-import numpy as np
+from natloss import _engine
+from natloss._distributions import inputs
+from natloss._distributions.options import checked_reduction
+from natloss._kernels.arrays import autocast_type, broadcast_shapes, shape_of
+from natloss._kernels.protocol import Kind, Operands, Options, Reduction, Spec
+from natloss._reporting import extras
 
-from natloss import _engine, _extras, _inputs, _options
-from natloss._arrays import autocast_type, broadcast_shapes, shape_of
-from natloss._kernels.protocol import Job, Measure, Operand, Reduction
-
-_extras.require("torch", needed_by=__name__)
+extras.require("torch", needed_by=__name__)
 
 import torch  # noqa: E402
 from torch import Tensor  # noqa: E402
@@ -28,7 +28,7 @@ __all__ = [
     "cross_entropy",
 ]
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_NAMES = ("target", "input", "If it marks padding, pass ignore_index={}.")
 
 
 def cross_entropy(
@@ -48,7 +48,7 @@ def cross_entropy(
     """
     how = _reduction(size_average, reduce, reduction)
     logits, target = _scores(input, "input"), _tensor(target, "target")
-    smoothing = _inputs.real_option(label_smoothing or 0.0, "label_smoothing")
+    smoothing = inputs.real_option(label_smoothing or 0.0, "label_smoothing")
     if not isinstance(ignore_index, int):
         if not hasattr(ignore_index, "__index__"):
             raise TypeError(f"ignore_index must be an integer, not {ignore_index!r:.60}.")
@@ -58,35 +58,36 @@ def cross_entropy(
     smoothing = max(smoothing, 0.0)  # torch reads a negative one as none
     if logits.ndim == 0:
         raise ValueError("input is a single number: give it a logit for each class.")
-    is_soft = target.ndim == logits.ndim and target.shape == logits.shape
-    is_soft = is_soft and (target.is_floating_point() or logits.shape != (1,))
-    if logits.ndim > 2:
+    shape = tuple(logits.shape)
+    is_soft = target.ndim == len(shape) and target.shape == shape
+    is_soft = is_soft and (target.is_floating_point() or shape != (1,))
+    if len(shape) > 2:
         logits, target = logits.movedim(1, -1), target.movedim(1, -1) if is_soft else target
-    batch, classes = shape_of(logits)[:-1], logits.shape[-1]
+        shape = tuple(logits.shape)
+    batch, classes = shape[:-1], shape[-1]
     if classes == 0:
         raise ValueError(f"input has no classes: its shape is {shape_of(input)}.")
     if weight is not None:
-        weight = _inputs.refuse_gradient(_tensor(weight, "weight"), "weight")
+        weight = inputs.refuse_gradient(_tensor(weight, "weight"), "weight")
         if weight.shape != (classes,):
             raise ValueError(
                 f"weight has shape {shape_of(weight)}, but input has {classes} classes on axis 1. "
                 "Give one weight for each."
             )
+    kind: Kind
     if is_soft:
-        truth = _soft_target(target, ignore_index, smoothing)
+        _check_soft_target(target, ignore_index)
+        kind, dtype = "values", _promoted(logits, target, weight)
     else:
-        truth = _class_indices(target, input, batch, ignore_index, smoothing)
-    dtype = _promoted(logits, *([target, weight] if is_soft else []))
-    job = _job("cross_entropy", truth, logits, batch, classes, dtype, how)
-    job.class_weight = weight
-    is_smoothed_mean = how == "mean" and smoothing and not is_soft
-    # Over ranks, the engine finds this denominator itself.
-    if is_smoothed_mean and weight is not None and not _engine.is_distributed(job):
-        job.reduction = "sum"
-        loss = _over_label_weights(_engine.evaluate(job)[0], truth, weight)
-    else:
-        loss = _engine.evaluate(job)[0]
-    return _as_result(loss, dtype)
+        target = _class_indices(target, input, batch)
+        kind, dtype = "smoothed" if smoothing else "labels", logits.dtype
+    by_label = kind == "smoothed" and weight is not None
+    spec = Spec(
+        "cross_entropy", kind, "logits", dtype is torch.float64, how, *_NAMES, True, by_label
+    )
+    options = Options(smoothing=smoothing, ignore=None if is_soft else ignore_index)
+    operands = Operands(batch, classes, options, target, logits, class_weight=weight)
+    return _as_result(_engine.evaluate(spec, operands)[0], dtype)
 
 
 def binary_cross_entropy_with_logits(
@@ -112,21 +113,20 @@ def binary_cross_entropy_with_logits(
             "elements one to one and never broadcast: reshape one to match the other."
         )
     result_type = target.dtype if target.is_floating_point() else logits.dtype
-    truth = Operand("target", "values", target)
     # torch's mean is over the number of elements, whatever their weights.
     is_divided_here = how == "mean" and weight is not None
-    job = _job(
-        "binary_cross_entropy",
-        truth,
-        logits,
+    is_wide, how = _promoted(logits, target) is torch.float64, "sum" if is_divided_here else how
+    spec = Spec("binary_cross_entropy", "values", "logits", is_wide, how, *_NAMES, True)
+    operands = Operands(
         batch,
         None,
-        _promoted(logits, target),
-        "sum" if is_divided_here else how,
+        Options(),
+        target,
+        logits,
+        sample_weight=_element_weights(weight, "weight", logits),
+        class_weight=_element_weights(pos_weight, "pos_weight", logits),
     )
-    job.sample_weight = _element_weights(weight, "weight", logits)
-    job.class_weight = _element_weights(pos_weight, "pos_weight", logits)
-    loss = _engine.evaluate(job)[0]
+    loss = _engine.evaluate(spec, operands)[0]
     return _as_result(loss / logits.numel() if is_divided_here else loss, result_type)
 
 
@@ -163,7 +163,7 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: Any) -
     elif reduction == "elementwise_mean":
         warnings.warn("'elementwise_mean' is deprecated: pass reduction='mean'.", stacklevel=3)
         reduction = "mean"
-    return _options.checked_reduction(reduction)
+    return checked_reduction(reduction)
 
 
 def _tensor(value: Any, name: str) -> Tensor:
@@ -172,7 +172,7 @@ def _tensor(value: Any, name: str) -> Tensor:
             f"{name} must be a tensor, not {type(value).__name__}. For arrays, and for wrappers "
             "such as Linear, use the functions in natloss itself, which take the truth first."
         )
-    tensor: Tensor = _inputs.as_numbers(value, name)
+    tensor: Tensor = inputs.as_numbers(value, name)
     return tensor
 
 
@@ -186,7 +186,7 @@ def _scores(value: Any, name: str) -> Tensor:
     return tensor
 
 
-def _soft_target(target: Tensor, ignore_index: int, smoothing: float) -> Operand:
+def _check_soft_target(target: Tensor, ignore_index: int) -> None:
     if not target.is_floating_point():
         raise TypeError(
             f"target has the shape of input, so it must hold probabilities, as floats, not "
@@ -194,15 +194,12 @@ def _soft_target(target: Tensor, ignore_index: int, smoothing: float) -> Operand
         )
     if ignore_index >= 0:
         raise ValueError("ignore_index needs class indices, but target holds probabilities.")
-    return Operand("target", "values", target, smoothing=smoothing)
 
 
-def _class_indices(
-    target: Tensor, logits: Tensor, batch: tuple[int, ...], ignore_index: int, smoothing: float
-) -> Operand:
-    if logits.ndim == 1 and target.shape == (1,):
+def _class_indices(target: Tensor, logits: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if not batch and target.shape == (1,):
         target = target[0]
-    if shape_of(target) != batch:
+    if target.shape != batch:
         raise ValueError(
             f"target has shape {shape_of(target)}, but input, of shape {shape_of(logits)}, needs "
             f"class indices of shape {batch} or probabilities of its own shape. The classes are "
@@ -210,13 +207,13 @@ def _class_indices(
         )
     if target.is_floating_point():
         raise TypeError(f"target must hold class indices, not {target.dtype}: pass target.long().")
-    return Operand("target", "labels", target, smoothing=smoothing, ignore=ignore_index)
+    return target
 
 
 def _element_weights(weights: Tensor | None, name: str, logits: Tensor) -> Tensor | None:
     if weights is None:
         return None
-    checked: Tensor = _inputs.refuse_gradient(_tensor(weights, name), name)
+    checked: Tensor = inputs.refuse_gradient(_tensor(weights, name), name)
     shape, batch = shape_of(checked), shape_of(logits)
     if broadcast_shapes(shape, batch) != batch:
         raise ValueError(f"{name}, of shape {shape}, does not broadcast to input's shape {batch}.")
@@ -232,33 +229,9 @@ def _promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
     return dtype
 
 
-def _job(
-    measure: Measure,
-    truth: Operand,
-    logits: Tensor,
-    batch: tuple[int, ...],
-    classes: int | None,
-    dtype: torch.dtype,
-    reduction: Reduction,
-) -> Job:
-    working = _FLOAT64 if dtype == torch.float64 else _FLOAT32
-    forecast = Operand("input", "logits", logits)
-    return Job(
-        measure, truth, forecast, batch, classes, working, reduction=reduction, is_drop_in=True
-    )
-
-
-def _over_label_weights(total: Tensor, labels: Operand, weight: Tensor) -> Tensor:
-    """torch's mean counts each row by its label's weight alone, even under smoothing."""
-    indices = labels.array.long()
-    of_rows = weight[indices.clamp(0, len(weight) - 1)].to(total.dtype)
-    count = torch.where(indices == labels.ignore, 0, of_rows).sum()
-    return torch.where(count == 0, math.nan, total / torch.where(count == 0, 1, count))
-
-
 def _as_result(loss: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast runs torch's losses in float32."""
-    if loss.dtype == dtype:
+    """The loss in the type that torch's would have, which under autocast is at least float32."""
+    if loss.dtype is dtype:
         return loss
     is_cast = autocast_type(loss.device) is not None
     return loss.to(torch.promote_types(dtype, torch.float32) if is_cast else dtype)

@@ -1,95 +1,137 @@
-"""Takes a job from the front end, and gives back results of the same sort as its arrays."""
+"""Plans and runs calls. The rooms above use the engine through this module alone.
+
+A call is a `Spec` and its `Operands`. Results are arrays of the same sort as the operands.
+"""
+# ruff: noqa: PLC0415 - the tensor engine imports torch
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from natloss import _arrays
-from natloss._engine import evaluation, jobs
-from natloss._engine.faults import explain
-from natloss._kernels import labels
-from natloss._kernels.protocol import AnyArray, Array, Job
+from natloss._engine import direct, evaluation, linear
+from natloss._engine.faults import explain, listed
+from natloss._engine.plans import plan_for
+from natloss._kernels import arrays, labels
+from natloss._kernels.protocol import AnyArray, Array, Operands, Result, Spec, Upstream
+
+__all__ = [
+    "evaluate",
+    "evaluate_with_gradient",
+    "exponential_of",
+    "listed",
+    "one_hot",
+    "prepare_repeated",
+    "visit_logits",
+]
 
 
-def holds_tensor(job: Job) -> bool:
-    return _arrays.any_tensor(jobs.arrays_of(job))
+def evaluate(spec: Spec, operands: Operands) -> tuple[Any, ...]:
+    """Each output of the measure, reduced as the spec asks."""
+    if not arrays.any_tensor(operands.arrays()):
+        return _evaluate_arrays(spec, operands)
+    import natloss._engine.tensors as tensors  # `from` would take twice as long
+
+    if results := tensors.direct.apply(spec, operands):
+        return results
+    if arrays.any_distributed(operands.arrays()):
+        return _evaluate_shards(spec, operands)
+    return tensors.evaluate(spec, operands)
 
 
-def is_distributed(job: Job) -> bool:
-    return _arrays.any_distributed(jobs.arrays_of(job))
+@arrays.untraced
+def _evaluate_arrays(spec: Spec, operands: Operands) -> tuple[Any, ...]:
+    short = direct.plan_for(spec, operands, direct.NUMPY)
+    if short and (found := short.run(operands)):
+        return tuple(found[0] if operands.batch else [value[()] for value in found[0]])
+    return _rounded(evaluation.values(plan_for(spec, "numba"), operands), spec)
 
 
-def evaluate(job: Job) -> tuple[Any, ...]:
-    """Each output of the measure, reduced as the job asks."""
-    arrays = jobs.arrays_of(job)
-    if not _arrays.any_tensor(arrays):
-        return _evaluate_arrays(job)
-    if _arrays.any_distributed(arrays):
-        return _evaluate_shards(job)
-    from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
+@arrays.untraced
+def _evaluate_shards(spec: Spec, operands: Operands) -> tuple[Any, ...]:
+    from natloss._engine import sharded
 
-    return tensors.evaluate(job)
+    return sharded.evaluate(spec, operands)
 
 
-@_arrays.untraced
-def _evaluate_shards(job: Job) -> tuple[Any, ...]:
-    from natloss._engine.tensors import sharded  # noqa: PLC0415 - it imports torch.distributed
-
-    return sharded.evaluate(job)
-
-
-@_arrays.untraced
-def _evaluate_arrays(job: Job) -> tuple[Any, ...]:
-    return _as_results(evaluation.values(job), job)
-
-
-def exponential_of(job: Job) -> Any:
-    """Of a reduced value. For NumPy, it is taken before that is rounded to the working type."""
-    return evaluate(job)[0].exp() if holds_tensor(job) else _exponential_of_arrays(job)
+def evaluate_with_gradient(spec: Spec, operands: Operands) -> tuple[Any, list[Array]]:
+    """For NumPy: the loss, and the gradients of its sum by q and by any weight and bias."""
+    short = direct.plan_for(spec, operands, direct.NUMPY)
+    if short and "q" in short.gradients and (found := short.run(operands, "q")):
+        return found[0][0], [found[1]]
+    wanted = [name for name in ("q", "q_weight", "q_bias") if operands.array(name) is not None]
+    plan = plan_for(spec, "numba")
+    values, gradients = evaluation.gradients(plan, operands, wanted, with_values=True)
+    return _rounded(values, spec)[0], [gradients[name] for name in wanted]
 
 
-@_arrays.untraced
-def _exponential_of_arrays(job: Job) -> Any:
+def exponential_of(spec: Spec, operands: Operands) -> Any:
+    """The exponential of a reduced value. For NumPy, it is taken before any rounding."""
+    if arrays.any_tensor(operands.arrays()):
+        return evaluate(spec, operands)[0].exp()
+    return _exponential_of_arrays(spec, operands)
+
+
+@arrays.untraced
+def _exponential_of_arrays(spec: Spec, operands: Operands) -> Any:
+    (value,) = evaluation.values(plan_for(spec, "numba"), operands)
     try:
-        return evaluation.to_working_type(math.exp(evaluation.values(job)[0]), job)
+        return evaluation.to_working_type(math.exp(value), spec)
     except OverflowError:
-        return evaluation.to_working_type(math.inf, job)
+        return evaluation.to_working_type(math.inf, spec)
 
 
-def evaluate_with_gradient(job: Job) -> tuple[Any, list[Array]]:
-    """For NumPy: the loss, and the gradients of its sum by each of q's arrays."""
-    parts = jobs.arrays_of(job)[jobs.Q_PARTS]
-    wanted = [False] * 3 + [part is not None for part in parts]
-    values, gradients = evaluation.gradients(job, wanted, with_values=True)
-    return _as_results(values, job)[0], [g for g in gradients if g is not None]
-
-
-def one_hot(job: Job) -> AnyArray:
-    """The job's labels as rows."""
-    if is_distributed(job):
+def one_hot(spec: Spec, operands: Operands) -> AnyArray:
+    """The labels of a call for their entropy, as rows."""
+    if arrays.any_distributed(operands.arrays()):
         raise NotImplementedError("one_hot does not take a DTensor. Pass y.to_local().")
-    if holds_tensor(job):
-        from natloss._engine import tensors  # noqa: PLC0415 - it imports torch
+    if arrays.is_tensor(operands.p):
+        from natloss._engine import tensors
 
-        return tensors.one_hot(job)
-    return _one_hot_array(job)
+        return tensors.one_hot(spec, operands)
+    return _one_hot_array(spec, operands)
 
 
-@_arrays.untraced
-def _one_hot_array(job: Job) -> Array:
-    assert job.p is not None and job.classes is not None
-    columns = labels.encode(job.p, job.p.array.reshape(-1), job.classes)
+@arrays.untraced
+def _one_hot_array(spec: Spec, operands: Operands) -> Array:
+    assert operands.classes is not None
+    columns = labels.encode(spec.p, operands.p.reshape(-1), operands.options, operands.classes)
     if (unknown := columns == labels.UNKNOWN).any():
-        raise ValueError(explain(job, int(unknown.argmax())))
-    rows = np.zeros((columns.size, job.classes), job.dtype)
+        raise ValueError(explain(spec, operands, int(unknown.argmax())))
+    rows = np.zeros((columns.size, operands.classes), spec.dtype)
     rows[np.arange(columns.size), columns] = 1
-    return rows.reshape(*job.batch, job.classes)
+    return rows.reshape(*operands.batch, operands.classes)
 
 
-def _as_results(values: tuple[Any, ...], job: Job) -> tuple[Any, ...]:
-    if job.reduction == "none":
+def prepare_repeated(
+    spec: Spec, operands: Operands, wanted: Collection[str], scale: float
+) -> Callable[[], tuple[Result, dict[str, Array]]]:
+    """For a solver: a function that gives a head's sums and `scale` times their gradients.
+
+    The weight and bias may be changed in place between its calls, which reuse their memory. All
+    features must be finite, as no row is dropped.
+    """
+    loop = linear.Loop(operands, spec.dtype, wanted)
+    return lambda: linear.measure(plan_for(spec, "numba"), loop, Upstream(scale))
+
+
+def visit_logits(
+    operands: Operands, dtype: np.dtype[Any], visit: Callable[[Array, list[Any]], None]
+) -> None:
+    """Give `visit` some rows' numbers and their logits, p's first, perhaps on several threads.
+
+    The operands are tensors whose rows lie along one axis. Each head's product is made once, and
+    two heads may differ in their classes. No gradient is recorded.
+    """
+    from natloss._engine import tensors
+
+    tensors.visit_logits(operands, dtype, visit)
+
+
+def _rounded(values: tuple[Any, ...], spec: Spec) -> tuple[Any, ...]:
+    if spec.reduction == "none":
         return values
-    return tuple([evaluation.to_working_type(total, job) for total in values])
+    return tuple([evaluation.to_working_type(total, spec) for total in values])

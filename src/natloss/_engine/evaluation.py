@@ -1,4 +1,4 @@
-"""Values and gradients of a job whose arrays are all of one sort. It finishes means and raises.
+"""Values and gradients of a call whose arrays are all of one sort. It finishes means, and raises.
 
 A reduced value is left in the widest type, for the caller to round.
 """
@@ -6,137 +6,109 @@ A reduced value is left in the widest type, for the caller to round.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from natloss import _arrays
-from natloss._engine import faults, jobs, linear
-from natloss._engine.backends import backend_for
-from natloss._engine.passes import run_passes
-from natloss._kernels.protocol import (
-    NORMALISERS,
-    AnyArray,
-    Backend,
-    Job,
-    Operand,
-    Result,
-    Scalar,
-    Side,
-)
+from natloss._engine import counting, faults, linear, rows
+from natloss._engine.plans import Plan, plan_for
+from natloss._kernels import arrays
+from natloss._kernels.measures import Side
+from natloss._kernels.protocol import NO_UPSTREAM, SIDES, AnyArray, Operands, Result, Spec, Upstream
 
 
-def values(job: Job) -> tuple[Any, ...]:
-    backend = backend_for(job)
-    faults.check_class_weight(job)
-    jobs.broadcast(job)
-    if job.measure in NORMALISERS:
-        job.out = backend.empty_like(job.side("q").array, job.dtype)
-        backend.run(job)
-        return (job.out,)
-    return _finished(backend, job, _forward_pass(backend, job))
+def values(plan: Plan, given: Operands) -> tuple[Any, ...]:
+    """Each output of the measure, reduced as the spec asks."""
+    faults.check_class_weight(plan.spec, given)
+    if not plan.facts.outputs:
+        out = plan.backend.empty_like(given.q, plan.spec.dtype)
+        plan.values(given, out)
+        return (out,)
+    return _finished(plan, given, _forward_pass(plan, given))
 
 
 def gradients(
-    job: Job, wanted: Sequence[bool], upstream: Sequence[Any] = (), *, with_values: bool = False
-) -> tuple[tuple[Any, ...], list[AnyArray | None]]:
-    """The values if asked for, and the wanted gradients, in the order of `jobs.arrays_of`.
+    plan: Plan,
+    given: Operands,
+    wanted: Collection[str],
+    factors: Sequence[Any] = (),
+    *,
+    with_values: bool = False,
+    in_halves: bool = False,
+) -> tuple[tuple[Any, ...], dict[str, AnyArray]]:
+    """The values if they are asked for, and the gradient by each wanted array.
 
-    Without `upstream`, they are those of the one output's sum. A job with a head gives them in the
-    working type, and any other in the type of each array.
+    `factors` is each output's upstream gradient, or empty for those of the one output's sum. With a
+    head, gradients have the working type, and otherwise that of each array. `in_halves` lets a GPU
+    give a weight's in two: see `half_layers`.
     """
-    backend, given = backend_for(job), jobs.arrays_of(job)
-    faults.check_class_weight(job)
-    job.gradient_scale = 1 / job.unit
-    if job.measure in NORMALISERS:
-        job = _as_row_measure(job, upstream[0])
-    elif job.reduction != "none" and len(upstream) == 1:
-        job.gradient_scale = upstream[0] * job.gradient_scale
+    spec, scale = plan.spec, 1 / given.options.unit
+    faults.check_class_weight(spec, given)
+    if plan.facts.backward:
+        measure, scale = plan.facts.backward
+        spec = spec._replace(measure=measure, p="values", reduction="sum")
+        plan, given, factors = plan_for(spec, plan.backend_name), given._replace(p=factors[0]), ()
+    elif spec.reduction != "none" and len(factors) == 1:
+        scale, factors = factors[0] * scale, ()
+    operands, baseline = rows.broadcast(spec, given), 0.0
+    if spec.reduction == "mean":
+        if _p_moves_denominator(spec, operands, wanted):
+            result = _forward_pass(plan, given)
+            faults.raise_if_bad(spec, given, result)
+            denominator = result.denominator
+            baseline = plan.backend.ratio(result.sums[0] * given.options.unit, denominator, 0.0)
+        else:
+            denominator = counting.denominator(plan, operands)
+        # So that a gradient is written once, at its final scale.
+        scale = plan.backend.ratio(scale, denominator, 0.0)
+    by_row = tuple([arrays.broadcast_to(part, given.batch) for part in factors]) if factors else ()
+    upstream = Upstream(scale, by_row, baseline)
+
+    if given.has_head():
+        result, found = linear.run(plan, given, wanted, upstream, with_values, in_halves)
     else:
-        job.upstream = tuple(upstream)
-    jobs.broadcast(job)
-    if job.reduction == "mean":
-        denominator = _denominator(backend, job, wanted)
-        job.gradient_scale = backend.ratio(job.gradient_scale, denominator, 0.0)
-
-    if jobs.has_head(job):
-        result, found = linear.run(job, wanted, with_values=with_values)
-    else:
-        found = [None] * jobs.DIFFERENTIABLE
-        outs: dict[Side, AnyArray] = {}
-        for side, parts in jobs.SIDES:
-            if wanted[parts.start]:
-                array = given[parts.start]
-                out = backend.empty_like(array, None if _arrays.is_float(array) else job.dtype)
-                missing_axes = job.side(side).array.ndim - out.ndim
-                found[parts.start] = out
-                outs[side] = out[(None,) * missing_axes] if missing_axes else out
-        result = run_passes(backend, job, outs, with_values=with_values)
-    faults.raise_if_bad(job, result)
-    return _finished(backend, job, result) if with_values else (), found
+        found, outs = {}, dict[Side, AnyArray]()
+        for side in SIDES:
+            if side in wanted:
+                array = given.array(side)
+                out = plan.backend.empty_like(array, None if arrays.is_float(array) else spec.dtype)
+                missing_axes = operands.array(side).ndim - out.ndim
+                found[side], outs[side] = out, out[(None,) * missing_axes] if missing_axes else out
+        result = plan.run(operands, outs, upstream, with_values)
+    if with_values:
+        return _finished(plan, given, result), found
+    faults.raise_if_bad(spec, given, result)
+    return (), found
 
 
-def to_working_type(number: float, job: Job) -> Any:
+def to_working_type(number: float, spec: Spec) -> Any:
+    """A reduced value as a NumPy scalar."""
+    if spec.in_float64:
+        return np.float64(number)
     if 1e-30 < abs(number) < 1e30:  # spares the usual case the cost of `errstate`
-        return job.dtype.type(number)
+        return np.float32(number)
     with np.errstate(all="ignore"):
-        return job.dtype.type(number)
+        return np.float32(number)
 
 
-def _forward_pass(backend: Backend, job: Job) -> Result:
-    return linear.run(job)[0] if jobs.has_head(job) else backend.run(job)
+def _forward_pass(plan: Plan, given: Operands) -> Result:
+    if given.has_head():
+        return linear.run(plan, given, (), NO_UPSTREAM, with_values=True)[0]
+    return plan.values(rows.broadcast(plan.spec, given))
 
 
-def _as_row_measure(job: Job, upstream: AnyArray) -> Job:
-    """A softmax's backward pass is an expectation's, and a log-softmax's is a cross-entropy's."""
-    job.p = Operand("upstream", "values", upstream)
-    if job.measure == "softmax":
-        return replace(job, measure="expectation")
-    return replace(job, measure="cross_entropy", reduction="sum", gradient_scale=-1.0)
+def _finished(plan: Plan, given: Operands, result: Result) -> tuple[Any, ...]:
+    by_row, sums, denominator, _ = result
+    faults.raise_if_bad(plan.spec, given, result)
+    if plan.spec.reduction == "none":
+        return by_row
+    if plan.spec.reduction == "sum":
+        return tuple(sums)
+    return tuple([plan.backend.ratio(total, denominator, math.nan) for total in sums])
 
 
-def _finished(backend: Backend, job: Job, result: Result) -> tuple[Any, ...]:
-    faults.raise_if_bad(job, result)
-    if job.reduction == "none":
-        return result.rows
-    if job.reduction == "sum":
-        return tuple(result.sums)
-    return tuple([backend.ratio(total, result.denominator, math.nan) for total in result.sums])
-
-
-def _denominator(backend: Backend, job: Job, wanted: Sequence[bool]) -> Scalar:
-    """Found beforehand, so that a gradient can be written once, at its final scale.
-
-    That seldom needs q. Where p moves the denominator, this also sets the job's baseline.
-    """
-    p = job.p
-    # Neither `pos_weight` nor the weights of targets taken as given enter the denominator.
-    counts_classes = job.classes is not None and p is not None and p.kind != "values"
-    class_weight = job.class_weight if counts_classes else None
-    if class_weight is not None and p is not None and (p.head or any(wanted[jobs.P_PARTS])):
-        result = _forward_pass(backend, replace(job, upstream=()))
-        faults.raise_if_bad(job, result)
-        job.baseline = backend.ratio(result.sums[0] * job.unit, result.denominator, 0.0)
-        return result.denominator
-    if class_weight is None and p is not None:
-        p = p if p.is_labels and p.ignore is not None else None
-        p = replace(p, smoothing=0.0) if p is not None and p.smoothing else p
-    if p is None and job.sample_weight is None:
-        return math.prod(job.batch)
-    counting = Job(
-        "denominator",
-        p,
-        None,
-        job.batch,
-        job.classes,
-        job.dtype,
-        job.sample_weight,
-        class_weight,
-        reduction="mean",
-        is_drop_in=job.is_drop_in,
-        threads=job.threads,
-    )
-    # A bad row is left for the main pass, which may find an earlier one in q.
-    return backend.run(counting).denominator
+def _p_moves_denominator(spec: Spec, operands: Operands, wanted: Collection[str]) -> bool:
+    """Whether the gradient needs the mean itself, or the denominator needs a product."""
+    is_moving = operands.p_weight is not None or "p" in wanted
+    return is_moving and counting.weighs_classes(spec, operands)

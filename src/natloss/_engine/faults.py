@@ -2,98 +2,113 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from natloss import _arrays
-from natloss._engine import jobs
-from natloss._kernels import labels
+from natloss._engine import rows
+from natloss._kernels import arrays, labels
+from natloss._kernels.measures import Side
 from natloss._kernels.protocol import (
+    CLASS_NUMBERS,
+    LABELS,
+    SIDES,
     SUM_TOLERANCE,
     UNLIMITED_CLASSES,
     Array,
-    Job,
     Kind,
-    Operand,
+    Operands,
     Result,
+    Spec,
 )
 
 _SHOWN = 6
 
 
-def raise_if_bad(job: Job, result: Result) -> None:
+def raise_if_bad(spec: Spec, given: Operands, result: Result) -> None:
     if result.bad_row is not None:
-        raise ValueError(explain(job, result.bad_row))
+        raise ValueError(explain(spec, given, result.bad_row))
 
 
-def check_class_weight(job: Job) -> None:
-    """On an accelerator this is left to the kernels, which give NaN."""
-    weights = job.class_weight
-    if weights is None or job.is_drop_in or not getattr(weights, "is_cpu", True):
+def check_class_weight(spec: Spec, operands: Operands) -> None:
+    """Refuse a negative or infinite class weight. On an accelerator, the kernels give NaN."""
+    weights = operands.class_weight
+    if weights is None or spec.allows_any_class_weight or not getattr(weights, "is_cpu", True):
         return
-    weights, largest = _arrays.as_numpy(weights), float(np.finfo(job.dtype).max)
+    weights, largest = arrays.as_numpy(weights), float(np.finfo(spec.dtype).max)
     with np.errstate(all="ignore"):
         if weights.size == 0 or (float(weights.min()) >= 0 and float(weights.max()) <= largest):
             return
         widened = weights.astype(np.float64).ravel()
     position = int(np.argmin((widened >= 0) & (widened <= largest)))
     raise ValueError(
-        f"entry {position} of {'class' if job.classes else 'pos'}_weight is {widened[position]}: "
-        f"each weight must be at least 0, and finite in {job.dtype}."
+        f"entry {position} of {'class' if operands.classes else 'pos'}_weight is "
+        f"{widened[position]}: each weight must be at least 0, and finite in {spec.dtype}."
     )
 
 
-def explain(job: Job, flat_row: int) -> str:
-    job = jobs.with_row_arrays(job, _arrays.as_numpy)
-    index = _index_of(job, flat_row)
-    if job.sample_weight is not None and job.reduction == "mean" and job.sample_weight[index] < 0:
+def explain(spec: Spec, given: Operands, flat_row: int) -> str:
+    """The error for a bad row, at a position in the flattened batch. `given` is not broadcast."""
+    operands = rows.changed(rows.broadcast(spec, given), given.batch, arrays.as_numpy)
+    index, weights = _index_of(given, flat_row), operands.sample_weight
+    if weights is not None and spec.reduction == "mean" and weights[index] < 0:
         return (
-            f"{_place(job, index, 'sample_weight')} is {_show(job.sample_weight[index])}, and a "
+            f"{_place(given, index, 'sample_weight')} is {_show(weights[index])}, and a "
             'mean has no negative weights. For signed weights, use reduction="sum".'
         )
-    operands = [operand for operand in (job.p, job.q) if operand is not None]
-    with np.errstate(all="ignore"):
-        for operand in operands:
-            if message := _explain_operand(job, operand, index, SUM_TOLERANCE):
-                return message
-        # The kernel's sum is rounded differently, and may fall just the other side of the limit.
-        for operand in operands:
-            if message := _explain_operand(job, operand, index, 0.999 * SUM_TOLERANCE):
-                return message
+    # The kernel's sum is rounded differently, and may fall just the other side of the limit.
+    for tolerance, side in itertools.product((SUM_TOLERANCE, 0.999 * SUM_TOLERANCE), SIDES):
+        if (kind := spec.kind(side)) not in (*LABELS, "probs", "counts"):
+            continue
+        batch_axes = given.array(side).ndim - bool(given.classes and kind not in CLASS_NUMBERS)
+        place = _place(given, index[len(index) - batch_axes :], spec.name(side))
+        with np.errstate(all="ignore"):
+            if kind in LABELS:
+                message = _explain_label(spec, operands, operands.p[(*index, np.newaxis)], place)
+            elif given.classes is None:
+                message = _explain_chance(side, operands.array(side)[index], place)
+            else:
+                row = operands.array(side)[index]
+                message = _explain_masses(spec, side, row, place, tolerance, batch_axes > 0)
+        if message:
+            return message
     raise AssertionError(f"a kernel refused row {index}, which breaks no rule")
 
 
-def _explain_operand(
-    job: Job, operand: Operand, index: tuple[int, ...], tolerance: float
-) -> str | None:
-    own_index = (
-        index if operand.given_batch is None else index[len(index) - len(operand.given_batch) :]
-    )
-    place = _place(job, own_index, operand.name)
-    if operand.is_labels:
-        return _explain_label(job, operand, index, place)
-    if operand.kind not in ("probs", "counts"):
+def _explain_chance(side: Side, chance: Any, place: str) -> str | None:
+    if not (chance < 0 or chance > 1):
         return None
-    row = operand.array[index]
-    if job.classes is None:
-        if not (row < 0 or row > 1):
-            return None
-        fix = "wrap log-odds in Logits."
-        if operand is job.p and row == np.floor(row):
-            fix += " Wrap other labels than 0 and 1 in Labels, with classes= or ignore=."
-        return f"{place} is {_show(row)}, which is not a probability: {fix}"
+    fix = "wrap log-odds in Logits."
+    if side == "p" and chance == np.floor(chance):
+        fix += " Wrap other labels than 0 and 1 in Labels, with classes= or ignore=."
+    return f"{place} is {_show(chance)}, which is not a probability: {fix}"
+
+
+def _explain_masses(
+    spec: Spec, side: Side, row: Array, place: str, tolerance: float, is_batched: bool
+) -> str | None:
+    kind, total = spec.kind(side), float(row.sum(dtype=np.float64))
     if (negative := row < 0).any():
         column = int(negative.argmax())
-        return negative_mass(place, operand.kind, f"{_show(row[column])} for class {column}")
-    total = float(row.sum(dtype=np.float64))
-    if operand.kind == "counts" or not abs(total - 1) > tolerance:
+        return negative_mass(place, kind, f"{_show(row[column])} for class {column}")
+    if kind == "counts" or not abs(total - 1) > tolerance:
         return None
-    return wrong_sum(place, total) + _other_readings(job, operand, row, is_batched=bool(own_index))
+    if is_batched and len(row) == 1:
+        hint = " For one yes-or-no probability in each row, use binary_cross_entropy."
+    elif is_batched:
+        hint = " If the classes are on another axis, say which with axis=."
+    else:
+        could_be_labels = side == "p" and (row == np.floor(row)).all()
+        hint = (" Wrap observed classes in Labels." if could_be_labels else "") + (
+            f" A one-dimensional {spec.name(side)} is one distribution; for separate yes-or-no "
+            "probabilities, use binary_cross_entropy, binary_entropy or binary_kl_divergence."
+        )
+    return wrong_sum(place, total) + hint
 
 
-def negative_mass(place: str, kind: Kind, found: str) -> str:
+def negative_mass(place: str, kind: Kind | None, found: str) -> str:
     noun = "probability" if kind == "probs" else "count"
     return f"{place} has a negative {noun}, {found}: wrap logits or log-probabilities in Logits."
 
@@ -102,26 +117,11 @@ def wrong_sum(place: str, total: float) -> str:
     return f"{place} sums to {total:.6g}: wrap logits in Logits, or counts in Counts."
 
 
-def _other_readings(job: Job, operand: Operand, row: Array, *, is_batched: bool) -> str:
-    if is_batched and job.classes == 1:
-        return " For one yes-or-no probability in each row, use binary_cross_entropy."
-    if is_batched:
-        return " If the classes are on another axis, say which with axis=."
-    hint = ""
-    if operand is job.p and (row == np.floor(row)).all():
-        hint = " Wrap observed classes in Labels."
-    return hint + (
-        f" A one-dimensional {operand.name} is one distribution; for separate yes-or-no "
-        "probabilities, use binary_cross_entropy, binary_entropy or binary_kl_divergence."
-    )
-
-
-def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: str) -> str | None:
-    classes = job.classes or 2
-    given = operand.array[(*index, np.newaxis)]
-    if labels.encode(operand, given, classes)[0] != labels.UNKNOWN:
+def _explain_label(spec: Spec, operands: Operands, given: Array, place: str) -> str | None:
+    classes, columns = operands.classes or 2, operands.options.columns
+    if labels.encode(spec.p, given, operands.options, classes)[0] != labels.UNKNOWN:
         return None
-    if operand.kind == "one_hot":
+    if spec.p == "one_hot":
         return (
             f"{place} is not one-hot: {listed(given[0][: _SHOWN + 1].tolist())}. "
             "For soft targets, use cross_entropy."
@@ -135,8 +135,8 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
         )
     else:
         fix = f"If it marks padding, pass Labels(y, ignore={_show(given[0])})."
-        if operand.columns is not None:
-            problem = f"is not among the classes {listed(list(operand.columns))}"
+        if columns is not None:
+            problem = f"is not among the classes {listed(list(columns))}"
         elif math.isfinite(label) and label != math.floor(label):
             problem, fix = "is not a whole number", "Wrap soft targets in Probs."
         elif classes == UNLIMITED_CLASSES:
@@ -147,26 +147,22 @@ def _explain_label(job: Job, operand: Operand, index: tuple[int, ...], place: st
         else:
             problem = f"is outside 0..{classes - 1}"
             fix += " For labels that are not column numbers, pass classes=."
-    if job.is_drop_in:
-        fix = f"If it marks padding, pass ignore_index={_show(given[0])}."
-    if job.q is None and operand.name == "y":  # one_hot takes no wrapper
-        fix = "List every label in classes."
-    return f"{found} {problem}. {fix}"
+    return f"{found} {problem}. {spec.label_advice.format(_show(given[0])) or fix}"
 
 
-def place_of(job: Job, flat_row: int, name: str) -> str:
-    return _place(job, _index_of(job, flat_row), name)
+def place_of(operands: Operands, flat_row: int, name: str) -> str:
+    return _place(operands, _index_of(operands, flat_row), name)
 
 
-def _index_of(job: Job, flat_row: int) -> tuple[int, ...]:
-    return tuple(int(position) for position in np.unravel_index(flat_row, job.batch))
+def _index_of(operands: Operands, flat_row: int) -> tuple[int, ...]:
+    return tuple(int(position) for position in np.unravel_index(flat_row, operands.batch))
 
 
-def _place(job: Job, index: tuple[int, ...], name: str) -> str:
+def _place(operands: Operands, index: tuple[int, ...], name: str) -> str:
     if not index:
         return name
     position = index[0] if len(index) == 1 else index
-    return f"{'row' if job.classes else 'element'} {position} of {name}"
+    return f"{'row' if operands.classes else 'element'} {position} of {name}"
 
 
 def _show(value: Any) -> str:

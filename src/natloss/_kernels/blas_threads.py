@@ -7,21 +7,24 @@ changes no more than the rounding of a product.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from natloss import _versions
-from natloss._kernels import forks
+from natloss._kernels import forks, versions
+
+
+def _libraries() -> list[Any]:
+    """Each BLAS that is loaded: NumPy's, and SciPy's from the first product on."""
+    return _found("scipy.linalg.cython_blas" in sys.modules)
 
 
 @cache
 @forks.held_off()
-def _libraries() -> list[Any]:
-    # Only a library that has been loaded can be found.
-    import scipy.linalg.cython_blas  # noqa: F401, PLC0415
+def _found(has_scipy: bool) -> list[Any]:
     from threadpoolctl import ThreadpoolController  # noqa: PLC0415
 
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
@@ -31,7 +34,7 @@ class _Limits:
     """The limits that natloss's callers have asked for. The latest holds, while any remain."""
 
     def __init__(self) -> None:
-        self._count: int | None = None
+        self._applied: tuple[int | None, int] = None, 0
         #: For each library: the count that the user gave it, and the one that we left it with.
         self._counts: dict[str, tuple[int, int]] = {}
         self.forget_callers()
@@ -67,13 +70,13 @@ class _Limits:
 
     def _apply(self, libraries: list[Any]) -> None:
         count = next(reversed(self._requests.values()), None)
-        if count == self._count:
+        if (count, len(libraries)) == self._applied:
             return
-        self._count = count
+        self._applied = count, len(libraries)
         for library in libraries:
             users = self._users_count(library)
             wanted = count or users
-            if not _versions.can_add_blas_threads(library.internal_api, library.version):
+            if not versions.can_add_blas_threads(library.internal_api, library.version):
                 wanted = min(wanted, users)
             if wanted != library.get_num_threads():
                 library.set_num_threads(wanted)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from natloss._kernels.protocol import Array, Operand
+from natloss._kernels.protocol import Array, Kind, Options
 
 #: What `encode` makes of a label that names no class, of an ignored one, and of a NaN one-hot row.
 UNKNOWN, IGNORED, UNDEFINED = -1, -2, -3
@@ -17,33 +17,31 @@ _INT64 = np.dtype(np.int64)
 _COLUMNS_AT_ONCE = 2**18
 
 
-def is_plain(labels: Operand) -> bool:
-    """Whether widening to int64 is all that the labels and their `ignore` need."""
+def is_plain(labels: Array, options: Options) -> bool:
+    """Whether widening to int64 is all that class numbers and their `ignore` need."""
+    ignore = options.ignore
     return (
-        labels.kind == "labels"
-        and labels.columns is None
-        and (labels.array.dtype == _INT64 or np.can_cast(labels.array.dtype, _INT64))
-        and (labels.ignore is None or (isinstance(labels.ignore, int) and _fits(labels.ignore)))
+        options.columns is None
+        and (labels.dtype == _INT64 or np.can_cast(labels.dtype, _INT64))
+        and (ignore is None or (isinstance(ignore, int) and -(2**63) <= ignore < 2**63))
     )
 
 
-def _fits(number: int) -> bool:
-    return -(2**63) <= number < 2**63
-
-
-def encode(labels: Operand, block: Array, classes: int) -> Array:
-    """`block` is flat, or for one-hot labels has one row for each."""
-    if labels.kind == "one_hot":
+def encode(kind: Kind | None, block: Array, options: Options, classes: int) -> Array:
+    """The column of each label in a flat block, or of each one-hot row."""
+    if kind == "one_hot":
         return _encode_one_hot(block)
-    if labels.columns is not None:
-        return _encode_names(block, labels.columns, labels.ignore)
+    if options.columns is not None:
+        return _encode_names(block, options.columns, options.ignore)
     if block.dtype.kind not in "iu":
         block = block.astype(np.float64)
     valid = (block >= 0) & (block < classes) & (block == np.floor(block))
     columns = np.where(valid, block, 0).astype(np.int64)
     columns[~valid] = UNKNOWN
-    if labels.ignore is not None:
-        columns[np.isnan(block) if is_missing(labels.ignore) else block == labels.ignore] = IGNORED
+    if options.ignore is not None:
+        columns[np.isnan(block) if is_missing(options.ignore) else block == options.ignore] = (
+            IGNORED
+        )
     return columns
 
 

@@ -1,17 +1,22 @@
-"""What the engine asks of a back end: one pass over a batch of rows, and some plain algebra.
+"""What a call consists of, and what the engine asks of a back end.
 
-A back end neither raises for bad data nor finishes a mean. It reports the first bad row, and sums
-that can be added over blocks, so a loop over blocks of logits can call it as the engine does.
+A call is a `Spec`, which picks the code, and `Operands`, which that code runs on. A back end turns
+a spec into a `Pass` over the rows. A pass neither raises for bad data nor finishes a mean. It
+reports the first bad row, and sums that can be added, so it can be run on one block of a call.
+
+What `torch.compile` traces is a method, as torch 2.8 cannot trace a named tuple's properties, its
+slices or `_replace`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from natloss._kernels.measures import MEASURES, Measure, Side
 
 Array = NDArray[Any]
 #: A NumPy array or a torch tensor. A back end is given one sort throughout.
@@ -19,52 +24,20 @@ AnyArray: TypeAlias = Any
 #: A float, or where reading one would wait on a device, a tensor of no axes.
 Scalar: TypeAlias = Any
 Shape = tuple[int, ...]
-Side = Literal["p", "q"]
 Reduction = Literal["none", "sum", "mean"]
 
-#: As the target of a cross-entropy, "values" are taken as given: neither checked nor normalised.
-Kind = Literal["logits", "probs", "counts", "labels", "one_hot", "values"]
-Measure = Literal[
-    # One distribution, q. If there is a p, it holds labels or values.
-    "entropy",
-    "log_likelihood",
-    "pmf",
-    "summarize",
-    "expectation",
-    "logsumexp",
-    "softmax",
-    "log_softmax",
-    # Two distributions.
-    "cross_entropy",
-    "kl_divergence",
-    "js_divergence",
-    "decompose",
-    # Element-wise.
-    "binary_cross_entropy",
-    "binary_entropy",
-    "binary_kl_divergence",
-    "surprisal",
-    # Without q: only the denominator of a mean, which a gradient needs beforehand.
-    "denominator",
-    # Without q: the weight of each counted row, and 0 for the others.
-    "counted",
-    # A back end's own shortcut: q is a table, and the result its entry at each label.
-    "lookup",
-]
+#: How a side is written down. "values" are taken as given: neither checked nor normalised.
+Kind = Literal["logits", "probs", "counts", "labels", "smoothed", "one_hot", "values"]
+#: The kinds that hold one class for each row.
+LABELS: tuple[Kind, ...] = ("labels", "smoothed", "one_hot")
+#: Of those, the ones without smoothing, and the ones whose array has no class axis.
+HARD_LABELS: tuple[Kind, ...] = ("labels", "one_hot")
+CLASS_NUMBERS: tuple[Kind, ...] = ("labels", "smoothed")
 
-#: The number of floats that a measure gives for each row, where it is not one.
-OUTPUTS: dict[Measure, int] = {
-    "decompose": 3,
-    "summarize": 3,  # and the top class
-    "softmax": 0,
-    "log_softmax": 0,
-    "denominator": 0,
-}
-#: These give a number for each class.
-NORMALISERS = ("softmax", "log_softmax")
-DIVERGENCES = ("kl_divergence", "js_divergence", "decompose", "binary_kl_divergence")
+SIDES: tuple[Side, ...] = ("p", "q")
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-#: How many numbers a row has in `Job.row_totals`.
+#: How many numbers a row has in `Operands.row_totals`.
 ROW_TOTALS = 6
 
 #: The class count of labels that have no partner to take one from.
@@ -74,119 +47,174 @@ UNLIMITED_CLASSES = 2**62
 SUM_TOLERANCE = 0.020001
 
 
-class Product(Protocol):
-    def __call__(self, a: Array, b: Array, out: Array, *, add: bool) -> None:
-        """Set `out` to a @ b, or add that to it."""
+class Spec(NamedTuple):
+    """All that picks a call's code or words its errors. It holds no size and no number."""
+
+    measure: str
+    p: Kind | None
+    q: Kind | None
+    #: Whether the working type is float64, and not float32.
+    in_float64: bool
+    reduction: Reduction = "none"
+    #: The caller's names for the two sides.
+    p_name: str = "p"
+    q_name: str = "q"
+    #: What to advise for a bad label, which stands for its `{}`, in place of wrapping it.
+    label_advice: str = ""
+    #: Class weights may be negative or infinite.
+    allows_any_class_weight: bool = False
+    #: A mean counts a smoothed row by its label's class weight alone.
+    weighs_mean_by_label: bool = False
+    #: For a pass: the side whose gradient it writes.
+    by: Side | None = None
+
+    @property
+    def facts(self) -> Measure:
+        """The measure's row in the table."""
+        return MEASURES[self.measure]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The working type."""
+        return FLOAT64 if self.in_float64 else FLOAT32
+
+    @property
+    def outputs(self) -> int:
+        """How many floats the pass gives for each row. Most passes for a gradient give none."""
+        gives_values = self.by is None or (self.by == "q" and self.facts.has_fused_gradient)
+        return self.facts.outputs if gives_values else 0
+
+    def summed(self) -> Spec:
+        """The same with a sum as its reduction."""
+        fields: list[Any] = [*self]
+        fields[4] = "sum"
+        return Spec(*fields)
+
+    def kind(self, side: Side) -> Kind | None:
+        return self.p if side == "p" else self.q
+
+    def name(self, side: Side) -> str:
+        return self.p_name if side == "p" else self.q_name
+
+
+class Options(NamedTuple):
+    """A call's numbers. They may change with every call, and no code depends on them."""
+
+    p_temperature: float = 1.0
+    p_softcap: float | None = None
+    q_temperature: float = 1.0
+    q_softcap: float | None = None
+    smoothing: float = 0.0
+    ignore: Any = None
+    z_loss: float = 0.0
+    beta: float = 0.5
+    #: Results are divided by this: the logarithm of their base.
+    unit: float = 1.0
+    #: Whether a head's logits are rounded to the half-precision type of its factors.
+    p_rounds: bool = False
+    q_rounds: bool = False
+    #: The column of each label, where labels are not column numbers themselves.
+    columns: Mapping[Hashable, int] | None = None
+
+    def temperature(self, side: Side) -> float:
+        return self.p_temperature if side == "p" else self.q_temperature
+
+    def softcap(self, side: Side) -> float | None:
+        return self.p_softcap if side == "p" else self.q_softcap
+
+    def transforms(self, side: Side) -> bool:
+        """Whether that side's logits have a temperature or a cap."""
+        return self.temperature(side) != 1 or self.softcap(side) is not None
 
 
 class Head(NamedTuple):
-    """A last linear layer. The engine turns it into logits before a back end sees the job."""
+    """A last linear layer. Pickled wrappers name this class, in this module."""
 
     weight: AnyArray
     bias: AnyArray | None
     round_logits: bool
 
 
-class Halves(NamedTuple):
-    """A float32 matrix as its upper and lower rows. In half precision it fits in the upper."""
-
-    upper: AnyArray
-    lower: AnyArray
+class Product(Protocol):
+    def __call__(self, a: Array, b: Array, out: Array, *, add: bool) -> None:
+        """Set `out` to a @ b, or add that to it."""
 
 
-@dataclass(slots=True)
-class Operand:
-    """One argument. Its array has batch axes and then the classes, if it has any."""
-
-    name: str
-    kind: Kind
-    #: With a head, the features.
-    array: AnyArray
-    temperature: float = 1.0
-    softcap: float | None = None
-    smoothing: float = 0.0
-    ignore: Any = None
-    #: The column of each label, where labels are not column numbers themselves.
-    columns: Mapping[Hashable, int] | None = None
-    head: Head | None = None
-    #: The batch shape that the caller gave, if the array has been broadcast from it.
-    given_batch: Shape | None = None
-
-    @property
-    def is_labels(self) -> bool:
-        return self.kind in ("labels", "one_hot")
-
-    @property
-    def is_hard_labels(self) -> bool:
-        return self.is_labels and not self.smoothing
+#: The names of a call's arrays, in the order of `Operands`, and of those that can have a gradient.
+DIFFERENTIABLE = ("p", "q", "p_weight", "p_bias", "q_weight", "q_bias")
+ARRAYS = (*DIFFERENTIABLE, "sample_weight", "class_weight")
 
 
-@dataclass(slots=True)
-class Job:
-    """By the time that a back end sees it, every array has been broadcast to the batch."""
+class Operands(NamedTuple):
+    """A call's sizes, numbers and arrays. A pass gets them broadcast, and without heads."""
 
-    measure: Measure
-    p: Operand | None
-    q: Operand | None
     batch: Shape
-    #: None for element-wise measures.
+    #: None for an element-wise measure.
     classes: int | None
-    dtype: np.dtype[Any]
-    sample_weight: AnyArray | None = None
+    options: Options
+    #: Each has batch axes and then any classes. With a head, it holds the features.
+    p: AnyArray = None
+    q: AnyArray = None
+    p_weight: AnyArray = None
+    p_bias: AnyArray = None
+    q_weight: AnyArray = None
+    q_bias: AnyArray = None
+    sample_weight: AnyArray = None
     #: One for each class. Element-wise, the weight of class 1 in each element.
-    class_weight: AnyArray | None = None
-    z_loss: float = 0.0
-    beta: float = 0.5
-    #: Results are divided by this: the logarithm of their base.
-    unit: float = 1.0
-    reduction: Reduction = "none"
-    #: A drop-in takes any class weights, as its original does, and its errors name its own options.
-    is_drop_in: bool = False
+    class_weight: AnyArray = None
+    #: Contiguous float32s, `ROW_TOTALS` for each row, that start as NaN. A pass for the values may
+    #: leave its sums over each row here, which spare the gradient by q a sweep.
+    row_totals: AnyArray = None
     #: For the CPU, in place of `get_num_threads()`.
     threads: int | None = None
     #: For the CPU, in place of BLAS on blocks whose product all those threads share.
     product: Product | None = None
 
-    #: Receives a softmax or a gradient, which is summed over any batch axis that has size 1 here.
-    #: It may be the very array of the side that is differentiated.
-    out: AnyArray | None = None
-    #: Asks for `gradient_scale` times the gradient, by this side, of the weighted sum in nats.
-    by: Side | None = None
-    gradient_scale: Scalar = 1.0
-    #: Each output's factor in that sum, by row. A row whose factors are all 0 is not counted.
-    upstream: tuple[AnyArray, ...] = ()
-    #: The mean in nats, for the gradient by a p that moves its denominator through class weights.
-    baseline: Scalar = 0.0
-    #: Contiguous float32s, `ROW_TOTALS` for each row, that start as NaN. A pass for the values may
-    #: leave its sums over each row here, which spare the gradient by q a sweep.
-    row_totals: AnyArray | None = None
-    #: A GPU may give the gradient of a head's half-precision weight as `Halves`.
-    splits_weight_gradient: bool = False
+    def arrays(self) -> tuple[AnyArray, ...]:
+        """In the order of `ARRAYS`."""
+        return (*self,)[3:11]
 
-    @property
-    def outputs(self) -> int:
-        return outputs_of(self.measure, self.by)
+    def with_arrays(self, arrays: Iterable[AnyArray]) -> Operands:
+        """The same sizes and numbers, with these as the fields from `p` on."""
+        return Operands(self.batch, self.classes, self.options, *arrays)
+
+    def array(self, name: str) -> AnyArray:
+        return getattr(self, name)
+
+    def scores(self) -> AnyArray:
+        """The array of q, or without one, of p."""
+        return self.p if self.q is None else self.q
+
+    def has_head(self) -> bool:
+        return self.p_weight is not None or self.q_weight is not None
+
+    def head(self, side: Side) -> Head | None:
+        if side == "p" and self.p_weight is not None:
+            return Head(self.p_weight, self.p_bias, self.options.p_rounds)
+        if side == "q" and self.q_weight is not None:
+            return Head(self.q_weight, self.q_bias, self.options.q_rounds)
+        return None
 
     @property
     def logits_per_row(self) -> int:
-        """Of a head. For an element-wise measure they are the batch's last axis."""
+        """How many logits a head makes from one row. Element-wise, they are the last batch axis."""
         return self.classes or self.batch[-1]
 
-    def side(self, side: Side) -> Operand:
-        operand = self.p if side == "p" else self.q
-        assert operand is not None
-        return operand
+
+class Upstream(NamedTuple):
+    """What multiplies the gradient of a measure's weighted sum in nats."""
+
+    scale: Scalar = 1.0
+    #: A further factor for each output, by row. A row whose factors are all 0 is not counted.
+    rows: tuple[AnyArray, ...] = ()
+    #: The mean in nats, for the gradient by a p that moves its denominator through class weights.
+    baseline: Scalar = 0.0
 
 
-def outputs_of(measure: Measure, by: Side | None) -> int:
-    """Of all gradients, only the one that training needs most brings its values along."""
-    if by is None or (measure == "cross_entropy" and by == "q"):
-        return OUTPUTS.get(measure, 1)
-    return 0
+NO_UPSTREAM = Upstream()
 
 
-@dataclass(slots=True)
-class Result:
+class Result(NamedTuple):
     #: Each output of the measure, weighted, by row. Empty under a reduction.
     rows: tuple[AnyArray, ...]
     #: The sum of each output under a reduction, in float64 where the device has it.
@@ -197,55 +225,70 @@ class Result:
     bad_row: int | None = None
 
 
+class Pass(Protocol):
+    def __call__(
+        self, operands: Operands, out: AnyArray = None, upstream: Upstream = NO_UPSTREAM, /
+    ) -> Result:
+        """Run over the rows once.
+
+        `out` receives a softmax, or the gradient that the spec asks for, which is summed over any
+        batch axis that has size 1 in `out`. It may be the very array that is differentiated.
+        """
+
+
+class Backend(Protocol):
+    def plan(self, spec: Spec) -> Pass: ...
+
+    def ratio(self, numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar: ...
+
+    def empty_like(self, array: AnyArray, dtype: np.dtype[Any] | None) -> AnyArray:
+        """An array of its shape and order of axes. None keeps its type."""
+
+
 class Schedule(NamedTuple):
     """How the loop over a head's blocks is to run."""
 
     most_rows: int
     #: So many threads each take their own blocks.
     workers: int = 1
-    #: For a block's products and kernels. None leaves that to each library.
-    threads_each: int | None = None
-
-
-class Backend(Protocol):
-    def run(self, job: Job) -> Result: ...
-
-    def ratio(self, numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar: ...
-
-    def empty_like(self, array: AnyArray, dtype: np.dtype[Any] | None) -> AnyArray:
-        """In the same order of axes. None keeps the type."""
+    #: The threads for one block's products and kernels.
+    threads_each: int = 1
 
 
 class Algebra(Protocol):
     """What the loop over a head's blocks needs, besides arithmetic operators and indexing."""
 
-    def schedule(self, job: Job, rows: int, *, in_order: bool) -> Schedule:
-        """`in_order` forbids working on two blocks at once."""
+    def schedule(
+        self, operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: bool
+    ) -> Schedule:
+        """Choose blocks and threads for so many rows. `in_order` forbids two blocks at once."""
 
-    def run_workers(self, job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
+    def run_workers(
+        self, operands: Operands, schedule: Schedule, work: Callable[[int], None]
+    ) -> None:
         """Call `work` with each worker's number."""
 
     def zeros(self, shape: Shape, dtype: np.dtype[Any], like: AnyArray) -> AnyArray: ...
 
     def zeros_like(self, matrix: AnyArray, dtype: np.dtype[Any]) -> AnyArray:
-        """Row-major or column-major, whichever suits the products that use the matrix."""
+        """Zeros of its shape, row-major or column-major as suits the products that use it."""
 
     def can_multiply(self, matrix: AnyArray, dtype: np.dtype[Any]) -> bool:
-        """Whether it has that type, and strides that need no copy."""
+        """Whether the matrix has that type, and strides that a product takes without a copy."""
 
     def converted(self, array: AnyArray, dtype: np.dtype[Any]) -> AnyArray:
-        """With that type and contiguous rows. It may be the array itself."""
+        """The array in that type and with contiguous rows, copied only if it must be."""
 
     def multiply(self, a: AnyArray, b: AnyArray, out: AnyArray, *, add: bool) -> None:
         """Set `out` to a @ b, or add that to it."""
 
     def round_as_product(self, logits: AnyArray, features: AnyArray, weight: AnyArray) -> None:
-        """Round in place, if both factors have the same half-precision type."""
+        """Round the logits in place, if both factors have the same half-precision type."""
 
     def positions(self, count: int, like: AnyArray) -> AnyArray: ...
 
     def true_positions(self, mask: AnyArray) -> AnyArray | None:
-        """None where the device cannot be waited on."""
+        """The positions at which a mask is true, or None if the device cannot be waited on."""
 
     def zero_rows(self, block: AnyArray, keep: AnyArray) -> AnyArray: ...
 

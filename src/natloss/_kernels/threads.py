@@ -11,7 +11,10 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from natloss._kernels.thread_count import get_num_threads
+from natloss._kernels.thread_count import get_num_threads, set_num_threads
+
+# Pickles of format 1 name the last two here.
+__all__ = ["for_each", "get_num_threads", "set_num_threads"]
 
 
 class _Work:

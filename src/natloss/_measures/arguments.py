@@ -2,8 +2,7 @@
 
 from numpy.typing import ArrayLike
 
-from natloss._distributions import Counts, Labels, Logits, Probs
-from natloss._linear import Linear
+from natloss._distributions import Counts, Labels, Linear, Logits, Probs
 
 Distribution = Probs | Counts | Logits | Linear | ArrayLike
 Truth = Labels | Distribution

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _arrays, _engine, _pairing
-from natloss._distributions import Labels, Logits
-from natloss._kernels.protocol import Job, Measure
+from natloss import _engine
+from natloss._distributions import Labels, Logits, pairing
+from natloss._distributions.options import call_of
+from natloss._kernels.arrays import move_axis
+from natloss._kernels.protocol import Spec
 
 
 def softmax(z: ArrayLike, *, axis: int = -1) -> Any:
@@ -37,7 +38,7 @@ def logsumexp(z: ArrayLike, *, axis: int = -1) -> Any:
     >>> print(logsumexp([1000.0, 1000.0]).round(6))
     1000.693147
     """
-    return _engine.evaluate(_pairing.job_of_one("logsumexp", Logits(z, axis=axis), "z"))[0]
+    return _engine.evaluate(*call_of("logsumexp", pairing.of_one(Logits(z, axis=axis), "z")))[0]
 
 
 def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Any:
@@ -53,13 +54,13 @@ def one_hot(y: ArrayLike, classes: int | Iterable[Hashable]) -> Any:
     """
     if classes is None:
         raise TypeError("classes must be the number of classes, or their names in order, not None.")
-    labels = Labels(y, classes=classes)
-    operand = _pairing.labels_operand(labels, "y")
-    job = Job("entropy", operand, None, labels.shape, labels._classes, np.dtype(np.float32))
-    return _engine.one_hot(job)
+    given, operands = call_of("entropy", pairing.of_one(Labels(y, classes=classes), "y"))
+    advice = "List every label in classes."
+    spec = Spec(given.measure, given.p, None, in_float64=False, p_name="y", label_advice=advice)
+    return _engine.one_hot(spec, operands)
 
 
-def _normalised(measure: Measure, z: ArrayLike, axis: int) -> Any:
+def _normalised(measure: str, z: ArrayLike, axis: int) -> Any:
     logits = Logits(z, axis=axis)
-    (rows,) = _engine.evaluate(_pairing.job_of_one(measure, logits, "z"))
-    return _arrays.move_axis(rows, -1, logits._axis)
+    (rows,) = _engine.evaluate(*call_of(measure, pairing.of_one(logits, "z")))
+    return move_axis(rows, -1, logits._axis)

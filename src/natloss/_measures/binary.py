@@ -6,9 +6,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from natloss import _axis_names, _engine, _options, _pairing
-from natloss._distributions import Counts, Labels, Scores, Sides
-from natloss._kernels.protocol import Job, Measure, Operand, Reduction
+from natloss import _engine
+from natloss._distributions import Labels, pairing
+from natloss._distributions.options import call_of, checked_pos_weight
+from natloss._kernels.protocol import Reduction
 from natloss._measures.arguments import Forecast
 
 
@@ -36,10 +37,10 @@ def binary_cross_entropy(
     >>> binary_cross_entropy([1, 0], nl.Logits([2.0, 2.0])).round(6)
     array([0.126928, 2.126928])
     """
-    job, sides = _job_of_two("binary_cross_entropy", p, q)
-    if pos_weight is not None:
-        _options.set_pos_weight(job, sides, pos_weight)
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    pair = pairing.of_two_events(p, q)
+    weights = None if pos_weight is None else checked_pos_weight(pos_weight, pair)
+    call = call_of("binary_cross_entropy", pair, sample_weight, reduction, base, weights)
+    return _engine.evaluate(*call)[0]
 
 
 def binary_entropy(
@@ -54,14 +55,8 @@ def binary_entropy(
     >>> binary_entropy([0, 0.5, 1], base=2)
     array([0., 1., 0.])
     """
-    side = p if isinstance(p, Labels) else _forecast(p, "p")
-    if isinstance(side, Labels):
-        job = Job("binary_entropy", _labels(side), None, side.shape, None, _pairing.working_type())
-    else:
-        job = _job_of_one("binary_entropy", side, "p")
-    return _engine.evaluate(_options.set_common(job, {"p": side}, sample_weight, reduction, base))[
-        0
-    ]
+    pair = pairing.of_one_event(p, "p", takes_labels=True)
+    return _engine.evaluate(*call_of("binary_entropy", pair, sample_weight, reduction, base))[0]
 
 
 def binary_kl_divergence(
@@ -77,10 +72,10 @@ def binary_kl_divergence(
     >>> binary_kl_divergence([1, 0.5], [0.25, 0.5], base=2).round(12)
     array([2., 0.])
     """
-    job, sides = _job_of_two("binary_kl_divergence", p, q)
-    if job.p is not None and job.p.is_hard_labels:
-        job.measure = "binary_cross_entropy"  # the same, as a certain outcome has no entropy
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    call = call_of(
+        "binary_kl_divergence", pairing.of_two_events(p, q), sample_weight, reduction, base
+    )
+    return _engine.evaluate(*call)[0]
 
 
 def surprisal(probability: Forecast, *, base: float | None = None) -> Any:
@@ -89,53 +84,5 @@ def surprisal(probability: Forecast, *, base: float | None = None) -> Any:
     >>> surprisal([1, 0.5, 0.25, 0], base=2)
     array([ 0.,  1.,  2., inf])
     """
-    job = _job_of_one("surprisal", probability, "probability")
-    return _engine.evaluate(_options.set_common(job, {}, None, "none", base))[0]
-
-
-def _job_of_one(measure: Measure, given: Any, name: str) -> Job:
-    forecast = _forecast(given, name)
-    dtype = _pairing.working_type(forecast)
-    operand = _pairing.scores_operand(forecast, name, forecast._array, dtype)
-    return Job(measure, None, operand, forecast.shape, None, dtype)
-
-
-def _job_of_two(measure: Measure, p: Any, q: Any) -> tuple[Job, Sides]:
-    forecast = _forecast(q, "q")
-    truth = p if isinstance(p, Labels) else _forecast(p, "p")
-    if isinstance(truth, Labels):
-        dtype, first = _pairing.working_type(forecast), _labels(truth)
-    else:
-        dtype = _pairing.working_type(truth, forecast)
-        first = _pairing.scores_operand(truth, "p", truth._array, dtype)
-    shape = truth.shape
-    if shape != forecast.shape:
-        raise ValueError(
-            f"p has shape {shape}, but q has shape {forecast.shape}. Binary measures "
-            "pair elements one to one and never broadcast: reshape one to match the other."
-            + " For a column of q for each class, use cross_entropy or kl_divergence."
-            * (forecast.shape[:-1] == shape and forecast.shape[-1] > 1)
-        )
-    if truth._names and forecast._names:
-        _axis_names.check_elements(truth._names, "p", forecast._names, "q")
-    second = _pairing.scores_operand(forecast, "q", forecast._array, dtype)
-    return Job(measure, first, second, shape, None, dtype), {"p": truth, "q": forecast}
-
-
-def _forecast(given: Any, name: str) -> Scores:
-    if isinstance(given, Labels):
-        raise TypeError(f"{name} must be probabilities, or log-odds in Logits, not Labels.")
-    if isinstance(given, Counts):
-        raise TypeError(
-            f"{name} is Counts, which have no total in an element-wise measure. "
-            "Pass probabilities, or log-odds in Logits."
-        )
-    return _pairing.as_scores(given, name)
-
-
-def _labels(p: Labels) -> Operand:
-    if p._classes not in (None, 2):
-        raise ValueError(
-            f"p has {p._classes} classes, but a binary measure has two: name class 0, then class 1."
-        )
-    return _pairing.labels_operand(p, "p")
+    pair = pairing.of_one_event(probability, "probability")
+    return _engine.evaluate(*call_of("surprisal", pair, base=base))[0]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
-from natloss import _engine, _inputs, _options, _pairing
-from natloss._distributions import Labels
+from natloss import _engine
+from natloss._distributions import inputs, pairing
+from natloss._distributions.options import call_of
 from natloss._kernels.protocol import Reduction
 from natloss._measures.arguments import Distribution, Truth
 
@@ -38,11 +39,8 @@ def entropy(
     >>> print(entropy([0.5, 0.5], base=2))
     1.0
     """
-    side = p if isinstance(p, Labels) else _pairing.as_scores(p, "p")
-    job = _pairing.job_of_one("entropy", side, "p")
-    return _engine.evaluate(_options.set_common(job, {"p": side}, sample_weight, reduction, base))[
-        0
-    ]
+    pair = pairing.of_one(p, "p")
+    return _engine.evaluate(*call_of("entropy", pair, sample_weight, reduction, base))[0]
 
 
 def kl_divergence(
@@ -61,10 +59,8 @@ def kl_divergence(
     >>> print(kl_divergence([0.5, 0.5, 0], [0.25, 0.25, 0.5], base=2).round(12))
     1.0
     """
-    job, sides = _pairing.job_of_two("kl_divergence", p, q)
-    if job.p is not None and job.p.is_hard_labels:
-        job.measure = "cross_entropy"  # the same, as a certain outcome has no entropy
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    pair = pairing.of_two(p, q)
+    return _engine.evaluate(*call_of("kl_divergence", pair, sample_weight, reduction, base))[0]
 
 
 def js_divergence(
@@ -84,13 +80,13 @@ def js_divergence(
     >>> print(js_divergence([1, 0], [0, 1], base=2).round(12))
     1.0
     """
-    job, sides = _pairing.job_of_two("js_divergence", p, q)
-    job.beta = _inputs.real_option(beta, "beta")
-    if not 0 < job.beta < 1:
+    pair, weight = pairing.of_two(p, q), inputs.real_option(beta, "beta")
+    if not 0 < weight < 1:
         raise ValueError(
             f"beta must lie strictly between 0 and 1, not {beta}. At the ends, use kl_divergence."
         )
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    call = call_of("js_divergence", pair, sample_weight, reduction, base, beta=weight)
+    return _engine.evaluate(*call)[0]
 
 
 def decompose(
@@ -109,10 +105,8 @@ def decompose(
     >>> print(f"{parts.cross_entropy:.3f} = {parts.entropy:.3f} + {parts.kl_divergence:.3f}")
     2.000 = 1.000 + 1.000
     """
-    job, sides = _pairing.job_of_two("decompose", p, q)
-    return Decomposition(
-        *_engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))
-    )
+    call = call_of("decompose", pairing.of_two(p, q), sample_weight, reduction, base)
+    return Decomposition(*_engine.evaluate(*call))
 
 
 def expectation(values: ArrayLike, p: Distribution) -> Any:
@@ -127,4 +121,4 @@ def expectation(values: ArrayLike, p: Distribution) -> Any:
     >>> print(expectation([1, 2, 3, 4, 5, 6], nl.Counts([1, 1, 1, 1, 1, 1])))
     3.5
     """
-    return _engine.evaluate(_pairing.job_of_expectation(values, p))[0]
+    return _engine.evaluate(*call_of("expectation", pairing.of_values(values, p)))[0]

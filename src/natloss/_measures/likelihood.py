@@ -7,7 +7,9 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from natloss import _engine, _options, _pairing
+from natloss import _engine
+from natloss._distributions import pairing
+from natloss._distributions.options import call_of
 from natloss._kernels.protocol import Reduction
 from natloss._measures.arguments import Distribution, Observed
 
@@ -46,8 +48,8 @@ def log_likelihood(
     >>> print(log_likelihood([0, 1, 1], [0.5, 0.5], reduction="sum", base=2).round(12))
     -3.0
     """
-    job, sides = _pairing.job_of_observed("log_likelihood", y, q)
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    pair = pairing.of_observed("log_likelihood", y, q)
+    return _engine.evaluate(*call_of("log_likelihood", pair, sample_weight, reduction, base))[0]
 
 
 def pmf(y: Observed, q: Distribution) -> Any:
@@ -56,8 +58,7 @@ def pmf(y: Observed, q: Distribution) -> Any:
     >>> print(pmf(nl.Probs([1, 0, 0]), [0.1, 0.3, 0.6]))
     0.1
     """
-    job, _ = _pairing.job_of_observed("pmf", y, q)
-    return _engine.evaluate(job)[0]
+    return _engine.evaluate(*call_of("pmf", pairing.of_observed("pmf", y, q)))[0]
 
 
 def summarize(y: Observed, q: Distribution) -> Summary:
@@ -69,5 +70,4 @@ def summarize(y: Observed, q: Distribution) -> Summary:
     >>> summary.log_prob.round(6), summary.top_class
     (array([-0.126928, -2.126928]), array([0, 1]))
     """
-    job, _ = _pairing.job_of_observed("summarize", y, q)
-    return Summary(*_engine.evaluate(job))
+    return Summary(*_engine.evaluate(*call_of("summarize", pairing.of_observed("summarize", y, q))))

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from natloss import _arrays, _engine, _options, _pairing
-from natloss._distributions import Scores, Sides
-from natloss._kernels.protocol import Array, Job, Reduction
+from natloss import _engine
+from natloss._distributions import pairing
+from natloss._distributions.options import call_of, checked_class_weight, checked_z_loss
+from natloss._kernels import arrays
+from natloss._kernels.protocol import Array, Operands, Reduction, Spec
 from natloss._measures.arguments import Distribution, Truth
 
 
@@ -51,11 +53,13 @@ def cross_entropy(
     >>> cross_entropy([0, 1], nl.Logits([[2.0, 0.0], [2.0, 0.0]])).round(6)
     array([0.126928, 2.126928])
     """
-    job, sides = _job(p, q, class_weight, z_loss, base)
-    return _engine.evaluate(_options.set_common(job, sides, sample_weight, reduction, base))[0]
+    spec, operands = _call(
+        pairing.of_two(p, q), class_weight, z_loss, sample_weight, reduction, base
+    )
+    return _engine.evaluate(spec, operands)[0]
 
 
-@_arrays.untraced
+@arrays.untraced
 def cross_entropy_and_grad(
     p: Truth,
     q: Distribution,
@@ -75,22 +79,21 @@ def cross_entropy_and_grad(
     >>> gradient.round(6)
     array([[-0.119203,  0.119203]])
     """
-    job, sides = _job(p, q, class_weight, z_loss, base)
-    _options.set_common(job, sides, sample_weight, reduction, base)
-    if _engine.holds_tensor(job):
+    pair = pairing.of_two(p, q)
+    spec, operands = _call(pair, class_weight, z_loss, sample_weight, reduction, base)
+    if arrays.any_tensor(operands.arrays()):
         raise TypeError(
             "cross_entropy_and_grad is for NumPy arrays. With tensors, call cross_entropy and "
             "then backward."
         )
-    scores = sides["q"]
-    assert isinstance(scores, Scores)
-    loss, gradients = _engine.evaluate_with_gradient(job)
+    assert pair.q is not None
+    loss, gradients = _engine.evaluate_with_gradient(spec, operands)
     found = [
-        _cast(gradient, job.dtype if own_type is None else own_type)
-        for gradient, own_type in zip(gradients, scores._float_types, strict=True)
+        _cast(gradient, spec.dtype if own_type is None else own_type)
+        for gradient, own_type in zip(gradients, pair.q._float_types, strict=True)
     ]
-    if scores._head is None:
-        return loss, _arrays.move_axis(found[0], -1, scores._axis)
+    if pair.q._head is None:
+        return loss, arrays.move_axis(found[0], -1, pair.q._axis)
     return loss, LinearGradient(found[0], found[1], found[2] if len(found) > 2 else None)
 
 
@@ -100,8 +103,8 @@ def perplexity(p: Truth, q: Distribution, *, sample_weight: ArrayLike | None = N
     >>> print(perplexity([0, 3], [[0.25, 0.25, 0.25, 0.25]] * 2))
     4.0
     """
-    job, sides = _pairing.job_of_two("cross_entropy", p, q)
-    return _engine.exponential_of(_options.set_common(job, sides, sample_weight, "mean", None))
+    call = call_of("cross_entropy", pairing.of_two(p, q), sample_weight, "mean")
+    return _engine.exponential_of(*call)
 
 
 def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
@@ -111,9 +114,16 @@ def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
         return gradient.astype(dtype)
 
 
-def _job(p: Any, q: Any, class_weight: Any, z_loss: float, base: Any) -> tuple[Job, Sides]:
-    job, sides = _pairing.job_of_two("cross_entropy", p, q)
-    if class_weight is not None:
-        _options.set_class_weight(job, sides, class_weight)
-    _options.set_z_loss(job, z_loss, base)
-    return job, sides
+def _call(
+    pair: pairing.Pair,
+    class_weight: Any,
+    z_loss: float,
+    sample_weight: Any,
+    reduction: Reduction,
+    base: float | None,
+) -> tuple[Spec, Operands]:
+    weights = None if class_weight is None else checked_class_weight(class_weight, pair)
+    if type(z_loss) is float and z_loss == 0:
+        return call_of("cross_entropy", pair, sample_weight, reduction, base, weights)
+    z_loss = checked_z_loss(z_loss, pair, base)
+    return call_of("cross_entropy", pair, sample_weight, reduction, base, weights, z_loss=z_loss)

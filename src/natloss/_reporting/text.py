@@ -14,8 +14,8 @@ from typing import IO, Any
 
 from xopen import xopen
 
-from natloss._display import printable
-from natloss._refusal import Refusal
+from natloss._reporting.display import printable
+from natloss._reporting.refusal import Refusal
 
 # Latin-1 has the five bytes that Windows-1252 lacks.
 _ENCODINGS = ["utf_8", "cp1252", "latin_1"]

@@ -14,8 +14,8 @@ import typer
 from typer import Argument, Option
 
 from natloss import __version__
-from natloss._extras import MissingExtraError
-from natloss._refusal import Refusal
+from natloss._reporting.extras import MissingExtraError
+from natloss._reporting.refusal import Refusal
 from natloss.cli._stdout import printing_at_end
 
 __all__ = ["main"]

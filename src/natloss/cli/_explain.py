@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 import natloss as nl
-from natloss import _extras, _output
-from natloss._display import Unit, number, printable, quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
-from natloss._refusal import Refusal
+from natloss._reporting import extras, output
+from natloss._reporting.display import Unit, number, printable, quoted
+from natloss._reporting.refusal import Refusal
 from natloss.cli._terminal import Terminal
 
 _show = partial(number, decimals=6)
@@ -105,10 +105,10 @@ def _print_columns(terminal: Terminal, columns: dict[str, Array]) -> None:
 
 
 def _draw(path: Path, p: Any, q: Any, unit: Unit) -> None:
-    _output.check_destination(path)
+    output.check_destination(path)
     if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise Refusal(f"{printable(path)}: end the name in .png, .svg or .pdf.")
-    _extras.require("matplotlib", needed_by="--plot")
+    extras.require("matplotlib", needed_by="--plot")
     from matplotlib.figure import Figure  # noqa: PLC0415
 
     from natloss import plot  # noqa: PLC0415
@@ -128,4 +128,4 @@ def _draw(path: Path, p: Any, q: Any, unit: Unit) -> None:
     bars.legend(frameon=False)
     plot.decomposition(p, q, base=unit.base, ax=split)
     figure.savefig(image, format=kind, dpi=150)
-    _output.write(path, image.getvalue())
+    output.write(path, image.getvalue())

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from natloss._progress import Show, progress_bar
-from natloss._refusal import Refusal
+from natloss._reporting.progress import Show, progress_bar
+from natloss._reporting.refusal import Refusal
 from natloss.cli._terminal import Terminal
 from natloss.lm._evaluation import Watch, watched_evaluation
 from natloss.lm._ranks import share_of_launch

@@ -6,8 +6,8 @@ import json
 import sys
 from typing import Any
 
-from natloss._display import counted
-from natloss._progress import progress_bar
+from natloss._reporting.display import counted
+from natloss._reporting.progress import progress_bar
 from natloss.cli._terminal import Terminal
 from natloss.scoring._reading.table import Table
 from natloss.scoring._report import Report

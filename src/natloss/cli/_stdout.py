@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 
 
 class _Collector(io.StringIO):

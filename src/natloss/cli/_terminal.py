@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from natloss._display import Section
+from natloss._reporting.display import Section
 
 
 class Terminal:

@@ -4,10 +4,10 @@
 """
 # ruff: noqa: E402
 
-from natloss import _extras
+from natloss._reporting import extras
 
-_extras.require("transformers", needed_by="measuring a language model")
-_extras.require("torch", needed_by="measuring a language model")
+extras.require("transformers", needed_by="measuring a language model")
+extras.require("torch", needed_by="measuring a language model")
 
 from natloss.lm._evaluation import evaluate
 from natloss.lm._report import Report

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from natloss._display import counted, printable
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.display import counted, printable
+from natloss._reporting.refusal import Refusal
 from natloss.lm._options import Options
 from natloss.lm._texts import Document
 from natloss.lm._tokenizing import Tokenizer

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from natloss import _extras, _output
-from natloss._display import printable
-from natloss._refusal import Refusal
+from natloss._reporting import extras, output
+from natloss._reporting.display import printable
+from natloss._reporting.refusal import Refusal
 from natloss.lm import _corpus, _figures, _options, _texts, _vocabulary, _windows
 from natloss.lm._loading import Source, is_out_of_memory
 from natloss.lm._measuring import Tally, measure
@@ -93,8 +93,8 @@ def watched_evaluation(
     options, files, notices = _options.options_of(**given), _texts.sources_of(texts), list[str]()
     paths = _texts.paths_among(files)
     if html is not None and share.rank == 0:
-        _output.check_destination(Path(html), paths)
-        _extras.require("jinja2", needed_by="--html")
+        output.check_destination(Path(html), paths)
+        extras.require("jinja2", needed_by="--html")
     if "-" in paths and share.ranks > 1:
         raise Refusal("Every rank must read the text, so it cannot be standard input. Give a file.")
     sources = [Source(model, "model", options)]
@@ -136,7 +136,7 @@ def watched_evaluation(
     report = _figures.report_of(corpus, tally, heading, start_token, notices)
     if html is not None:
         try:
-            _output.write(Path(html), report.to_html().encode())
+            output.write(Path(html), report.to_html().encode())
         except Refusal as failure:  # which must not cost the result of hours
             report.notices.append(str(failure))
     return report

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _intervals
-from natloss._display import counted
-from natloss._intervals import Estimate, Losses
 from natloss._kernels.protocol import Array
+from natloss._reporting import intervals
+from natloss._reporting.display import counted
+from natloss._reporting.intervals import Estimate, Losses
 from natloss.lm import _excerpts
 from natloss.lm._corpus import Corpus
 from natloss.lm._measuring import Tally
@@ -72,7 +72,7 @@ def report_of(
 
 
 def _losses(loss: Array, entropy: Array) -> Losses:
-    return Losses(loss, _intervals.margins(loss, entropy))
+    return Losses(loss, intervals.margins(loss, entropy))
 
 
 def _bits_per_byte(own: Losses, per_token: Estimate, sizes: Array, units: Units) -> Estimate:
@@ -93,15 +93,15 @@ def _spread(kl: Array, units: Units) -> dict[str, Any]:
 def _comparison(own: Losses, tally: Tally, units: Units, name: str) -> dict[str, Any]:
     other = _losses(tally.reference_loss[tally.is_scored], tally.reference_entropy[tally.is_scored])
     loss, clusters = units.mean(other.loss).mean, units.clusters
-    paired = _intervals.mean_difference(own, other, None, clusters)
+    paired = intervals.mean_difference(own, other, None, clusters)
     return {
         "reference": name,
         "cross_entropy": loss,
         "perplexity": _exp(loss),
         "difference": paired.mean,
         "difference_interval": within(paired, low=-math.inf),
-        "verdict": _intervals.verdict(paired),
-        "impossible": _intervals.without_impossible(own, other, None, clusters),
+        "verdict": intervals.verdict(paired),
+        "impossible": intervals.without_impossible(own, other, None, clusters),
     }
 
 

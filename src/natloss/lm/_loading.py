@@ -14,8 +14,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.utils import find_adapter_config_file
 
-from natloss._display import listed, printable
-from natloss._refusal import Refusal
+from natloss._reporting.display import listed, printable
+from natloss._reporting.refusal import Refusal
 from natloss.lm._options import Options
 from natloss.transformers._layer import language_model
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from natloss import _arrays, _pairing
-from natloss._distributions import Logits, Scores
-from natloss._engine.tensors.together import run_together
-from natloss._kernels.protocol import Array, Job
+from natloss._distributions import Logits
+from natloss._kernels.arrays import as_numpy
+from natloss._kernels.protocol import Array
+from natloss._measures.blocks import for_each_block
 from natloss._measures.information import kl_divergence
 from natloss._measures.likelihood import summarize
 from natloss.lm._predictor import Predictor
@@ -62,37 +61,23 @@ def measure(
     tokens[:, : len(opening)] = tokens.new_tensor(opening[: tokens.shape[1]])
     wanted = is_wanted.flatten().nonzero()[:, 0]
     positions = np.concatenate([np.arange(window.first, window.stop) for window in batch])
-    sides = [predictor.predictions(tokens, mask, wanted) for predictor in reversed(predictors)]
+    named = zip(("the model", "the reference"), predictors, strict=False)
+    sides = {name: each.predictions(tokens, mask, wanted) for name, each in reversed([*named])}
 
-    def measure_block(rows: Array, blocks: list[Tensor]) -> None:
+    def measure_block(rows: Array, logits: list[Logits]) -> None:
         at = positions[rows]
         labels = ids[at].astype(np.int64)
-        found = summarize(labels, _like(sides[-1], blocks[-1]))
-        top = _arrays.as_numpy(found.top_class)
-        tally.loss[at] = -_arrays.as_numpy(found.log_prob)
-        tally.entropy[at], tally.is_correct[at] = _arrays.as_numpy(found.entropy), top == labels
-        if len(sides) == 2:
-            other = summarize(labels, _like(sides[0], blocks[0]))
-            tally.reference_loss[at] = -_arrays.as_numpy(other.log_prob)
-            tally.reference_entropy[at] = _arrays.as_numpy(other.entropy)
-            tally.agrees[at] = (top == _arrays.as_numpy(other.top_class)) & (top >= 0)
-            common = map(_like, sides, (block[:, :shared] for block in blocks))
-            tally.kl[at] = _arrays.as_numpy(kl_divergence(*common))
+        found = summarize(labels, logits[-1])
+        top = as_numpy(found.top_class)
+        tally.loss[at] = -as_numpy(found.log_prob)
+        tally.entropy[at], tally.is_correct[at] = as_numpy(found.entropy), top == labels
+        if len(logits) == 2:
+            other = summarize(labels, logits[0])
+            tally.reference_loss[at] = -as_numpy(other.log_prob)
+            tally.reference_entropy[at] = as_numpy(other.entropy)
+            tally.agrees[at] = (top == as_numpy(other.top_class)) & (top >= 0)
+            common = (side._changed(_array=side._array[:, :shared]) for side in logits)
+            tally.kl[at] = as_numpy(kl_divergence(*common))
 
-    run_together(_job_of(sides), measure_block)
+    for_each_block(sides, measure_block)
     tally.is_scored[positions] = True
-
-
-def _like(scores: Scores, logits: Tensor) -> Logits:
-    return Logits(logits, temperature=scores._temperature, softcap=scores._softcap)
-
-
-def _job_of(sides: list[Scores]) -> Job:
-    dtype = _pairing.working_type(*sides)
-    names = ("the reference", "the model")[-len(sides) :]
-    *p, q = (
-        _pairing.scores_operand(side, name, side._array, dtype)
-        for side, name in zip(sides, names, strict=True)
-    )
-    classes = max(side.shape[-1] for side in sides)
-    return Job("summarize", p[0] if p else None, q, (len(sides[0]),), classes, dtype)

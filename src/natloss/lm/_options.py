@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from natloss._display import quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 
 _TYPES = {
     "float32": torch.float32,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natloss import _html
-from natloss._display import printable
+from natloss._reporting import pages
+from natloss._reporting.display import printable
 from natloss.lm._report_data import Excerpt, ReportData, presentation_of
 from natloss.lm._wording import Wording
 
@@ -38,7 +38,7 @@ def render(report: ReportData) -> str:
     def shaded(excerpts: list[Excerpt]) -> list[tuple[str, list[_Token]]]:
         return [(part["document"], [token(*each) for each in part["tokens"]]) for part in excerpts]
 
-    return _html.render(
+    return pages.render(
         "lm/page.html",
         words=words,
         measure="surprisal" if report.kl is None else "KL",

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from natloss._distributions import Logits, Scores
-from natloss._linear import Linear
+from natloss._distributions import Linear, Logits, Scores
 from natloss.lm import _trial
 from natloss.transformers import _layer, _probe
 from natloss.transformers._interception import standing_in

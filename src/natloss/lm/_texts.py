@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from natloss._display import listed, printable, quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import listed, printable, quoted
+from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import Input, exact_text
 
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 
 # In characters.
 _PIECE, _OVERLAP = 2**15, 2**11

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 from natloss.lm._loading import CAUSAL_ONLY
 from natloss.transformers import _layer, _probe
 

@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
-from natloss import _intervals
-from natloss._intervals import Estimate, Losses
 from natloss._kernels.protocol import Array
+from natloss._reporting import intervals
+from natloss._reporting.intervals import Estimate, Losses
 
 _FEWEST_DOCUMENTS = 5
 _BLOCKS, _SHORTEST_BLOCK = 20, 64
@@ -39,18 +39,18 @@ class Units:
 
     def loss(self, model: Losses) -> Estimate:
         """The mean loss, allowing for a mistake that the text happens to lack."""
-        return _intervals.mean_loss(model, None, self.clusters)
+        return intervals.mean_loss(model, None, self.clusters)
 
     def mean(self, values: Array, per: Array | None = None) -> Estimate:
         """The sum of the values for each token, or for each of the things that `per` counts."""
         # A unit with no bytes still has a loss to add.
         weights = self._tokens if per is None else np.maximum(self._sums(per), 1e-100)
         with np.errstate(all="ignore"):
-            return _intervals.estimate(self._sums(values) / weights, weights, None)
+            return intervals.estimate(self._sums(values) / weights, weights, None)
 
     def share(self, happened: Array) -> tuple[float, list[float] | None]:
         """A share of the tokens and its interval, which allows for one more of the rarer kind."""
-        found = _intervals.estimate(happened.astype(float), None, self.clusters)
+        found = intervals.estimate(happened.astype(float), None, self.clusters)
         if found.interval is None or 0 < found.mean < 1:
             return found.mean, within(found.allowing(found.mean, 1 - found.mean), high=1.0)
         # Units that all agree show no spread. This is the exact bound for independent tokens.

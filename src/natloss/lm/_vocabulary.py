@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from natloss._display import quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 from natloss.lm._corpus import Corpus
 from natloss.lm._loading import Source
 from natloss.lm._predictor import Predictor

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from natloss._display import Section, Unit, counted, impossible_headline, number, printable
+from natloss._reporting.display import (
+    Section,
+    Unit,
+    counted,
+    impossible_headline,
+    number,
+    printable,
+)
 from natloss.lm._report_data import ReportData, presentation_of
 
 _QUANTILES = {

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 import polars as pl
 
-from natloss._display import listed, quoted
 from natloss._kernels.protocol import Array
+from natloss._reporting.display import listed, quoted
 from natloss.scoring import _words
 
 _KEYS: tuple[Callable[[str], Hashable], ...] = (str, _words.fold, _words.value_of)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import natloss as nl
-from natloss import _intervals
-from natloss._display import counted, quoted
-from natloss._intervals import Losses
 from natloss._kernels.protocol import Array
+from natloss._reporting import intervals
+from natloss._reporting.display import counted, quoted
+from natloss._reporting.intervals import Losses
 from natloss.scoring import _recalibration
 from natloss.scoring._passes import Scored
 from natloss.scoring._plan import Plan, RivalPlan
@@ -36,7 +36,7 @@ def report_of(
             "every weight is 0. Give some row more.", None, plan.weight.column
         )
     own = Losses(scored.loss, scored.margin)
-    estimate = _intervals.mean_loss(own, scored.weight, scored.clusters)
+    estimate = intervals.mean_loss(own, scored.weight, scored.clusters)
     loss, baseline = estimate.mean, float(nl.entropy(nl.Counts(tally.weight)))
     interval, positive = estimate.interval, plan.forecasts.classes.positive
     notices = notices + _doubts(estimate, scored, "log loss")
@@ -95,7 +95,7 @@ def _matched_by(id_column: int | None) -> str:
     return "position" if id_column is None else "id"
 
 
-def _doubts(estimate: _intervals.Estimate, scored: Scored, figure: str) -> list[str]:
+def _doubts(estimate: intervals.Estimate, scored: Scored, figure: str) -> list[str]:
     noun = "row" if scored.clusters is None else "cluster"
     if estimate.interval is None:
         lack = f"The {figure} has no interval, since it rests on one {noun}."
@@ -105,7 +105,7 @@ def _doubts(estimate: _intervals.Estimate, scored: Scored, figure: str) -> list[
         return [f"With only {units}, the interval of the {figure} is rough."]
     if estimate.dominance > 0.5:
         return [
-            f"A few {noun}s dominate the variance of the {figure}: {_intervals.FEW} of them make "
+            f"A few {noun}s dominate the variance of the {figure}: {intervals.FEW} of them make "
             f"{estimate.dominance:.0%} of it, so its interval may be too narrow."
         ]
     return []
@@ -170,7 +170,7 @@ def _impossible(scored: Scored) -> dict[str, Any] | None:
     if not scored.tally.impossible_count:
         return None
     weight = np.isfinite(scored.loss) * (1.0 if scored.weight is None else scored.weight)
-    rest = _intervals.estimate(scored.loss, weight, None).mean if weight.any() else None
+    rest = intervals.estimate(scored.loss, weight, None).mean if weight.any() else None
     return {
         "count": scored.tally.impossible_count,
         "ids": scored.tally.impossible,
@@ -181,8 +181,8 @@ def _impossible(scored: Scored) -> dict[str, Any] | None:
 def _comparison(
     own: Losses, rival: RivalPlan, losses: Losses, scored: Scored, loss: float, notices: list[str]
 ) -> dict[str, Any]:
-    other, table = _intervals.estimate(losses.loss, scored.weight, None).mean, rival.forecasts.table
-    paired = _intervals.mean_difference(own, losses, scored.weight, scored.clusters)
+    other, table = intervals.estimate(losses.loss, scored.weight, None).mean, rival.forecasts.table
+    paired = intervals.mean_difference(own, losses, scored.weight, scored.clusters)
     notices += _doubts(paired, scored, "difference")
     return {
         "against": table.source,
@@ -191,8 +191,8 @@ def _comparison(
         "log_loss": other,
         "difference": paired.mean if math.isfinite(paired.mean) else loss - other,
         "difference_interval": paired.interval and list(paired.interval),
-        "verdict": _intervals.verdict(paired),
-        "impossible": _intervals.without_impossible(own, losses, scored.weight, scored.clusters),
+        "verdict": intervals.verdict(paired),
+        "impossible": intervals.without_impossible(own, losses, scored.weight, scored.clusters),
     }
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from natloss._display import quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
-from natloss._refusal import Refusal
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes, NoMatchError, OneAgainstOther
 from natloss.scoring._reading import cells

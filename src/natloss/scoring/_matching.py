@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from natloss._display import counted, quoted
 from natloss._kernels.protocol import Array
+from natloss._reporting.display import counted, quoted
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import natloss as nl
-from natloss import _intervals
 from natloss._kernels.protocol import Array
+from natloss._reporting import intervals
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Measured:
         q = nl.Logits(self.scores) if self.sums is None else nl.Counts(self.scores)
         summary = nl.summarize(nl.Labels(self.outcomes), q)
         self.loss: Array = 0 - self._clipped(summary.log_prob)
-        self.margin: Array = _intervals.margins(-summary.log_prob, summary.entropy)
+        self.margin: Array = intervals.margins(-summary.log_prob, summary.entropy)
         if self.clip:
             self.margin = np.minimum(self.margin, math.log1p(-self.clip) - math.log(self.clip))
         self.top: Array = summary.top_class

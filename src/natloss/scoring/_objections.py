@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 import natloss as nl
-from natloss._display import listed, quoted
 from natloss._kernels.protocol import Array
+from natloss._reporting.display import listed, quoted
 from natloss.scoring import _words
 from natloss.scoring._forecasts import Forecasts, SingleForecasts
 from natloss.scoring._outcomes import Truth, as_shares

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natloss._display import quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
+from natloss._reporting.display import quoted
 from natloss.scoring._classes import Classes, NoMatchError
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table

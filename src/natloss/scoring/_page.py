@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _html, plot
-from natloss._display import Unit, counted, quoted
+from natloss import plot
 from natloss._distributions import Probs
+from natloss._reporting import pages
+from natloss._reporting.display import Unit, counted, quoted
 from natloss.scoring._report_data import Presentation, ReportData, presentation_of
 from natloss.scoring._wording import Wording
 
@@ -38,7 +39,7 @@ def render(report: ReportData) -> str:
         ),
     ]
     sections = words.sections(_MOST_CLASSES, len(report.worst_rows))
-    return _html.render("scoring/page.html", words=words, sections=sections, figures=figures)
+    return pages.render("scoring/page.html", words=words, sections=sections, figures=figures)
 
 
 def _draw_reliability(shown: Presentation, ax: Any) -> None:

@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 import polars as pl
 
-from natloss._intervals import Losses
 from natloss._kernels.protocol import Array
+from natloss._reporting.intervals import Losses
 from natloss.scoring import _outcomes, _weighting
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._matching import Ids, Matcher, UniqueCheck, ids_of
@@ -138,7 +138,8 @@ class Reader:
             outcomes = _outcomes.translated(table, first.outcomes[rows], names, classes)
             if rival.truth is not None:
                 rival.truth.require_equal(batch, classes, outcomes, own.source)
-            loss[rows] = self._measure(rival.forecasts, sums, batch, scores, outcomes).loss
+            measured = self._measure(rival.forecasts, sums, batch, scores, outcomes)
+            loss[rows], margin[rows] = measured.loss, measured.margin
             objections.add(batch, scores, outcomes)
         matcher.finish(table)
         objections.finish()

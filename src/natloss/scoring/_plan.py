@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from natloss._display import quoted
+from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import forecasts, ids, roles

@@ -98,7 +98,7 @@ def _fit_scaling(logs: Array, outcomes: Array, weight: Array, start: Array) -> A
     found: Array = optimize.minimize(
         loss_and_gradient, start * units, jac=True, bounds=bounds, options=options
     ).x
-    return found / units
+    return np.asarray(found / units)
 
 
 def _scaled(logs: Array, fit: Array) -> nl.Logits:

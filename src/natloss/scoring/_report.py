@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from natloss import _output
+from natloss._reporting import output
 from natloss.scoring._report_data import Presentation, ReportData
 
 # Stored reports look for it here.
@@ -18,7 +18,7 @@ class Report(ReportData):
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it, so a number that is not finite is a string such as "Infinity"."""
-        found: dict[str, Any] = _output.as_json(asdict(self))
+        found: dict[str, Any] = output.as_json(asdict(self))
         return found
 
     def to_html(self) -> str:

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from natloss import _extras, _inputs, _output
-from natloss._display import quoted
-from natloss._refusal import Refusal
+from natloss._distributions import inputs
+from natloss._reporting import extras, output
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _figures, _plan, _words
 from natloss.scoring._options import Options
 from natloss.scoring._passes import Reader, Watch
@@ -75,9 +76,9 @@ def watched_score(
     if sum(isinstance(source, str) and source == "-" for source in inputs) > 1:
         raise Refusal("Only one of the files can be standard input. Give the others' paths.")
     if html is not None:
-        _output.check_destination(Path(html), inputs)
+        output.check_destination(Path(html), inputs)
         for module in ("matplotlib", "jinja2"):
-            _extras.require(module, needed_by="--html")
+            extras.require(module, needed_by="--html")
     arrays = {role: given[role] for role in ("weight", "cluster") if not _is_name(given[role])}
     options = _options_of(**given | dict.fromkeys(arrays))
     with ExitStack() as resources:
@@ -111,7 +112,7 @@ def watched_score(
         )
     report = _figures.report_of(plan, scored, rival, notices, bits)
     if html is not None:
-        _output.write(Path(html), report.to_html().encode())
+        output.write(Path(html), report.to_html().encode())
     return report
 
 
@@ -139,7 +140,7 @@ def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
                 f"{role} must be the name of a column. Pass an array of labels as truth."
             )
     if clip is not None:
-        clip = clip if isinstance(clip, float) else _inputs.real_option(clip, "clip")
+        clip = clip if isinstance(clip, float) else inputs.real_option(clip, "clip")
         if not 0 <= clip < 0.5:
             raise Refusal(f"--clip must be at least 0 and below 0.5, not {clip}. 1e-15 is usual.")
     listed = () if pred is None else [pred] if _is_name(pred) else pred

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from natloss._display import counted, listed
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
+from natloss._reporting.display import counted, listed
 from natloss.scoring._reading.table import Batch, Table
 
 # Smaller misses are those of float32, or of six decimals.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from natloss._display import (
+from natloss._reporting.display import (
     Section,
     Unit,
     counted,

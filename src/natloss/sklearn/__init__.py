@@ -4,9 +4,9 @@
 """
 # ruff: noqa: E402
 
-from natloss import _extras
+from natloss._reporting import extras
 
-_extras.require("sklearn", needed_by=__name__)
+extras.require("sklearn", needed_by=__name__)
 
 from natloss.sklearn._classifier import SoftmaxClassifier
 from natloss.sklearn._log_loss import log_loss

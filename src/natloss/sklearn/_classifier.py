@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from natloss._distributions import Counts, Probs
 from natloss._kernels import blas_threads
 from natloss._kernels.protocol import Array
-from natloss._progress import progress_bar
+from natloss._reporting.progress import progress_bar
 from natloss.sklearn import _data, _lbfgs, _names, _prediction, _settings, _sgd
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective

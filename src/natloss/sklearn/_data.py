@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_consistent_length, validate_data
 
-from natloss import _arrays
-from natloss._engine.faults import listed
+from natloss._engine import listed
+from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
 from natloss.sklearn import _labels, _names, _targets, _weights
 from natloss.sklearn._soft import SoftTargets, is_soft
@@ -28,8 +28,8 @@ def working_type(features: Any) -> np.dtype[Any]:
 
 def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = False) -> Any:
     """X as an array or a CSR matrix. A fit finds NaN and infinity later, in `moments_of`."""
-    if _arrays.is_tensor(X):  # or `array_api_dispatch` would leave it a tensor
-        X = _arrays.as_numpy(X)
+    if arrays.is_tensor(X):  # or `array_api_dispatch` would leave it a tensor
+        X = arrays.as_numpy(X)
     # A file may be too large to convert, so its blocks are converted as they are used.
     is_file = isinstance(X, np.memmap) and X.dtype.kind in "fiub"
     dtype = None if is_file else [np.float64, np.float32]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
-from natloss import _arrays
-from natloss._engine.faults import listed
+from natloss._engine import listed
+from natloss._kernels import arrays
 from natloss._kernels.labels import is_missing
 from natloss._kernels.protocol import Array
 
@@ -23,8 +23,8 @@ def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
     """Labels as an array of one axis. With `warn`, a column vector gives a warning."""
     if hasattr(y, "toarray"):
         raise ValueError(f"{name} is a sparse matrix, but must list one label for each row.")
-    if _arrays.is_tensor(y):
-        y = _arrays.as_numpy(y)
+    if arrays.is_tensor(y):
+        y = arrays.as_numpy(y)
     labels = np.asarray(y, None if is_uniform(y) else object)
     if labels.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} must hold class labels.")

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from natloss import _arrays, _inputs
-from natloss._distributions import Labels
-from natloss._engine.faults import listed
-from natloss._kernels import threads
+from natloss._distributions import Labels, inputs
+from natloss._engine import listed
+from natloss._kernels import arrays, threads
 from natloss._kernels.protocol import Array
 from natloss._measures.binary import binary_cross_entropy
 from natloss.sklearn import _labels, _names, _weights
@@ -49,7 +48,7 @@ def log_loss(
     """
     if not isinstance(normalize, bool | np.bool_):
         raise ValueError(f"normalize must be True or False, not {normalize!r:.60}.")
-    if eps is not None and not 0 <= (eps := _inputs.real_option(eps, "eps")) <= 0.5:
+    if eps is not None and not 0 <= (eps := inputs.real_option(eps, "eps")) <= 0.5:
         raise ValueError(f"eps must be from 0 to 0.5, or None for no clipping, not {eps}.")
     if not (isinstance(y_pred, str) and y_pred == "deprecated"):
         if y_proba is not None:
@@ -147,11 +146,11 @@ def _probabilities(y_proba: Any) -> Array:
 
 
 def _unwrapped(value: Any, name: str) -> Any:
-    if isinstance(value, _inputs.Wrapped):
+    if isinstance(value, inputs.Wrapped):
         raise TypeError(
             f"{name} must be a plain array. For {type(value).__name__}, use natloss.cross_entropy."
         )
-    return _arrays.as_numpy(value) if _arrays.is_tensor(value) else value
+    return arrays.as_numpy(value) if arrays.is_tensor(value) else value
 
 
 def _true_cells(

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from natloss import _axis_names
-from natloss._distributions import Scores
-from natloss._engine.faults import listed
+from natloss._distributions import Scores, axis_names
+from natloss._engine import listed
 from natloss._kernels.protocol import Array
 from natloss.sklearn._labels import keys_of
 
@@ -18,7 +17,7 @@ def check_rows(*, warn: bool = False, **arguments: Any) -> None:
     """Refuse, or warn of, two arguments that name the same rows in another order."""
     named = {name: axes[:1] for name, value in arguments.items() if (axes := _axes_of(value))}
     for (a_name, a), (b_name, b) in combinations(named.items(), 2):
-        _axis_names.check(a, a_name, b, b_name, warn=warn)
+        axis_names.check(a, a_name, b, b_name, warn=warn)
 
 
 def check_columns(
@@ -31,13 +30,13 @@ def check_columns(
     if len(axes := _axes_of(table)) == 2:
         keys = keys_of(classes)
         names = None if keys == list(range(len(keys))) else keys
-        _axis_names.check_classes(names, axes[1], name, source=source, warn=warn)
+        axis_names.check_classes(names, axes[1], name, source=source, warn=warn)
 
 
 def check_indicator(y_true: Any, y_proba: Any) -> None:
     """Warn of a matrix of 0s and 1s whose columns are in another order than the probabilities'."""
     a, b = _axes_of(y_true)[1:], _axes_of(y_proba)[1:]
-    _axis_names.check(a, "y_true", b, "y_proba", last="classes", warn=True)
+    axis_names.check(a, "y_true", b, "y_proba", last="classes", warn=True)
 
 
 def check_soft_targets(estimator: Any, y: Any, name: str) -> None:
@@ -45,7 +44,7 @@ def check_soft_targets(estimator: Any, y: Any, name: str) -> None:
     if hasattr(estimator, "classes_"):
         check_columns(y, name, np.asarray(estimator.classes_), "model.classes_")
     if (fitted := getattr(estimator, "_target_names", None)) and (axes := _axes_of(y)):
-        _axis_names.check_classes(fitted, axes[-1], name, source=repr(fitted))
+        axis_names.check_classes(fitted, axes[-1], name, source=repr(fitted))
 
 
 def target_names(y: Any) -> list[Any] | None:
@@ -71,5 +70,5 @@ def require_features(names: list[str], fitted: list[str]) -> None:
         )
 
 
-def _axes_of(value: Any) -> _axis_names.Axes:
-    return value._rows_names if isinstance(value, Scores) else _axis_names.axes_of(value) or ()
+def _axes_of(value: Any) -> axis_names.Axes:
+    return value._rows_names if isinstance(value, Scores) else axis_names.axes_of(value) or ()

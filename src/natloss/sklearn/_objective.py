@@ -7,6 +7,7 @@ each logit.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -14,14 +15,16 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import blas
 
-from natloss._engine.counting import Counted
-from natloss._engine.linear import Loop
+from natloss import _engine
 from natloss._kernels.cpu.sparse import SparseRows
-from natloss._kernels.protocol import Array, Head, Job, Operand, Reduction, Result
+from natloss._kernels.protocol import Array, Operands, Options, Reduction, Result, Spec
 from natloss._kernels.thread_count import get_num_threads
 from natloss.sklearn._data import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
+
+#: Runs over some rows once, and gives their sums and the gradients by "q_weight" and "q_bias".
+Loop = Callable[[], tuple[Result, dict[str, Array]]]
 
 
 class Objective:
@@ -104,12 +107,12 @@ class Objective:
 
     def _mean_loss(self, parameters: Array, loop: Loop, rows: int) -> tuple[float, Array]:
         self._layer[...] = parameters
-        result, (*_, by_weight, by_bias) = _run(loop)
+        result, found = _run(loop)
         gradient = np.zeros(self.shape)
-        if by_weight is not None:
-            np.multiply(by_weight.T, 1 / rows, out=gradient[:-1], dtype=np.float64)
-        if by_bias is not None:
-            np.multiply(by_bias, 1 / rows, out=gradient[-1], dtype=np.float64)
+        if "q_weight" in found:
+            np.multiply(found["q_weight"].T, 1 / rows, out=gradient[:-1], dtype=np.float64)
+        if "q_bias" in found:
+            np.multiply(found["q_bias"], 1 / rows, out=gradient[-1], dtype=np.float64)
         return result.sums[0] / (rows * self._mean_weight), gradient
 
     def _loop(
@@ -120,28 +123,28 @@ class Objective:
         with_gradient: bool = True,
         reduction: Reduction = "sum",
     ) -> Loop:
-        head = Head(self._layer[:-1].T, self._layer[-1] if self.has_intercept else None, False)
         rows = SparseRows.of(features, self.dtype) if sparse.issparse(features) else features
         is_binary, weight = targets.logits == 1, targets.kernel_weight
-        job = Job(
-            "binary_cross_entropy" if is_binary else "cross_entropy",
-            Operand("y", targets.kind, targets.array),
-            Operand("X", "logits", rows, head=head),
+        measure = "binary_cross_entropy" if is_binary else "cross_entropy"
+        spec = Spec(measure, targets.kind, "logits", self.dtype == np.float64, reduction)
+        operands = Operands(
             (len(rows), 1) if is_binary else (len(rows),),
             None if is_binary else targets.logits,
-            self.dtype,
-            weight[:, np.newaxis] if is_binary and weight is not None else weight,
-            targets.kernel_class_weight,
-            reduction=reduction,
+            Options(),
+            p=targets.array,
+            q=rows,
+            q_weight=self._layer[:-1].T,
+            q_bias=self._layer[-1] if self.has_intercept else None,
+            sample_weight=weight[:, np.newaxis] if is_binary and weight is not None else weight,
+            class_weight=targets.kernel_class_weight,
             threads=self._threads,
-            gradient_scale=1 / self._mean_weight,
         )
-        wanted = (False,) * 4 + (with_gradient, with_gradient and self.has_intercept)
-        return Loop(job, wanted, Counted(np.arange(len(rows))))
+        wanted = ("q_weight", "q_bias")[: 1 + self.has_intercept] if with_gradient else ()
+        return _engine.prepare_repeated(spec, operands, wanted, 1 / self._mean_weight)
 
 
-def _run(loop: Loop) -> tuple[Result, list[Array | None]]:
-    result, gradients = loop.run()
+def _run(loop: Loop) -> tuple[Result, dict[str, Array]]:
+    result, gradients = loop()
     if result.bad_row is not None:  # soft targets are checked beforehand, but not copied
         raise ValueError("a row of y is no longer a distribution: leave y as it is during a fit.")
     return result, gradients

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import check_consistent_length
 
-from natloss._engine.faults import listed
+from natloss._engine import listed
 from natloss._kernels.protocol import Array
 from natloss._measures.arrays import log_softmax, softmax
 from natloss.sklearn import _labels, _weights

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from natloss import _arrays
 from natloss._distributions import Counts, Labels, Probs, Scores
+from natloss._kernels import arrays
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 
 # Just within the kernels' own, whose sums are rounded differently.
@@ -30,7 +30,7 @@ class SoftTargets:
 
     def __init__(self, y: Scores, rows: int, sample_weight: Array | None) -> None:
         self.kind: Literal["probs", "counts"] = "counts" if isinstance(y, Counts) else "probs"
-        self.array = array = _arrays.as_numpy(y._classes_last())
+        self.array = array = arrays.as_numpy(y._classes_last())
         if array.ndim != 2 or len(array) != rows or array.shape[1] < 2:
             raise ValueError(
                 f"y has shape {array.shape}, but soft targets need one row for each of the {rows} "

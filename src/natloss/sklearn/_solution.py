@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from natloss._kernels.protocol import Array
-from natloss._progress import Show
+from natloss._reporting.progress import Show
 from natloss.sklearn._objective import Objective
 
 # Progress is judged as a share of the objective, or of this: separable classes take it to 0.

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_array
 
-from natloss import _arrays
-from natloss._engine.faults import listed
+from natloss._engine import listed
+from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
 from natloss.sklearn._labels import keys_of
 
@@ -21,8 +21,8 @@ def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | N
         return None
     if isinstance(sample_weight, Real):
         sample_weight = np.full(rows, sample_weight)
-    elif _arrays.is_tensor(sample_weight):  # or `array_api_dispatch` would leave it a tensor
-        sample_weight = _arrays.as_numpy(sample_weight)
+    elif arrays.is_tensor(sample_weight):  # or `array_api_dispatch` would leave it a tensor
+        sample_weight = arrays.as_numpy(sample_weight)
     weights: Array = check_array(
         sample_weight, ensure_2d=False, dtype=np.float64, order="C", input_name="sample_weight"
     )

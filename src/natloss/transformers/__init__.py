@@ -4,10 +4,10 @@
 """
 # ruff: noqa: E402
 
-from natloss import _extras
+from natloss._reporting import extras
 
-_extras.require("transformers", needed_by=__name__)
-_extras.require("torch", needed_by=__name__)
+extras.require("transformers", needed_by=__name__)
+extras.require("torch", needed_by=__name__)
 
 from natloss.transformers._fusion import fuse, unfuse
 from natloss.transformers._head import head

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from natloss import _arrays
-from natloss._linear import Linear
+from natloss._distributions import Linear
+from natloss._kernels import arrays
 from natloss.transformers import _layer, _probe
 
 
@@ -41,7 +41,7 @@ def head(model: nn.Module, hidden_states: Tensor) -> Linear:
     return Linear(features.to(layer.weight.device), layer.weight, layer.bias, **tail._asdict())
 
 
-@_arrays.untraced
+@arrays.untraced
 def _examined(wrapped: nn.Module) -> tuple[nn.Linear, float, _probe.Tail]:
     model = _layer.language_model(wrapped)
     opening = f"The head of this {type(model).__name__} is not a Linear"

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from natloss._distributions import Labels
-from natloss._linear import Linear
+from natloss._distributions import Labels, Linear
 from natloss._measures.loss import cross_entropy
 from natloss.transformers import _layer
 from natloss.transformers._interception import no_logits, patched, replacing_loss, standing_in

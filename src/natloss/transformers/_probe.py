@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from natloss._arrays import autocast_type
+from natloss._kernels.arrays import autocast_type, untraced
 from natloss._kernels.portable import devices
 from natloss.transformers._interception import replacing_loss, standing_in
 from natloss.transformers._layer import (
@@ -215,12 +215,17 @@ def _scale_of_ones(probe: Probe) -> float:
     return float(stand_in.features.flatten()[0])
 
 
+@untraced
 def settings_of(model: Any) -> dict[str, Any]:
-    """Those that what was found may depend on, to notice a change without a new trial."""
-    holders = (model.config, model.config.get_text_config(), model)
+    """The settings that a scale or cap may depend on, to notice a change without a new trial."""
+    holders = {
+        "config": model.config,
+        "text config": model.config.get_text_config(),
+        "model": model,
+    }
     return {
         f"{name} ({place})": value
-        for place, holder in zip(("config", "text config", "model"), holders, strict=True)
+        for place, holder in holders.items()
         for name, value in vars(holder).items()
         if isinstance(value, int | float) and _SETTING.search(name)
     }

@@ -1,32 +1,70 @@
-"""Jobs that hold tensors: onto one device, through autograd, and to that device's back end."""
+"""Calls that hold tensors: onto one device, through autograd, and to that device's back end."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from natloss import _arrays
-from natloss._engine.tensors import eager, operators
-from natloss._engine.tensors.adoption import adopt
-from natloss._engine.tensors.call import Call, Tensors
-from natloss._kernels.protocol import Job
+from natloss._engine import linear
+from natloss._engine.plans import backend_for
+from natloss._engine.tensors import conversion, direct, eager, operators
+from natloss._kernels import arrays
+from natloss._kernels.protocol import Array, Operands, Spec
+
+__all__ = ["direct", "evaluate", "one_hot", "visit_logits"]
 
 
-def evaluate(job: Job) -> tuple[Tensor, ...]:
-    return _apply(*adopt(job))
+def evaluate(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    spec, operands = conversion.on_one_device(spec, operands)
+    if spec.weighs_mean_by_label and spec.reduction == "mean":
+        (total,) = _apply(spec.summed(), operands)
+        return (_over_label_weights(total, operands),)
+    return _apply(spec, operands)
 
 
-def one_hot(job: Job) -> Tensor:
-    call, tensors = adopt(job)
-    labels = tensors[0]
-    assert labels is not None and job.classes is not None
+def one_hot(spec: Spec, operands: Operands) -> Tensor:
+    spec, operands = conversion.on_one_device(spec, operands)
     # The labels' own entropy is 0, or raises for a bad one, or is NaN where it cannot.
-    (blank,) = _apply(call, tensors)
-    classes = torch.arange(job.classes, device=labels.device)
-    return blank[..., None] + (labels[..., None].long() == classes)
+    (blank,) = _apply(spec, operands)
+    classes = torch.arange(operands.classes or 0, device=blank.device)
+    rows: Tensor = blank[..., None] + (operands.p[..., None].long() == classes)
+    return rows
 
 
-def _apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
-    if not torch.compiler.is_compiling() and _arrays.is_plain_eager(*tensors):
-        return eager.apply(call, tensors)
-    return operators.apply(call, tensors)
+def visit_logits(
+    operands: Operands, dtype: np.dtype[Any], visit: Callable[[Array, list[Tensor]], None]
+) -> None:
+    def visit_rows(positions: Any, block: Operands) -> None:
+        logits = [conversion.as_tensor(side) for side in (block.p, block.q) if side is not None]
+        visit(arrays.as_numpy(positions), logits)
+
+    if not operands.has_head():
+        visit_rows(np.arange(len(operands.q)), operands)
+        return
+    loop = linear.Loop(conversion.for_backend(operands, backend_for(operands.q)), dtype, ())
+    loop.run(lambda block: visit_rows(block.positions, block.operands))
+
+
+def _apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    if not torch.compiler.is_compiling():
+        if arrays.is_plain_eager(operands.arrays()):
+            return eager.apply(spec, operands)
+        return operators.apply(spec, operands, operators.through_function)
+    if torch._C._are_functorch_transforms_active():
+        from natloss._engine.tensors import compiled  # noqa: PLC0415 - it imports the compiler
+
+        return operators.apply(spec, operands, compiled.through_function)
+    return operators.apply(spec, operands, torch.ops.natloss.measure.default)
+
+
+def _over_label_weights(total: Tensor, operands: Operands) -> Tensor:
+    """A sum over the class weights of the labels that are not ignored."""
+    indices, weight = operands.p.long(), operands.class_weight
+    of_rows = weight[indices.clamp(0, len(weight) - 1)].to(total.dtype)
+    count = torch.where(indices == operands.options.ignore, 0, of_rows).sum()
+    return torch.where(count == 0, math.nan, total / torch.where(count == 0, 1, count))

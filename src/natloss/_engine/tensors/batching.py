@@ -8,100 +8,93 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from natloss._engine.jobs import ARRAYS, DIFFERENTIABLE
-from natloss._engine.tensors.call import Call, Tensors, first_of, has_head
-from natloss._engine.tensors.execution import MOST_UPSTREAM
+from natloss._engine import counting
+from natloss._engine.tensors import schema
+from natloss._engine.tensors.schema import BEFORE_CALL, MOST_UPSTREAM
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import NORMALISERS
+from natloss._kernels.protocol import ARRAYS, CLASS_NUMBERS, DIFFERENTIABLE, Operands, Spec
 
 _Axes = Sequence[int | None]
 _Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
-_NO_GRADIENTS = [False] * DIFFERENTIABLE
-
-
-def measure_arguments(arguments: Sequence[Any]) -> tuple[Tensors, list[bool], Call]:
-    return arguments[:ARRAYS], arguments[ARRAYS], Call(*arguments[ARRAYS + 1 :])
-
-
-def gradient_arguments(arguments: Sequence[Any]) -> tuple[Tensors, Tensors, list[bool], Call]:
-    end = ARRAYS + MOST_UPSTREAM
-    return arguments[:ARRAYS], arguments[ARRAYS:end], arguments[end], Call(*arguments[end + 1 :])
-
 
 def measure(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
     operator, size = torch.ops.natloss.measure.default, info.batch_size
-    tensors, _, call = measure_arguments(arguments)
-    if not _can_fold(call, tensors, axes):
+    spec, operands, _ = schema.unpacked(arguments)
+    if (folded := _folded(spec, operands, size, axes)) is None:
         return _looped(operator, size, axes, arguments)
-    folded, rows_call = _folded(call, tensors, size, axes)
-    results = list(operator(*folded, _NO_GRADIENTS, *rows_call))
-    if call.reduction != "none":
-        count = _denominators(call, rows_call, folded)
-        for output in range(call.results):
-            results[output] = (_sums(results[output]) / count).to(results[output].dtype)
-    return tuple(results), tuple(0 if k < call.results else None for k in range(len(results)))
+    results = list(operator(*schema.packed(spec._replace(reduction="none"), folded, ())))
+    mapped = schema.result_count(spec)
+    if spec.reduction != "none":
+        count = _denominators(spec, folded)
+        results[:mapped] = [(_sums(rows) / count).to(rows.dtype) for rows in results[:mapped]]
+    return tuple(results), tuple(0 if k < mapped else None for k in range(len(results)))
 
 
 def gradients(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
     operator, size = torch.ops.natloss.gradients.default, info.batch_size
-    tensors, upstream, wanted, call = gradient_arguments(arguments)
-    if not _can_fold(call, tensors, axes):
+    spec, operands, wanted = schema.unpacked(arguments[len(BEFORE_CALL) :])
+    own_axes = axes[len(BEFORE_CALL) :]
+    if (folded := _folded(spec, operands, size, own_axes)) is None:
         return _looped(operator, size, axes, arguments)
-    folded, rows_call = _folded(call, tensors, size, axes)
-    count = None if call.reduction == "none" else _denominators(call, rows_call, folded)
-    rank = len(call.batch) + (call.measure in NORMALISERS)
+    count = None if spec.reduction == "none" else _denominators(spec, folded)
+    rank = len(operands.batch) + (not spec.facts.outputs)
 
-    def by_row(part: Tensor, axis: int | None) -> Tensor:
+    def by_row(part: Tensor | None, axis: int | None) -> Tensor | None:
+        if part is None:
+            return None
         part = _mapped_first(part, axis, size)
         return _padded(part if count is None else (part / count.clamp(min=1)).to(part.dtype), rank)
 
-    parts = zip(upstream, axes[ARRAYS:], strict=False)
+    upstream = map(by_row, arguments[:MOST_UPSTREAM], axes)
+    # The rows' totals only save time, and are dropped.
     found = operator(
-        *folded, *(None if u is None else by_row(u, axis) for u, axis in parts), wanted, *rows_call
+        *upstream, None, *schema.packed(spec._replace(reduction="none"), folded, wanted)
     )
     shaped = [
-        gradient.reshape(_mapped_first(tensor, axis, size).shape)
-        if wants and tensor is not None
+        gradient.reshape(_mapped_first(operands.array(name), axis, size).shape)
+        if name in wanted
         else gradient
-        for gradient, tensor, axis, wants in zip(found, tensors, axes, wanted, strict=False)
+        for gradient, name, axis in zip(found, DIFFERENTIABLE, own_axes, strict=False)
     ]
-    return tuple(shaped), tuple(0 if wants else None for wants in wanted)
+    return tuple(shaped), tuple(0 if name in wanted else None for name in DIFFERENTIABLE)
 
 
-def _can_fold(call: Call, tensors: Tensors, axes: _Axes) -> bool:
-    """Not a head, whose gradient is a sum over rows, nor a mean whose denominator has weights."""
-    sample_weight, class_weight = tensors[-2:]
-    if call.classes is None:
-        class_weight = None
-    if has_head(tensors) or (class_weight is not None and axes[ARRAYS - 1] is not None):
-        return False
-    return call.reduction != "mean" or (sample_weight is None and class_weight is None)
+def _folded(spec: Spec, operands: Operands, size: int, axes: _Axes) -> Operands | None:
+    """The operands with the mapped axis as their first batch axis.
 
-
-def _folded(call: Call, tensors: Tensors, size: int, axes: _Axes) -> tuple[Tensors, Call]:
-    """The call by row, with the mapped axis as its first batch axis."""
-    has_classes = call.classes is not None
-    class_axes = {0: has_classes and call.p_kind != "labels", 3: has_classes}
+    None for a head, whose gradient is a sum over rows, and for a weighted mean.
+    """
+    axis_of, has_classes = dict(zip(ARRAYS, axes, strict=False)), operands.classes is not None
+    has_class_weight = has_classes and operands.class_weight is not None
+    is_weighted = has_class_weight or operands.sample_weight is not None
+    if operands.has_head() or (is_weighted and spec.reduction == "mean"):
+        return None
+    if has_class_weight and axis_of["class_weight"] is not None:
+        return None
+    class_axes = {"p": has_classes and spec.p not in CLASS_NUMBERS, "q": has_classes}
     folded = [
         tensor
-        if tensor is None or (has_classes and k == ARRAYS - 1)
-        else _padded(_mapped_first(tensor, axis, size), len(call.batch) + class_axes.get(k, 0))
-        for k, (tensor, axis) in enumerate(zip(tensors, axes, strict=False))
+        if tensor is None or (has_classes and name == "class_weight")
+        else _padded(
+            _mapped_first(tensor, axis_of[name], size),
+            len(operands.batch) + class_axes.get(name, 0),
+        )
+        for name, tensor in zip(ARRAYS, operands.arrays(), strict=True)
     ]
-    return folded, call._replace(batch=[size, *call.batch], reduction="none")
+    return operands.with_arrays(folded)._replace(batch=(size, *operands.batch))
 
 
-def _denominators(call: Call, rows_call: Call, folded: Tensors) -> Tensor:
-    like = first_of(folded)
-    if call.reduction == "sum":
-        return like.new_ones((), dtype=torch.float32)
-    if call.ignore is None:
-        return _sums(like.new_ones((), dtype=torch.float32).expand(rows_call.batch))
-    counting = rows_call._replace(measure="counted", unit=1.0, smoothing=0.0)
-    labels_alone = [folded[0], *[None] * (ARRAYS - 1)]
-    counted = torch.ops.natloss.measure.default(*labels_alone, _NO_GRADIENTS, *counting)[0]
-    return _sums((counted != 0).float())
+def _denominators(spec: Spec, folded: Operands) -> Tensor:
+    """What divides each mapped call's sum, where no weights enter."""
+    one: Tensor = folded.scores().new_ones((), dtype=torch.float32)
+    if spec.reduction == "sum":
+        return one
+    if folded.options.ignore is None:
+        return _sums(one.expand(folded.batch))
+    counted, labels = counting.of_labels(spec, folded)
+    arguments = schema.packed(counted._replace(in_float64=spec.in_float64), labels, ())
+    return _sums((torch.ops.natloss.measure.default(*arguments)[0] != 0).float())
 
 
 def _sums(rows: Tensor) -> Tensor:
@@ -113,7 +106,7 @@ def _mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
 
 
 def _padded(tensor: Tensor, rank: int) -> Tensor:
-    """With `rank` axes after the first."""
+    """The tensor with `rank` axes after its first."""
     return tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
 
 

@@ -2,86 +2,110 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 
-from natloss import _arrays
-from natloss._engine import jobs
-from natloss._engine.tensors import early, execution, halves, operators
-from natloss._engine.tensors.call import Call, Tensors
-from natloss._engine.tensors.execution import Gradients
+from natloss._engine.plans import Plan, backend_for, plan_for
+from natloss._engine.tensors import execution, operators
+from natloss._engine.tensors.fused_forward_backward import factor_of, to_make_in_forward
+from natloss._kernels import arrays
+from natloss._kernels.protocol import ARRAYS, DIFFERENTIABLE, Operands, Spec
+
+_TENSORS = len(ARRAYS)
 
 
-@_arrays.untraced
-def apply(call: Call, tensors: Tensors) -> tuple[Tensor, ...]:
+@arrays.untraced
+def apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    plan, tensors = plan_for(spec, backend_for(operands.scores())), operands.arrays()
     records = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None and (
-            (records and tensor.requires_grad) or _arrays.has_tangent(tensor)
-        ):
-            results: tuple[Tensor, ...] = _Measure.apply(call, *tensors)
-            return results
+    if any(
+        t is not None and ((records and t.requires_grad) or arrays.has_tangent(t)) for t in tensors
+    ):
+        results: tuple[Tensor, ...] = _Measure.apply(*tensors, (plan, operands[:3]))
+        return results
     # `detach` also unwraps a tensor that has outlived a transform, as autograd would have.
-    return tuple(execution.forward(call, [None if t is None else t.detach() for t in tensors])[0])
+    detached = operands.with_arrays([None if t is None else t.detach() for t in tensors])
+    return tuple(execution.forward(plan, detached)[0])
 
 
 class _Measure(torch.autograd.Function):
+    """Takes a call's tensors, and then its plan with its other operands."""
+
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-        wanted = ctx.needs_input_grad[1 : 1 + jobs.DIFFERENTIABLE]
-        ctx.call, ctx.wanted, ctx.has_handed_over = call, wanted, False
-        ctx.has_early = early.should_compute_gradient_in_forward(
-            call, tensors, wanted, reads_upstream=True
-        )
-        saves_totals = early.should_save_row_totals(call, tensors, wanted)
-        totals = early.new_row_totals(call, tensors) if saves_totals else None
-        made_now = wanted if ctx.has_early else ()
-        results, made = execution.forward(call, tensors, made_now, totals, True)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        tensors, (plan, numbers) = arguments[:-1], arguments[-1]
+        operands = Operands(*numbers, *tensors)
+        wanted = tuple(compress(DIFFERENTIABLE, ctx.needs_input_grad))
+        early = to_make_in_forward(plan.spec, operands, wanted, plan.backend_name, True)
+        results, made = execution.forward(plan, operands, early, in_halves=True)
+        ctx.call = plan, numbers, wanted, tuple(made)
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
-        ctx.save_for_backward(*savable(ctx, tensors), totals, *halves.flattened(made))
-        ctx.set_materialize_grads(False)
+        save(ctx, tensors, *made.values())
         return tuple(results)
 
     @staticmethod
-    @_arrays.untraced
+    @arrays.untraced
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        tensors, (totals, *parts) = saved[: jobs.ARRAYS], saved[jobs.ARRAYS :]
-        if ctx.unsaved:
-            tensors = [ctx.unsaved.get(position, tensor) for position, tensor in enumerate(tensors)]
-        upstream = upstream[: execution.MOST_UPSTREAM]
-        if all(part is None for part in upstream):
-            gradients: Gradients = [None] * jobs.DIFFERENTIABLE
-        elif torch.is_grad_enabled() or not _is_plain(upstream):
-            gradients = operators.differentiate(ctx.call, tensors, upstream, ctx.wanted)
-        elif ctx.has_early and (factor := early.factor_of(upstream[0])) is not None:
-            made = halves.unflattened(parts)
-            if ctx.has_handed_over:  # made the same way again, so that the bits are the same
-                made = execution.forward(ctx.call, tensors, ctx.wanted, None, True)[1]
-            ctx.has_handed_over = True
-            gradients = execution.in_own_types(made, tensors, factor)
+        plan, numbers, wanted, names = ctx.call
+        saved = restore(ctx)
+        operands = Operands(*numbers, *saved[:_TENSORS])
+        made = dict(zip(names, saved[_TENSORS:], strict=True))
+        factor = None
+        if "row_totals" in made:
+            operands = operands._replace(**made)
+        elif made and _is_plain(upstream):
+            factor = factor_of(upstream[0])
+        if factor is None:
+            gradients = differentiate(plan, operands, upstream, wanted)
         else:
-            gradients = execution.backward(ctx.call, tensors, upstream, ctx.wanted, totals)
-        return None, *gradients, None, None
+            if hasattr(ctx, "has_handed_over"):  # made the same way again, for the same bits
+                made = execution.forward(plan, operands, wanted, in_halves=True)[1]
+            ctx.has_handed_over = True
+            gradients = execution.in_own_types(made, operands, factor)
+        return *map(gradients.get, ARRAYS), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(execution.FORWARD_MODE)
 
 
-def savable(ctx: Any, tensors: Tensors) -> Tensors:
-    """Autograd refuses to save a teacher's output from `inference_mode`, so that is just kept."""
-    ctx.unsaved = {k: t for k, t in enumerate(tensors) if t is not None and t.is_inference()}
-    if not ctx.unsaved:
-        return tensors
-    return [None if position in ctx.unsaved else tensor for position, tensor in enumerate(tensors)]
+@arrays.untraced
+def differentiate(
+    plan: Plan, operands: Operands, upstream: Sequence[Tensor | None], wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """The backward pass from the inputs, through an operator if a transform has to see it."""
+    upstream = upstream[: plan.facts.outputs or 1]
+    if all(part is None for part in upstream):
+        return {}
+    if _is_plain(upstream):
+        return execution.backward(plan, operands, upstream, wanted)
+    return operators.differentiate(plan.spec, operands, upstream, wanted)
 
 
-def _is_plain(upstream: Tensors) -> bool:
-    """`is_grads_batched` has a `vmap` of its own, which only shows in its tensors."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return _arrays.is_plain_eager(*upstream) and not any(
-        is_batched(part) for part in upstream if part is not None
-    )
+def save(ctx: Any, tensors: Sequence[Tensor | None], *others: Tensor) -> None:
+    """Save tensors for `restore`. Autograd refuses those from `inference_mode`, which are kept."""
+    ctx.kept = kept = {}
+    for position, tensor in enumerate(tensors):
+        if tensor is not None and tensor.is_inference():
+            kept[position] = tensor
+    if kept:
+        tensors = [None if position in kept else tensor for position, tensor in enumerate(tensors)]
+    ctx.save_for_backward(*tensors, *others)
+    ctx.set_materialize_grads(False)
+
+
+def restore(ctx: Any) -> Sequence[Any]:
+    """All that `save` was given."""
+    saved, kept = ctx.saved_tensors, ctx.kept
+    return [kept.get(position, tensor) for position, tensor in enumerate(saved)] if kept else saved
+
+
+def _is_plain(upstream: Sequence[Tensor | None]) -> bool:
+    """Whether no graph is recorded and no transform at work, be it that of `is_grads_batched`."""
+    is_batched = any(part is not None and is_legacy_batchedtensor(part) for part in upstream)
+    return not (is_batched or torch.is_grad_enabled()) and arrays.is_plain_eager(upstream)

@@ -10,9 +10,8 @@ from functools import cache
 
 import torch
 
-from natloss import _versions
-from natloss._engine.tensors.adoption import from_numpy
-from natloss._kernels import forks
+from natloss._kernels import forks, versions
+from natloss._kernels.arrays import from_numpy
 from natloss._kernels.protocol import Array, Product
 
 # MKL keeps a packed copy of part of the right factor, which grows with that factor's columns.
@@ -24,7 +23,7 @@ def product_for(threads: int) -> Product | None:
     """torch's product, if it is the faster here, is exact, and would use so many threads."""
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
     is_usable = threads == torch.get_num_threads() and not forks.is_child()
-    if is_usable and _is_mkl_on_intel() and _versions.is_cpu_matmul_exact():
+    if is_usable and _is_mkl_on_intel() and versions.is_cpu_matmul_exact():
         return _multiply
     return None
 

@@ -1,4 +1,4 @@
-"""Matrix products and their company, for NumPy arrays."""
+"""Matrix products and the reductions that `Linear` needs, for NumPy arrays."""
 
 from __future__ import annotations
 

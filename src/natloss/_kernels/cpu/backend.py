@@ -1,8 +1,7 @@
-"""Runs a job: its blocks go to threads, each to a kernel, and their sums are joined in order."""
+"""Runs a pass: its blocks go to threads, each to a kernel, and their sums are joined in order."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -11,39 +10,48 @@ import numpy as np
 
 from natloss._kernels import labels, threads
 from natloss._kernels.blocks import Block, Blocks
-from natloss._kernels.cpu import planning
-from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, TOTALS
+from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, SMALL_ROWS, TOTALS
 from natloss._kernels.cpu.launch import Launcher
-from natloss._kernels.protocol import Array, Job, Measure, Operand, Result
+from natloss._kernels.protocol import (
+    HARD_LABELS,
+    NO_UPSTREAM,
+    Array,
+    Operands,
+    Pass,
+    Result,
+    Spec,
+    Upstream,
+)
 from natloss._kernels.thread_count import get_num_threads
 
 # From these sizes on, one q for all labels is worth a table of its own size.
 _LOOKUP_ELEMENTS, _LOOKUP_ROWS = 2**18, 16
-# Up to here NumPy counts labels in less time than it takes to launch a kernel.
-_QUICK_COUNT_ROWS = 2**16
 
 
-def run(job: Job) -> Result:
-    rows = math.prod(job.batch)
-    if job.measure == "denominator" and (count := _quick_count(job, rows)) is not None:
-        return Result((), [], count)
-    if rows * (job.classes or 0) >= _LOOKUP_ELEMENTS:
-        job = _as_lookup(job) or job
-    launcher = Launcher(job, rows)
-    outputs = job.outputs
-    if rows == 0:
-        return Result(launcher.finish(), [0.0] * outputs, 0.0)
+def plan(spec: Spec) -> Pass:
+    return partial(_run, spec)
 
-    blocks = Blocks(job.batch, planning.rows_per_block(job, launcher.plan))
+
+def _run(
+    spec: Spec, operands: Operands, out: Array | None = None, upstream: Upstream = NO_UPSTREAM
+) -> Result:
+    if found := _count_labels(spec, operands) or _look_up(spec, operands):
+        return found
+    launcher = Launcher(spec, operands, out, upstream)
+    tiling, thread_count = launcher.tiling, operands.threads
+    if tiling.rows == 0:
+        return Result(launcher.finish(), [0.0] * spec.outputs, 0.0)
+
+    blocks = Blocks(operands.batch, tiling.rows_per_block())
     totals = np.zeros((blocks.count, TOTALS))
     bad_rows: list[int] = []
-    is_long = launcher.plan.variant.layout == "long"
-    span = planning.columns_per_launch(job, launcher.plan) if is_long else 0
+    is_long = tiling.variant.layout == "long"
+    span = tiling.columns_per_launch() if is_long else 0
     # Rows that add to one gradient take turns, which fixes the order of the additions.
-    share_blocks = not planning.sums_gradient(job) and not (
-        is_long and rows < 4 * (job.threads or get_num_threads())
+    share_blocks = not tiling.sums_gradient and not (
+        is_long and tiling.rows < 4 * (thread_count or get_num_threads())
     )
-    block_threads, span_threads = (job.threads, 1) if share_blocks else (1, job.threads)
+    block_threads, span_threads = (thread_count, 1) if share_blocks else (1, thread_count)
 
     def run_block(number: int) -> None:
         block = blocks[number]
@@ -55,7 +63,7 @@ def run(job: Job) -> Result:
             bad_rows.append(block.first_row + status)
 
     threads.for_each(run_block, blocks.count, block_threads)
-    sums = [_add_blocks(totals, output) / job.unit for output in range(outputs)]
+    sums = [_add_blocks(totals, output) / operands.options.unit for output in range(spec.outputs)]
     return Result(launcher.finish(), sums, _add_blocks(totals, -1), min(bad_rows, default=None))
 
 
@@ -65,13 +73,6 @@ def ratio(numerator: float, denominator: float, if_zero: float) -> float:
 
 def empty_like(array: Array, dtype: np.dtype[Any] | None) -> Array:
     return np.empty_like(array, dtype)
-
-
-def _quick_count(job: Job, rows: int) -> int | None:
-    is_weighted = job.sample_weight is not None or job.class_weight is not None
-    if job.p is None or is_weighted or rows > _QUICK_COUNT_ROWS or not labels.is_plain(job.p):
-        return None
-    return int(np.count_nonzero(job.p.array != job.p.ignore))
 
 
 def _add_blocks(totals: Array, slot: int) -> float:
@@ -98,31 +99,39 @@ def _run_long_row(
     while (status := launch(totals, slice(0, 0), known)) == NEEDS_SWEEP:
         threads.for_each(run_span, len(starts), thread_count)
         known = np.append(known, records)
-    if status == DONE and launcher.plan.variant.matrix_type:
+    if status == DONE and launcher.tiling.variant.matrix_type:
         threads.for_each(run_span, len(starts), thread_count)
     return status
 
 
-def _as_lookup(job: Job) -> Job | None:
-    """The same job from a table of each class's result, if all labels share one valid q."""
+def _count_labels(spec: Spec, operands: Operands) -> Result | None:
+    """A denominator that is the number of labels not ignored, if NumPy is the quicker to count."""
+    if spec.q or spec.facts.outputs or spec.p != "labels" or operands.p.size > SMALL_ROWS:
+        return None
+    is_weighted = operands.sample_weight is not None or operands.class_weight is not None
+    if is_weighted or not labels.is_plain(operands.p, operands.options):
+        return None
+    return Result((), [], int(np.count_nonzero(operands.p != operands.options.ignore)))
+
+
+def _look_up(spec: Spec, operands: Operands) -> Result | None:
+    """The result from a table of each class's value, if many labels share one valid q."""
+    batch, q, rows = operands.batch, operands.q, math.prod(operands.batch)
     if not (
-        job.measure in ("cross_entropy", "log_likelihood", "pmf")
-        and job.p is not None
-        and job.q is not None
-        and job.p.is_hard_labels
-        and job.out is None
-        and not job.z_loss
-        and math.prod(job.batch) >= _LOOKUP_ROWS
-        and not job.q.array.flags.c_contiguous
-        and all(n == 1 or not step for n, step in zip(job.batch, job.q.array.strides, strict=False))
+        spec.facts.table
+        and spec.p in HARD_LABELS
+        and spec.by is None
+        and not operands.options.z_loss
+        and rows >= _LOOKUP_ROWS
+        and rows * (operands.classes or 0) >= _LOOKUP_ELEMENTS
+        and not q.flags.c_contiguous
+        and all(size == 1 or not step for size, step in zip(batch, q.strides, strict=False))
     ):
         return None
-    q = dataclasses.replace(job.q, array=job.q.array[(0,) * len(job.batch)])
-    table = np.empty(q.array.shape, job.dtype)
-    measure: Measure = "softmax" if job.measure == "pmf" else "log_softmax"
-    tabulating = Job(measure, None, q, (), job.classes, job.dtype, threads=job.threads, out=table)
-    if run(tabulating).bad_row is not None:
+    measure, factor = spec.facts.table
+    shared, table = q[(0,) * len(batch)], np.empty(q.shape[-1], spec.dtype)
+    one_row = Operands((), operands.classes, operands.options, q=shared, threads=operands.threads)
+    if _run(Spec(measure, None, spec.q, spec.in_float64), one_row, table).bad_row is not None:
         return None
-    if job.measure == "cross_entropy":
-        np.negative(table, out=table)
-    return dataclasses.replace(job, measure="lookup", q=Operand(q.name, "values", table))
+    table *= factor
+    return _run(spec._replace(measure="lookup", q="values"), operands._replace(q=table))

@@ -16,7 +16,10 @@ from natloss._kernels.cpu.tiles.base import Formula, Lanes, Tile
 from natloss._kernels.cpu.tiles.long import LongTile
 from natloss._kernels.cpu.tiles.narrow import NarrowTile
 from natloss._kernels.cpu.tiles.wide import WideTile
-from natloss._kernels.protocol import OUTPUTS
+from natloss._kernels.measures import MEASURES, Formulas
+
+FORMULAS = Formulas()
+formula = FORMULAS.register
 
 
 class Arguments(NamedTuple):
@@ -73,7 +76,7 @@ class Batch:
             bad = self.weight < arguments.lowest_weight
         self._upstream = [constant(1, F64, rows.lanes)]
         if variant.has_upstream:
-            outputs = range(OUTPUTS.get(variant.measure, 1))
+            outputs = range(MEASURES[variant.measure].outputs)
             self._upstream = [rows.load(arguments.upstream.row(output)) for output in outputs]
             self.counted = self.counted & reduce(or_, (factor != 0 for factor in self._upstream))
         if variant.p in ("labels", "smoothed"):
@@ -86,8 +89,7 @@ class Batch:
         self.counted = self.counted & ~bad
         #: What the class weights make of each row's share in a mean.
         self.class_share: Value | None = None
-        is_binary = variant.measure == "binary_cross_entropy"
-        if variant.p == "labels" and variant.class_weighted and not is_binary:
+        if variant.p == "labels" and variant.class_weighted and variant.has_classes:
             self.class_share = arguments.class_weight.start.gather(self.label, self.counted)
             self.counted = self.counted & ((self.class_share != 0) | (arguments.z_loss != 0))
         self._return_if = return_if
@@ -123,12 +125,12 @@ class Batch:
         if bad is not None:
             self.bad = self.bad | (bad & self.counted)
 
-    def write_matrix(self, formula: Formula) -> None:
-        """Uncounted rows get zeros, and undefined rows NaN."""
-        self._tile.write(self._matrix, formula, keep=self._is_kept, fill=self._fill)
+    def write_matrix(self, entry: Formula) -> None:
+        """Store a number for each class. Uncounted rows get zeros, and undefined rows NaN."""
+        self._tile.write(self._matrix, entry, keep=self._is_kept, fill=self._fill)
 
     def write_elements(self, value: Value) -> None:
-        """The same, for an element-wise measure."""
+        """Store a number for each element, with zeros and NaN as in `write_matrix`."""
         stored = self._matrix.narrowed(where(self._is_kept, value, self._fill))
         self.rows.store(self.arguments.matrix.start, stored)
 

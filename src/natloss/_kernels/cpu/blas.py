@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from numba.extending import get_cython_function_address
+from scipy.linalg import cython_blas
 
 from natloss._kernels.protocol import Array
 
@@ -93,5 +94,5 @@ def _integer(number: int | None) -> Any:
 @cache
 def _routine(name: str, itemsize: int, arguments: int) -> Any:
     prefix = "s" if itemsize == 4 else "d"
-    address = get_cython_function_address("scipy.linalg.cython_blas", prefix + name)
+    address = get_cython_function_address(cython_blas.__name__, prefix + name)
     return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from natloss._kernels.protocol import Measure, Side
+from natloss._kernels.measures import Side
 
 #: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
 NARROW_CLASSES = 96
 #: A longer row is cut into segments of this length, a power of two, which threads can share.
 SEGMENT_CLASSES = 2**18
+
+#: A pass of up to so many elements and rows is one block, even if its arrays have to be copied.
+SMALL_ELEMENTS, SMALL_ROWS = 2**18, 2**16
 
 # A kernel returns the position of its first bad row, or one of these.
 DONE = -1
@@ -26,7 +29,7 @@ Form = Literal["logits", "masses", "labels", "smoothed", "values"]
 class Variant(NamedTuple):
     """All that a kernel is compiled for. Other options are its arguments."""
 
-    measure: Measure
+    measure: str
     p: Form | None
     q: Form | None
     layout: Layout
@@ -43,3 +46,7 @@ class Variant(NamedTuple):
     has_upstream: bool = False
     #: Which of "p", "q" and "matrix" come as classes × rows, the very form of a narrow tile.
     turned: tuple[str, ...] = ()
+    #: The floats that it gives for each row.
+    outputs: int = 1
+    #: False for an element-wise measure.
+    has_classes: bool = True

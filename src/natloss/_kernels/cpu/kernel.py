@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from numba import types
 
-from natloss._kernels.cpu.batch import Arguments, Batch
-from natloss._kernels.cpu.formulas import (
+from natloss._kernels.cpu.batch import FORMULAS, Arguments, Batch
+from natloss._kernels.cpu.formulas import (  # noqa: F401 - they list themselves
     binary,
     binary_gradients,
     cross_entropy,
@@ -36,52 +35,7 @@ from natloss._kernels.cpu.simd.value import (
 )
 from natloss._kernels.cpu.tiles.base import SUM, Lanes, across_lanes, folded
 from natloss._kernels.cpu.tiles.wide import rows_per_tile
-from natloss._kernels.protocol import Measure, Side, outputs_of
-
-_FORMULAS: dict[Measure, Callable[[Batch], list[Value]]] = {
-    "entropy": single.entropy,
-    "log_likelihood": single.log_likelihood,
-    "pmf": single.pmf,
-    "summarize": single.summarize,
-    "expectation": single.expectation,
-    "logsumexp": single.logsumexp,
-    "softmax": single.softmax,
-    "log_softmax": single.log_softmax,
-    "cross_entropy": cross_entropy.cross_entropy,
-    "denominator": cross_entropy.denominator,
-    "counted": lambda batch: [batch.rows.constant(1)],
-    "lookup": single.lookup,
-    "kl_divergence": divergence.kl_divergence,
-    "js_divergence": divergence.js_divergence,
-    "decompose": divergence.decompose,
-    "binary_cross_entropy": binary.cross_entropy,
-    "binary_entropy": binary.entropy,
-    "binary_kl_divergence": binary.kl_divergence,
-    "surprisal": binary.surprisal,
-}
-_GRADIENTS: dict[tuple[Measure, Side], Callable[[Batch], list[Value] | None]] = {
-    ("entropy", "q"): gradients.entropy,
-    ("log_likelihood", "q"): gradients.log_likelihood,
-    ("pmf", "q"): gradients.pmf,
-    ("summarize", "q"): gradients.summarize,
-    ("expectation", "p"): gradients.expectation_by_values,
-    ("expectation", "q"): gradients.expectation,
-    ("logsumexp", "q"): gradients.logsumexp,
-    ("cross_entropy", "p"): gradients.cross_entropy_by_p,
-    ("cross_entropy", "q"): cross_entropy.cross_entropy,
-    ("kl_divergence", "p"): gradients.kl_by_p,
-    ("kl_divergence", "q"): gradients.kl_by_q,
-    ("js_divergence", "p"): gradients.js_divergence,
-    ("js_divergence", "q"): gradients.js_divergence,
-    ("decompose", "p"): gradients.decompose_by_p,
-    ("decompose", "q"): gradients.decompose_by_q,
-    ("binary_cross_entropy", "p"): binary_gradients.cross_entropy_by_p,
-    ("binary_cross_entropy", "q"): binary_gradients.cross_entropy_by_q,
-    ("binary_kl_divergence", "p"): binary_gradients.kl_by_p,
-    ("binary_kl_divergence", "q"): binary_gradients.cross_entropy_by_q,
-    ("binary_entropy", "q"): binary_gradients.entropy,
-    ("surprisal", "q"): binary_gradients.surprisal,
-}
+from natloss._kernels.protocol import SUM_TOLERANCE, Spec
 
 # What ends a row is one long chain of dependent instructions. Several chains side by side keep
 # the processor busy.
@@ -94,6 +48,12 @@ def kernel_for(variant: Variant) -> Kernel:
         return _emit(variant, Arguments(*arguments))
 
     return compile_kernel(repr(variant), emit, _argument_types(variant))
+
+
+def limits_of(spec: Spec) -> tuple[float, ...]:
+    """The arguments `lowest_weight`, `p_tolerance` and `q_tolerance`."""
+    tolerances = (SUM_TOLERANCE if kind == "probs" else math.inf for kind in (spec.p, spec.q))
+    return 0.0 if spec.reduction == "mean" else -math.inf, *tolerances
 
 
 def _argument_types(variant: Variant) -> list[Any]:
@@ -119,8 +79,8 @@ def _emit(variant: Variant, arguments: Arguments) -> Value:
     element = F32 if variant.arithmetic == "float32" else F64
     lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS[variant.layout]
     step = rows_per_tile(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
-    slots = [*range(outputs_of(variant.measure, variant.by)), TOTALS - 1]
-    formula = _GRADIENTS[variant.measure, variant.by] if variant.by else _FORMULAS[variant.measure]
+    slots = [*range(variant.outputs), TOTALS - 1]
+    formula = FORMULAS[variant.measure, variant.by]
     sums = [Variable(constant(0, F64, target.register_lanes(F64))) for _ in slots]
     status = Variable(integer(DONE))
 

@@ -1,20 +1,30 @@
-"""Calls a job's kernel on one block, staging whatever the kernel cannot take as it is."""
+"""Calls a pass's kernel on one block, staging whatever the kernel cannot take as it is."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from natloss._kernels import labels
 from natloss._kernels.blocks import Block, evenly_spaced_rows
-from natloss._kernels.cpu import planning, staging
+from natloss._kernels.cpu import kernel, staging
 from natloss._kernels.cpu.interface import DONE
-from natloss._kernels.cpu.kernel import kernel_for
 from natloss._kernels.cpu.scores import as_stored
-from natloss._kernels.protocol import SUM_TOLERANCE, Array, Job, Operand, Shape, Side
+from natloss._kernels.cpu.tiling import Tiling
+from natloss._kernels.measures import Side
+from natloss._kernels.protocol import (
+    CLASS_NUMBERS,
+    FLOAT64,
+    LABELS,
+    Array,
+    Operands,
+    Shape,
+    Spec,
+    Upstream,
+)
 
+# An empty array stands for one that is left out. The last two are by the size of an element.
 _NO_INTEGERS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0)
 _NO_VECTOR = {size: np.empty(0, f"f{size}") for size in (4, 8)}
 _NO_MATRIX = {size: np.empty((0, 0), f"f{size}") for size in (4, 8)}
@@ -22,41 +32,40 @@ _ALL = slice(None)
 
 
 class Launcher:
-    def __init__(self, job: Job, rows: int) -> None:
-        self._job = job
-        self.plan = planning.plan(job)
-        self.classes = job.classes or 2
-        self._kernel = kernel_for(self.plan.variant)
-        self._no_matrix = _NO_MATRIX[self.plan.arithmetic.itemsize]
+    """One pass's kernel, and the arrays that receive its results."""
 
-        outputs = job.outputs if job.reduction == "none" else 0
-        self._ranks = job.measure == "summarize" and job.by is None
-        self._results = np.empty((outputs, rows), job.dtype)
-        self._top_class = np.empty(rows, np.int64) if self._ranks else _NO_INTEGERS
+    def __init__(
+        self, spec: Spec, operands: Operands, out: Array | None, upstream: Upstream
+    ) -> None:
+        self._spec, self._operands, self._out, self._upstream = spec, operands, out, upstream
+        self.tiling = tiling = Tiling(spec, operands, out, upstream)
+        self.classes = operands.classes or 2
+        self._kernel = kernel.kernel_for(tiling.variant)
+        self._no_matrix = _NO_MATRIX[tiling.arithmetic.itemsize]
+
+        outputs = spec.outputs if spec.reduction == "none" else 0
+        self._ranks = spec.facts.gives_top_class and spec.by is None
+        self._results = np.empty((outputs, tiling.rows), spec.dtype)
+        self._top_class = np.empty(tiling.rows, np.int64) if self._ranks else _NO_INTEGERS
         self._gradient_sum: Array | None = None
-        if job.out is not None and planning.sums_gradient(job):
-            self._gradient_sum = np.zeros(job.out.shape)
-        self._class_weight = _NO_VECTOR[self.plan.arithmetic.itemsize]
-        if job.class_weight is not None and job.classes is not None:
-            self._class_weight = _adjacent(job.class_weight, self.plan.arithmetic)
+        if out is not None and tiling.sums_gradient:
+            self._gradient_sum = np.zeros(out.shape)
+        self._class_weight = _NO_VECTOR[tiling.arithmetic.itemsize]
+        if operands.class_weight is not None and operands.classes is not None:
+            self._class_weight = _flattened(operands.class_weight, tiling.arithmetic)
 
-        self._has_plain_labels = job.p is not None and labels.is_plain(job.p)
-        ignore = None
-        if job.p is not None and job.p.is_labels:
-            ignore = job.p.ignore if self._has_plain_labels else labels.IGNORED
-        self._options = (
-            self.classes,
-            int(ignore is not None),
-            int(ignore or 0),
-            0.0 if job.reduction == "mean" else -math.inf,
-            _tolerance(job.p),
-            _tolerance(job.q),
-            job.p.smoothing if job.p else 0.0,
-            job.z_loss,
-            job.beta,
-            job.gradient_scale / job.side(job.by).temperature if job.by else 1.0,
-            job.baseline,
-            job.unit,
+        options = operands.options
+        self._has_plain_labels = spec.p in CLASS_NUMBERS and labels.is_plain(operands.p, options)
+        is_encoded = spec.p in LABELS and not self._has_plain_labels
+        ignore = labels.IGNORED if is_encoded else options.ignore
+        self._numbers = (
+            *(self.classes, int(ignore is not None), int(ignore or 0), *kernel.limits_of(spec)),
+            *(options.smoothing, options.z_loss, options.beta),
+            *(
+                upstream.scale / options.temperature(spec.by or "q"),
+                upstream.baseline,
+                options.unit,
+            ),
         )
 
     def launch(
@@ -67,30 +76,32 @@ class Launcher:
         columns: slice = _ALL,
         known: Array = _NO_FLOATS,
     ) -> int:
-        job, rows = self._job, slice(block.first_row, block.first_row + block.rows)
+        """Run the kernel on a block, or some columns of a long row, and give its status."""
+        operands, by = self._operands, self._spec.by
+        rows = slice(block.first_row, block.first_row + block.rows)
         width = self.classes if columns is _ALL else len(range(self.classes)[columns])
         class_weight = self._class_weight
-        if job.classes is None and job.class_weight is not None:
-            class_weight = _adjacent(job.class_weight[block.selector], self.plan.arithmetic)
+        if operands.classes is None and operands.class_weight is not None:
+            class_weight = _flattened(operands.class_weight[block.selector], self.tiling.arithmetic)
 
         matrix, slopes, destination = self._no_matrix, None, None
-        if job.out is not None:
-            shape = (1, block.rows) if job.classes is None else (block.rows, width)
-            destination = self._destination(job.out, block, columns)
-            matrix_type = self.plan.matrix_type
+        if self._out is not None:
+            shape = (1, block.rows) if operands.classes is None else (block.rows, width)
+            destination = self._destination(self._out, block, columns)
+            matrix_type = self.tiling.types["matrix"]
             if destination is not None and staging.is_ready(
                 self._as_taken(destination, "matrix"), matrix_type
             ):
                 matrix = destination
             else:
                 matrix = self._scratch("matrix", "matrix", shape, matrix_type)
-            if job.by and job.side(job.by).softcap is not None:
-                slopes = self._scratch("slopes", job.by, shape, self.plan.arithmetic)
+            if by and operands.options.softcap(by) is not None:
+                slopes = self._scratch("slopes", by, shape, self.tiling.arithmetic)
 
         status = self._kernel(
             (
-                self._scores(job.p, block, columns, "p", self.plan.p_type, slopes),
-                self._scores(job.q, block, columns, "q", self.plan.q_type, slopes),
+                self._scores("p", block, columns, slopes),
+                self._scores("q", block, columns, slopes),
                 *by_row,
                 class_weight,
                 known,
@@ -101,7 +112,7 @@ class Launcher:
                 block.rows,
                 width,
                 columns.start or 0,
-                *self._options,
+                *self._numbers,
             )
         )
         if status == DONE and matrix.size:
@@ -110,67 +121,56 @@ class Launcher:
 
     def finish(self) -> tuple[Array, ...]:
         """The results by row, once every block has been launched."""
-        job = self._job
-        if job.out is not None and self._gradient_sum is not None:
+        if self._out is not None and self._gradient_sum is not None:
             with np.errstate(all="ignore"):
-                job.out[...] = self._gradient_sum
-        results = tuple(self._results.reshape(len(self._results), *job.batch))
+                self._out[...] = self._gradient_sum
+        results = tuple(self._results.reshape(len(self._results), *self._operands.batch))
         if self._ranks:
-            return (*results, self._top_class.reshape(job.batch)[()])
+            return (*results, self._top_class.reshape(self._operands.batch)[()])
         return results
 
-    def _scores(
-        self,
-        operand: Operand | None,
-        block: Block,
-        columns: slice,
-        side: Side,
-        dtype: np.dtype[Any],
-        slopes: Array | None,
-    ) -> Array:
-        if operand is None or operand.is_labels:
+    def _scores(self, side: Side, block: Block, columns: slice, slopes: Array | None) -> Array:
+        array, kind = self._operands.array(side), self._spec.kind(side)
+        if kind is None or kind in LABELS:
             return self._no_matrix
-        if self._job.measure == "lookup":
-            return np.atleast_2d(operand.array)
-        scores = self._as_matrix(operand.array[block.selector], block, columns)
-        own_slopes = (
-            None if slopes is None or side != self._job.by else self._as_taken(slopes, side)
+        if (side, kind) == ("q", "values"):  # a table that all rows share
+            return np.atleast_2d(array)
+        scores = self._as_taken(self._as_matrix(array[block.selector], block, columns), side)
+        slopes = (
+            self._as_taken(slopes, side) if slopes is not None and side == self._spec.by else None
         )
-        return as_stored(
-            staging.load(self._as_taken(scores, side), operand, dtype, side, own_slopes)
-        )
+        options, dtype = self._operands.options, self.tiling.types[side]
+        return as_stored(staging.load(scores, side, options, dtype, slopes))
 
     def _as_taken(self, rows: Array, name: str) -> Array:
-        return rows.T if name in self.plan.variant.turned else rows
+        return rows.T if name in self.tiling.variant.turned else rows
 
     def _scratch(self, slot: str, like: str, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        order = -1 if like in self.plan.variant.turned else 1
+        order = -1 if like in self.tiling.variant.turned else 1
         return self._as_taken(staging.scratch(slot, shape[::order], dtype), like)
 
     def _as_matrix(self, part: Array, block: Block, columns: slice) -> Array:
-        rows: Array = part.reshape(block.rows if self._job.classes else 1, -1)[:, columns]
+        rows: Array = part.reshape(block.rows if self._operands.classes else 1, -1)[:, columns]
         return rows
 
     def by_row(self, block: Block) -> tuple[Array, Array, Array]:
         """The block's labels, weights and upstream gradients."""
-        upstream = _NO_MATRIX[8]
-        if given := self._job.upstream:
-            upstream = np.array([part[block.selector] for part in given], np.float64, order="C")
-            upstream = upstream.reshape(len(given), -1)
+        factors = [part[block.selector] for part in self._upstream.rows]
+        upstream = np.array(factors, np.float64, order="C").reshape(len(factors), block.rows)
         return *self._labels_and_weights(block), upstream
 
     def _labels_and_weights(self, block: Block) -> tuple[Array, Array]:
-        p, weights = self._job.p, _NO_FLOATS
-        if self._job.sample_weight is not None:
-            weights = _adjacent(self._job.sample_weight[block.selector], _NO_FLOATS.dtype)
-        if p is None or not p.is_labels:
+        kind, operands, weights = self._spec.p, self._operands, _NO_FLOATS
+        if operands.sample_weight is not None:
+            weights = _flattened(operands.sample_weight[block.selector], FLOAT64)
+        if kind not in LABELS:
             return _NO_INTEGERS, weights
-        given = p.array[block.selector]
+        given = operands.p[block.selector]
         if self._has_plain_labels:
-            return _adjacent(given, _NO_INTEGERS.dtype), weights
-        if p.kind == "labels":
-            return labels.encode(p, given.reshape(-1), self.classes), weights
-        encoded = labels.encode(p, given.reshape(block.rows, -1), self.classes)
+            return _flattened(given, _NO_INTEGERS.dtype), weights
+        if kind != "one_hot":
+            return labels.encode(kind, given.reshape(-1), operands.options, self.classes), weights
+        encoded = labels.encode(kind, given.reshape(block.rows, -1), operands.options, self.classes)
         # A NaN weight gives a NaN row's value and gradient what they need.
         undefined = encoded == labels.UNDEFINED
         encoded[undefined] = 0
@@ -182,7 +182,7 @@ class Launcher:
         if self._gradient_sum is not None:
             return None
         part = out[block.selector]
-        if evenly_spaced_rows(part, len(self._job.batch)) < block.rows:
+        if evenly_spaced_rows(part, len(self._operands.batch)) < block.rows:
             return None
         return self._as_matrix(part, block, columns)
 
@@ -202,23 +202,20 @@ class Launcher:
         if destination is not None:
             staging.store(self._as_taken(matrix, "matrix"), self._as_taken(destination, "matrix"))
             return
-        job = self._job
-        assert job.out is not None
-        shaped = matrix.reshape(job.side(job.by or "q").array[block.selector][..., columns].shape)
+        assert self._out is not None
+        scores = self._operands.array(self._spec.by or "q")
+        shaped = matrix.reshape(scores[block.selector][..., columns].shape)
         with np.errstate(all="ignore"):
             if self._gradient_sum is None:
-                job.out[block.selector][..., columns] = shaped
+                self._out[block.selector][..., columns] = shaped
                 return
-            shared = tuple(axis for axis, size in enumerate(job.out.shape[:-1]) if size == 1)
+            shared = tuple(axis for axis, size in enumerate(self._out.shape[:-1]) if size == 1)
             summed = shaped.sum(axis=shared, keepdims=True, dtype=np.float64)
-            self._gradient_sum[block.selector_for(job.out.shape)][..., columns] += summed
+            self._gradient_sum[block.selector_for(self._out.shape)][..., columns] += summed
 
 
-def _tolerance(operand: Operand | None) -> float:
-    return SUM_TOLERANCE if operand is not None and operand.kind == "probs" else math.inf
-
-
-def _adjacent(array: Array, dtype: np.dtype[Any]) -> Array:
+def _flattened(array: Array, dtype: np.dtype[Any]) -> Array:
+    """The array as adjacent elements of that type, copied only if it must be."""
     if array.dtype == dtype:
         return array.ravel()
     with np.errstate(all="ignore"):

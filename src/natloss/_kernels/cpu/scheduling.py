@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
+from typing import Any
 
 import numpy as np
 
 from natloss._kernels import blas_threads, threads
 from natloss._kernels.cpu.sparse import SparseRows
-from natloss._kernels.protocol import Job, Operand, Product, Schedule
+from natloss._kernels.protocol import SIDES, Array, Operands, Product, Schedule
 from natloss._kernels.thread_count import get_num_threads
 
 # BLAS repacks the weight for every block, which takes hundreds of rows to pay back.
@@ -32,26 +33,26 @@ _WEIGHT_COST = 32
 
 #: Whether the block in hand is to be multiplied on this thread alone.
 is_serial = ContextVar("is_serial", default=False)
-#: What multiplies it, where the job has a better way than BLAS.
+#: What multiplies it, where the call has a better way than BLAS.
 product: ContextVar[Product | None] = ContextVar("product", default=None)
 
 
-def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
-    heads = [side for side in (job.p, job.q) if side and side.head]
-    classes, width = job.logits_per_row, max(map(_stored_width, heads))
-    row_bytes = (classes + 2 * width) * job.dtype.itemsize
-    weight_size = classes * sum(side.array.shape[-1] for side in heads)
+def schedule(operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: bool) -> Schedule:
+    features = [operands.array(side) for side in SIDES if operands.head(side)]
+    classes, width = operands.logits_per_row, max(map(_stored_width, features))
+    row_bytes = (classes + 2 * width) * dtype.itemsize
+    weight_size = classes * sum(matrix.shape[-1] for matrix in features)
     work = max(rows, _WEIGHT_COST) * ((classes + _FEATURE_COST) * width + _LOGIT_COST * classes)
-    count = 1 if work < 2 * _SMALLEST_SHARE else job.threads or get_num_threads()
+    count = 1 if work < 2 * _SMALLEST_SHARE else operands.threads or get_num_threads()
     shares = max(min(work // _SMALLEST_SHARE, count), 1)
 
-    if any(isinstance(side.array, SparseRows) for side in heads):
+    if any(isinstance(matrix, SparseRows) for matrix in features):
         # A worker must do more than zero its gradient and add that to the others'.
         shares = max(min(shares, rows, work // (_FEATURE_COST * weight_size + 1)), 1)
     elif shares > 1 and (
         in_order
         or rows < shares * _FEWEST_ROWS
-        or shares * weight_size * job.dtype.itemsize > _WORKERS_BYTES
+        or shares * weight_size * dtype.itemsize > _WORKERS_BYTES
     ):
         block_rows = min(max(_LARGE_BLOCK_BYTES // row_bytes, _FEWEST_ROWS), _MOST_ROWS)
         return Schedule(block_rows, 1, count)
@@ -59,19 +60,21 @@ def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
     return Schedule(min(max(_SMALL_BLOCK_BYTES // row_bytes, _SMALL_BLOCK_ROWS), most), shares, 1)
 
 
-def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
+def run_workers(operands: Operands, schedule: Schedule, work: Callable[[int], None]) -> None:
     def quietly(worker: int) -> None:
-        is_serial.set(plan.threads_each == 1)
-        product.set(None if plan.threads_each == 1 else job.product)
+        is_serial.set(schedule.threads_each == 1)
+        product.set(None if schedule.threads_each == 1 else operands.product)
         with np.errstate(all="ignore"):
             work(worker)
 
-    with blas_threads.limited_to(plan.threads_each or 1):
-        threads.for_each(lambda k: copy_context().run(quietly, k), plan.workers, plan.workers)
+    with blas_threads.limited_to(schedule.threads_each):
+        threads.for_each(
+            lambda k: copy_context().run(quietly, k), schedule.workers, schedule.workers
+        )
 
 
-def _stored_width(side: Operand) -> int:
+def _stored_width(features: Array | SparseRows) -> int:
     """How many features a row holds, on average."""
-    if isinstance(side.array, SparseRows):
-        return math.ceil(side.array.size / max(len(side.array), 1))
-    return int(side.array.shape[-1])
+    if isinstance(features, SparseRows):
+        return math.ceil(features.size / max(len(features), 1))
+    return int(features.shape[-1])

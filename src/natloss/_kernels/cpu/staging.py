@@ -14,7 +14,8 @@ import numpy as np
 from natloss._kernels.cpu.copies import converter, transposer
 from natloss._kernels.cpu.scores import as_stored, type_name
 from natloss._kernels.cpu.simd.memory import CACHE_LINE
-from natloss._kernels.protocol import Array, Operand, Shape
+from natloss._kernels.measures import Side
+from natloss._kernels.protocol import Array, Options, Shape
 
 _local = threading.local()
 
@@ -38,32 +39,31 @@ def is_ready(array: Array, dtype: np.dtype[Any]) -> bool:
     return array.dtype == dtype and has_adjacent_columns(array)
 
 
-def is_transformed(operand: Operand) -> bool:
-    return operand.temperature != 1 or operand.softcap is not None
-
-
 def load(
-    block: Array, operand: Operand, dtype: np.dtype[Any], slot: str, slopes: Array | None = None
+    block: Array, side: Side, options: Options, dtype: np.dtype[Any], slopes: Array | None = None
 ) -> Array:
-    """The block itself if a kernel can read it as it is. `slopes` receives the cap's derivative."""
-    if is_ready(block, dtype) and not is_transformed(operand):
+    """A side's block, after its cap and temperature, in a form that a kernel can read.
+
+    It is copied only if it must be. `slopes` receives the cap's derivative.
+    """
+    if is_ready(block, dtype) and not options.transforms(side):
         return block
     if block.strides[0] == 0 and len(block) > 1 and slopes is None:
-        return np.broadcast_to(load(block[:1], operand, dtype, slot), block.shape)
-    rows = scratch(slot, block.shape, dtype)
+        return np.broadcast_to(load(block[:1], side, options, dtype), block.shape)
+    rows = scratch(side, block.shape, dtype)
     if block.size == 0:
         return rows
     if not (type_name(block.dtype) and has_adjacent_columns(block)):
         _copy(block, rows)
-        if not is_transformed(operand):
+        if not options.transforms(side):
             return rows
         block = rows
-    _convert(block, rows, operand.temperature, operand.softcap, slopes)
+    _convert(block, rows, options.temperature(side), options.softcap(side), slopes)
     return rows
 
 
 def widened(block: Array, dtype: np.dtype[Any]) -> Array:
-    """A copy of its own, in a wider type."""
+    """A copy of a matrix in a wider type."""
     rows = np.empty(block.shape, dtype)
     if block.size:
         (_convert if has_adjacent_columns(block) else _copy)(block, rows)

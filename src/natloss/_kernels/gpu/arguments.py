@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     #: Whether a row's tiles start up to `VECTOR - 1` classes early, at an aligned address of q.
     aligns: bool
     is_mean: bool
-    is_drop_in: bool
+    allows_any_weight: bool
 
 
 class Extent(NamedTuple):
@@ -103,7 +103,7 @@ class Outputs(NamedTuple):
     matrix: Value
     #: As in `Scores`.
     is_matrix_aligned: Value
-    #: `Job.row_totals`. A pass for the values writes them, and one for a gradient reads them.
+    #: `Operands.row_totals`. A pass for the values writes them, and one for a gradient reads them.
     row_totals: Value
 
 

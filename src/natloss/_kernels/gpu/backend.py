@@ -1,4 +1,4 @@
-"""Runs a job in a Triton kernel if one covers it and has passed its check on the device."""
+"""Runs a pass in a Triton kernel if one covers it and has passed its check on the device."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from natloss._kernels.gpu import self_check
 from natloss._kernels.gpu.arguments import Family, Plan
@@ -15,7 +16,7 @@ from natloss._kernels.gpu.planning import Launch, launch_for
 from natloss._kernels.gpu.trust import Trust
 from natloss._kernels.portable import backend as portable
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import Job, Result
+from natloss._kernels.protocol import NO_UPSTREAM, Operands, Pass, Result, Spec, Upstream
 
 ratio, empty_like, _run_portable = portable.ratio, portable.empty_like, portable.run
 
@@ -33,11 +34,17 @@ class _Variant(NamedTuple):
         return f"one variant of its {self.plan.family} kernel, for {gradient}{self.plan.measure},"
 
 
-def run(job: Job) -> Result:
-    family, device = family_for(job), devices.device_of(job)
+def plan(spec: Spec) -> Pass:
+    return partial(_run, spec)
+
+
+def _run(
+    spec: Spec, operands: Operands, out: Tensor | None = None, upstream: Upstream = NO_UPSTREAM
+) -> Result:
+    family, device = family_for(spec, operands, out, upstream), devices.device_of(operands)
     if family is None or not _is_trusted(family, device):
-        return _run_portable(job)
-    launch = launch_for(job, family)
+        return _run_portable(spec, operands, out, upstream)
+    launch = launch_for(spec, operands, out, upstream, family)
     if not trust.failed or (device, _variant_of(launch)) not in trust.failed:
         # Each variant is compiled on its first use, which may fail before anything is written.
         try:
@@ -46,18 +53,18 @@ def run(job: Job) -> Result:
             trust.give_up(device, _variant_of(launch), error)
         else:
             return launch.result()
-    return _run_portable(job)
+    return _run_portable(spec, operands, out, upstream)
 
 
 def _is_trusted(family: Family, device: torch.device) -> bool:
-    check = partial(self_check.compare, family, device, _run_kernel)
+    check = partial(self_check.compare, family, device, partial(_run_kernel, family))
     has_triton = trust.holds(device, "Triton", _launching)
     return has_triton and trust.holds(device, f"its {family} kernel", check)
 
 
-def _run_kernel(job: Job, family: Family, device: torch.device) -> Result:
-    launch = launch_for(job, family)
-    _launching().start(launch, device)
+def _run_kernel(family: Family, spec: Spec, operands: Operands, out: Tensor | None) -> Result:
+    launch = launch_for(spec, operands, out, NO_UPSTREAM, family)
+    _launching().start(launch, devices.device_of(operands))
     return launch.result()
 
 

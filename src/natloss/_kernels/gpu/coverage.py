@@ -1,18 +1,19 @@
-"""The one rule for which jobs the Triton kernels take. The portable back end runs the others."""
+"""The one rule for which passes the Triton kernels take. The portable back end runs the others."""
 
 from __future__ import annotations
 
 import math
 
 import torch
+from torch import Tensor
 
 from natloss._kernels.gpu.arguments import Family
 from natloss._kernels.gpu.layout import Layout
-from natloss._kernels.protocol import Job, Measure, Operand
+from natloss._kernels.protocol import CLASS_NUMBERS, SIDES, Kind, Operands, Spec, Upstream
 
 _SOFT: dict[str, Family] = {"smoothed": "pair", "logits": "pair", "probs": "pair"}
 #: For each measure, the family that takes each sort of p beside logits q.
-_FAMILIES: dict[Measure, dict[str, Family]] = {
+_FAMILIES: dict[str, dict[str, Family]] = {
     "entropy": {"": "single"},
     "logsumexp": {"": "single"},
     "softmax": {"": "single"},
@@ -32,29 +33,34 @@ _FAMILIES: dict[Measure, dict[str, Family]] = {
 }
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+_READABLE: dict[Kind | None, tuple[torch.dtype, ...]] = {
+    "logits": _FLOAT_TYPES,
+    **dict.fromkeys(CLASS_NUMBERS, _INTEGER_TYPES + _FLOAT_TYPES),
+}
 # A kernel numbers a row's classes in 32 bits, and is given its options in float32.
 _MOST_CLASSES, _SMALLEST_OPTION, _LARGEST_OPTION = 2**30, 1e-12, 1e12
 
 
-def family_for(job: Job) -> Family | None:
-    p, q = job.p, job.q
-    truth = "" if p is None else "smoothed" if p.kind == "labels" and p.smoothing else p.kind
-    family = _FAMILIES.get(job.measure, {}).get(truth)
-    if family is None or (q is not None and q.kind != "logits") or math.prod(job.batch) == 0:
+def family_for(
+    spec: Spec, operands: Operands, out: Tensor | None, upstream: Upstream
+) -> Family | None:
+    """The family of kernels that takes a pass, if any does."""
+    family, options = _FAMILIES.get(spec.measure, {}).get(spec.p or ""), operands.options
+    if family is None or spec.q not in (None, "logits") or math.prod(operands.batch) == 0:
         return None
-    is_exact_in_any_type = family == "counting" and job.class_weight is None
-    if not is_exact_in_any_type and (job.dtype.itemsize != 4 or (job.classes or 0) > _MOST_CLASSES):
+    is_exact_in_any_type = family == "counting" and operands.class_weight is None
+    if not is_exact_in_any_type and (spec.in_float64 or (operands.classes or 0) > _MOST_CLASSES):
         return None
-    if job.out is not None and job.out.shape != job.side("q").array.shape:
+    if out is not None and out.shape != operands.q.shape:
         return None  # rows share a gradient, which would need atomic additions
-    is_readable = all(_can_read(side) for side in (p, q) if side is not None)
-    return family if is_readable and _is_moderate(job.z_loss) and Layout(job, family).fits else None
-
-
-def _can_read(operand: Operand) -> bool:
-    types = {"logits": _FLOAT_TYPES, "labels": _INTEGER_TYPES + _FLOAT_TYPES}.get(operand.kind)
-    options = operand.temperature, operand.softcap, operand.smoothing
-    return (types is None or operand.array.dtype in types) and all(map(_is_moderate, options))
+    numbers: list[float | None] = [options.z_loss, options.smoothing]
+    for side in SIDES:
+        types = _READABLE.get(spec.kind(side))
+        if types is not None and operands.array(side).dtype not in types:
+            return None
+        numbers += [options.temperature(side), options.softcap(side)]
+    fits = all(map(_is_moderate, numbers)) and Layout(operands, out, upstream, family).fits
+    return family if fits else None
 
 
 def _is_moderate(option: float | None) -> bool:

@@ -1,4 +1,4 @@
-"""Brings a job's arrays, whatever their strides, to the three axes that a kernel walks."""
+"""Brings a pass's arrays, whatever their strides, to the three axes that a kernel walks."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from natloss._kernels.gpu.arguments import BY_ROW, VECTOR, Family, Strided
-from natloss._kernels.protocol import Job
+from natloss._kernels.protocol import Operands, Upstream
 
 Misalignment = tuple[int, int] | None
 
@@ -15,10 +15,15 @@ Misalignment = tuple[int, int] | None
 class Layout:
     """An outer axis, an inner one and the columns: the classes, or else the batch's last axis."""
 
-    def __init__(self, job: Job, family: Family) -> None:
-        runs = _evenly_spaced_runs(job.batch, _row_arrays(job))
+    def __init__(
+        self, operands: Operands, out: Tensor | None, upstream: Upstream, family: Family
+    ) -> None:
+        arrays = [operands.p, operands.q, operands.sample_weight, out, *upstream.rows]
+        if operands.classes is None:
+            arrays.append(operands.class_weight)
+        runs = _evenly_spaced_runs(operands.batch, [array for array in arrays if array is not None])
         if family in BY_ROW:
-            runs.append((job.classes or 0, len(job.batch)))
+            runs.append((operands.classes or 0, len(operands.batch)))
         self.fits = len(runs) <= 3
         padded = [(1, None)] * (3 - len(runs)) + runs
         self.sizes, self._axes = [size for size, _ in padded], [axis for _, axis in padded]
@@ -39,13 +44,6 @@ def misalignment(array: Strided) -> Misalignment:
     if array.column != 1 or array.data.data_ptr() % 16:
         return None
     return array.outer % VECTOR, array.inner % VECTOR
-
-
-def _row_arrays(job: Job) -> list[Tensor]:
-    arrays = [side.array for side in (job.p, job.q) if side] + [job.sample_weight, job.out]
-    if job.classes is None:
-        arrays.append(job.class_weight)
-    return [array for array in (*arrays, *job.upstream) if array is not None]
 
 
 def _evenly_spaced_runs(

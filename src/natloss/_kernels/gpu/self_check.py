@@ -1,4 +1,4 @@
-"""Small jobs on which a device's kernels must agree with the portable back end on the CPU.
+"""Small passes on which a device's kernels must agree with the portable back end on the CPU.
 
 Their rows are those that a careless compiler or an inexact instruction would spoil first:
 confident, near-equal, masked, ignored, misaligned, and longer than one tile.
@@ -7,7 +7,6 @@ confident, near-equal, masked, ignored, misaligned, and longer than one tile.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,26 +14,26 @@ from torch import Tensor
 
 from natloss._kernels.gpu.arguments import Family
 from natloss._kernels.portable import backend as portable
-from natloss._kernels.protocol import ROW_TOTALS, Array, Job, Operand, Result
+from natloss._kernels.protocol import ROW_TOTALS, Array, Operands, Options, Result, Spec
 
 _ROWS, _CLASSES, _IGNORED = 4, 4201, -100
 # Each back end may be 1e-5 from the truth, and may round a bfloat16 gradient its own way.
 _TOLERANCE = {torch.float64: 2e-5, torch.float32: 2e-5, torch.bfloat16: 2.0**-7}
-_FLOAT32 = np.dtype(np.float32)
 
 
-def compare(
-    family: Family, device: torch.device, run: Callable[[Job, Family, torch.device], Result]
-) -> None:
+_Case = tuple[Spec, Operands, Tensor | None]
+
+
+def compare(family: Family, device: torch.device, run: Callable[..., Result]) -> None:
     """Raise `ArithmeticError` if a kernel and the portable back end disagree. It waits."""
-    pairs = zip(_jobs(family, device), _jobs(family, torch.device("cpu")), strict=True)
-    for job, reference in pairs:
-        found, expected = run(job, family, device), portable.run(reference)
-        for part, true in zip(_values(job, found), _values(job, expected), strict=True):
-            require_close(part, true, true.abs(), job.measure)
-        if job.out is not None and reference.out is not None:
-            largest = reference.out.abs().amax(-1, keepdim=True)
-            require_close(job.out, reference.out, largest, f"the gradient of {job.measure}")
+    pairs = zip(_cases(family, device), _cases(family, torch.device("cpu")), strict=True)
+    for (spec, operands, out), (_, on_cpu, true_out) in pairs:
+        found, expected = run(spec, operands, out), portable.run(spec, on_cpu, true_out)
+        for part, true in zip(_values(spec, found), _values(spec, expected), strict=True):
+            require_close(part, true, true.abs(), spec.measure)
+        if out is not None and true_out is not None:
+            largest = true_out.abs().amax(-1, keepdim=True)
+            require_close(out, true_out, largest, f"the gradient of {spec.measure}")
 
 
 def require_close(found: Tensor, expected: Tensor, scale: Tensor, name: str) -> None:
@@ -47,45 +46,46 @@ def require_close(found: Tensor, expected: Tensor, scale: Tensor, name: str) -> 
         )
 
 
-def _values(job: Job, result: Result) -> list[Tensor]:
-    return [*result.rows] if job.reduction == "none" else [*result.sums, result.denominator]
+def _values(spec: Spec, result: Result) -> list[Tensor]:
+    return [*result.rows] if spec.reduction == "none" else [*result.sums, result.denominator]
 
 
-def _jobs(family: Family, device: torch.device) -> Iterator[Job]:
+def _cases(family: Family, device: torch.device) -> Iterator[_Case]:
     def tensor(array: Array, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(array).to(device, dtype)
 
-    def with_gradient(job: Job) -> Job:
-        return replace(job, by="q", out=torch.zeros_like(job.side("q").array))
+    def with_gradient(spec: Spec, operands: Operands) -> _Case:
+        return spec._replace(by="q"), operands, torch.zeros_like(operands.q)
 
     z, noise = np.random.default_rng(0).standard_normal((2, _ROWS, _CLASSES))
     z[0, -1], z[1, :3000] = 40, -np.inf
-    classes = np.array([_CLASSES - 1, 3000, 7, _IGNORED])
-    labels = Operand("p", "labels", tensor(classes, torch.int64), ignore=_IGNORED)
-    q = Operand("q", "logits", tensor(z))
-    job = Job("cross_entropy", labels, q, (_ROWS,), _CLASSES, _FLOAT32)
+    labels = tensor(np.array([_CLASSES - 1, 3000, 7, _IGNORED]), torch.int64)
+    loss = Spec("cross_entropy", "labels", "logits", False)
+    operands = Operands((_ROWS,), _CLASSES, Options(ignore=_IGNORED), labels, tensor(z))
     if family in ("single", "pair"):
         # Rows that share a program, one of them NaN, and overwritten as a head's are.
-        short = Operand("q", "logits", tensor(noise[0, :400].reshape(40, 10).copy()))
-        short.array[5, 3] = np.nan
-        truth = replace(labels, array=tensor(np.arange(40) % 10, torch.int64))
-        truth.smoothing = 0.1 if family == "pair" else 0.0
-        yield Job("cross_entropy", truth, short, (40,), 10, _FLOAT32, by="q", out=short.array)
+        short = tensor(noise[0, :400].reshape(40, 10).copy())
+        short[5, 3] = np.nan
+        options = Options(ignore=_IGNORED, smoothing=0.1 if family == "pair" else 0.0)
+        spec = loss._replace(p="smoothed" if options.smoothing else "labels", by="q")
+        truth = tensor(np.arange(40) % 10, torch.int64)
+        yield spec, Operands((40,), 10, options, truth, short), short
     if family == "single":
         # As in training, the gradient starts from the totals that the values' pass leaves.
         totals = tensor(np.full((_ROWS, ROW_TOTALS), np.nan))
-        job = replace(job, q=replace(q, array=tensor(z, torch.bfloat16)), row_totals=totals)
-        yield job
-        yield with_gradient(job)
+        operands = operands._replace(q=tensor(z, torch.bfloat16), row_totals=totals)
+        yield loss, operands, None
+        yield with_gradient(loss, operands)
     elif family == "pair":
-        near = Operand("p", "logits", tensor(z + 1e-3 * noise + 5))
-        near.array[2, 0] = -np.inf  # this row takes the general formula
-        yield replace(job, measure="kl_divergence", p=near)
-        yield with_gradient(replace(job, p=replace(near, array=tensor(z + noise)), reduction="sum"))
+        near = operands._replace(p=tensor(z + 1e-3 * noise + 5), options=Options())
+        near.p[2, 0] = -np.inf  # this row takes the general formula
+        yield loss._replace(measure="kl_divergence", p="logits"), near, None
+        soft = loss._replace(p="logits", reduction="sum")
+        yield with_gradient(soft, near._replace(p=tensor(z + noise)))
     elif family == "binary":
-        outcomes = Operand("p", "probs", tensor(z > -1))
-        odds = replace(q, array=tensor(z * 1.5))
-        yield (job := Job("binary_cross_entropy", outcomes, odds, z.shape, None, _FLOAT32))
-        yield with_gradient(job)
+        binary = Spec("binary_cross_entropy", "probs", "logits", False)
+        operands = Operands(z.shape, None, Options(), tensor(z > -1), tensor(z * 1.5))
+        yield binary, operands, None
+        yield with_gradient(binary, operands)
     else:
-        yield replace(job, measure="denominator", q=None, reduction="mean")
+        yield Spec("denominator", "labels", None, False, "mean"), operands._replace(q=None), None

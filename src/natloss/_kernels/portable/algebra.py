@@ -1,4 +1,4 @@
-"""Matrix products and their company, for tensors. Products are made in the working type."""
+"""Matrix products in the working type, and the reductions that `Linear` needs, for tensors."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ import torch
 from torch import Tensor
 
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import Job, Schedule, Shape
+from natloss._kernels.protocol import SIDES, Operands, Schedule, Shape
 
 # An accelerator's product runs at full speed only on blocks of a thousand rows or so.
 _HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**30, 128
 
 
-def schedule(job: Job, rows: int, *, in_order: bool) -> Schedule:
-    width = max(side.array.shape[-1] for side in (job.p, job.q) if side and side.head)
-    row_bytes = (job.logits_per_row + 2 * width) * job.dtype.itemsize
-    size = _HOST_BLOCK_BYTES if devices.is_host(job.side("q").array.device) else _DEVICE_BLOCK_BYTES
+def schedule(operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: bool) -> Schedule:
+    width = max(operands.array(side).shape[-1] for side in SIDES if operands.head(side))
+    row_bytes = (operands.logits_per_row + 2 * width) * dtype.itemsize
+    size = _HOST_BLOCK_BYTES if devices.is_host(operands.q.device) else _DEVICE_BLOCK_BYTES
     return Schedule(max(size // row_bytes, _FEWEST_ROWS))
 
 
-def run_workers(job: Job, plan: Schedule, work: Callable[[int], None]) -> None:
-    device_type = job.side("q").array.device.type
+def run_workers(operands: Operands, schedule: Schedule, work: Callable[[int], None]) -> None:
+    device_type = operands.q.device.type
     has_autocast = torch.amp.autocast_mode.is_autocast_available(device_type)
     # Autocast would round the logits.
     with torch.autocast(device_type, enabled=False) if has_autocast else nullcontext():
-        for worker in range(plan.workers):
+        for worker in range(schedule.workers):
             work(worker)
 
 

@@ -8,39 +8,52 @@ import torch
 from torch import Tensor, where
 
 from natloss._kernels.blocks import Block
+from natloss._kernels.measures import Formulas, Side
 from natloss._kernels.portable import devices
 from natloss._kernels.portable.elementary import row_sum
-from natloss._kernels.protocol import Job, Operand, Side
+from natloss._kernels.protocol import HARD_LABELS, LABELS, NO_UPSTREAM, Operands, Spec, Upstream
+
+FORMULAS = Formulas()
+formula = FORMULAS.register
 
 _INT64 = torch.iinfo(torch.int64)
 
 
 class Batch:
-    """An element-wise measure has one column."""
+    """One block of a pass, as matrices with a row for each. An element-wise one has one column."""
 
-    def __init__(self, job: Job, block: Block, dtype: torch.dtype, device: torch.device) -> None:
-        self.job, self.dtype, self._block = job, dtype, block
+    def __init__(
+        self,
+        spec: Spec,
+        operands: Operands,
+        block: Block,
+        dtype: torch.dtype,
+        device: torch.device,
+        upstream: Upstream = NO_UPSTREAM,
+    ) -> None:
+        self.spec, self.options, self.classes = spec, operands.options, operands.classes or 2
+        self.dtype, self.upstream, self._operands, self._block = dtype, upstream, operands, block
         self.wide = devices.widest_float(device)
         self.weight = torch.ones(block.rows, 1, dtype=self.wide, device=device)
         #: Rows whose value is NaN, and rows that break a rule.
         self.undefined = self.bad = torch.zeros_like(self.weight, dtype=torch.bool)
         #: The cap's derivative, on the side that is differentiated.
         self.slopes: Tensor | None = None
-        if job.sample_weight is not None:
-            self.weight = self._rows(job.sample_weight).to(self.wide)
-            if job.reduction == "mean":
+        if operands.sample_weight is not None:
+            self.weight = self._rows(operands.sample_weight).to(self.wide)
+            if spec.reduction == "mean":
                 self.flag(bad=self.weight < 0)
         self.counted = self.weight != 0
-        self._upstream = [self._rows(part).to(self.wide) for part in job.upstream]
-        if self._upstream:
-            self.counted &= (torch.cat(self._upstream, 1) != 0).any(1, keepdim=True)
-        if job.p is not None and job.p.is_labels:
-            self.label = self._read_labels(job.p)
+        self._factors = [self._rows(part).to(self.wide) for part in upstream.rows]
+        if self._factors:
+            self.counted &= (torch.cat(self._factors, 1) != 0).any(1, keepdim=True)
+        if spec.p in LABELS:
+            self.label = self._read_labels()
         self.class_weight: Tensor | None = None
         #: What the class weights make of each row's share in a mean.
         self.class_share: Tensor | None = None
-        if job.class_weight is not None:
-            self._read_class_weight(job.class_weight)
+        if operands.class_weight is not None:
+            self._read_class_weight(operands.class_weight)
 
     def flag(self, *, undefined: Tensor | None = None, bad: Tensor | None = None) -> None:
         if undefined is not None:
@@ -53,64 +66,62 @@ class Batch:
 
     def scale(self, output: int = 0) -> Tensor:
         """What multiplies the gradient of one of the measure's outputs."""
-        assert self.job.by is not None
-        scale: Tensor = self.weight * self.job.gradient_scale
-        if self._upstream:
-            scale = scale * self._upstream[output]
-        return (scale / self.job.side(self.job.by).temperature).to(self.dtype)
+        assert self.spec.by is not None
+        scale: Tensor = self.weight * self.upstream.scale
+        if self._factors:
+            scale = scale * self._factors[output]
+        return (scale / self.options.temperature(self.spec.by)).to(self.dtype)
 
     def scores(self, side: Side) -> Tensor:
-        """After cap and temperature, which are applied in the widest type to round only once."""
-        operand = self.job.side(side)
-        scores = self._rows(operand.array)
-        if operand.softcap is None and operand.temperature == 1:
+        """A side's rows after cap and temperature, which the widest type applies to round once."""
+        scores, softcap = self._rows(self._operands.array(side)), self.options.softcap(side)
+        if not self.options.transforms(side):
             return scores.to(self.dtype).contiguous()
         given = logits = scores.to(self.wide).contiguous()
-        if operand.softcap is not None:
-            logits = (given / operand.softcap).tanh() * operand.softcap
-            if side == self.job.by:
-                slopes = (given / operand.softcap).cosh().square().reciprocal()
+        if softcap is not None:
+            logits = (given / softcap).tanh() * softcap
+            if side == self.spec.by:
+                slopes = (given / softcap).cosh().square().reciprocal()
                 self.slopes = slopes.nan_to_num(0).to(self.dtype)
         # A finite mask, such as the lowest float, must not overflow into an impossible class.
-        cooled = (logits / operand.temperature).clamp(min=torch.finfo(self.dtype).min)
+        cooled = (logits / self.options.temperature(side)).clamp(min=torch.finfo(self.dtype).min)
         return where(given.isfinite(), cooled, given).to(self.dtype)
 
     def finished(self, values: Tensor) -> Tensor:
-        """Uncounted rows get zeros, and undefined or bad ones NaN."""
+        """The values, with zeros in uncounted rows and NaN in undefined or bad ones."""
         return where(self.counted, where(self.undefined | self.bad, math.nan, values), 0)
 
     def _rows(self, array: Tensor) -> Tensor:
         return array[self._block.selector].reshape(self._block.rows, -1)
 
-    def _read_labels(self, labels: Operand) -> Tensor:
-        """A bad or ignored label reads as class 0."""
-        given = self._rows(labels.array)
-        if labels.kind == "one_hot":
+    def _read_labels(self) -> Tensor:
+        """Each row's class. A bad or ignored label reads as class 0."""
+        given = self._rows(self._operands.p)
+        if self.spec.p == "one_hot":
             ones, has_nan = given == 1, given.isnan().any(1, keepdim=True)
             is_one_hot = (row_sum(given != 0) == 1) & ones.any(1, keepdim=True)
             self.flag(undefined=has_nan, bad=~is_one_hot & ~has_nan)
             return ones.to(torch.uint8).argmax(1, keepdim=True)
         is_float = given.is_floating_point() or given.dtype == torch.uint64
         given = given.to(self.wide if is_float else torch.int64)
-        ignore = labels.ignore
+        ignore = self.options.ignore
         if ignore is not None and is_float:
             self.counted &= ~given.isnan() if math.isnan(ignore) else given != float(ignore)
         elif ignore is not None and _INT64.min <= ignore <= _INT64.max and ignore == int(ignore):
             self.counted &= given != int(ignore)
-        is_class = (given >= 0) & (given < (self.job.classes or 2))
+        is_class = (given >= 0) & (given < self.classes)
         if is_float:
             is_class &= given == given.floor()
         self.flag(bad=~is_class)
         return where(is_class, given, 0).to(torch.int64)
 
     def _read_class_weight(self, weights: Tensor) -> None:
-        job = self.job
-        is_binary = job.classes is None
+        is_binary = self._operands.classes is None
         self.class_weight = (self._rows(weights) if is_binary else weights[None]).to(self.dtype)
-        if not is_binary and job.p is not None and job.p.is_hard_labels:
+        if not is_binary and self.spec.p in HARD_LABELS:
             self.class_share = self.class_weight[0][self.label]
-            if not job.z_loss:
+            if not self.options.z_loss:
                 self.counted &= (self.class_share != 0) | self.bad
-        if not job.is_drop_in:
+        if not self.spec.allows_any_class_weight:
             is_valid = (self.class_weight >= 0) & self.class_weight.isfinite()
             self.flag(bad=~is_valid.all(1, keepdim=True))

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor, where
 
-from natloss._kernels.portable.batch import Batch
+from natloss._kernels.measures import Side
+from natloss._kernels.portable.batch import Batch, formula
 from natloss._kernels.portable.elementary import Mass, log_ratio, weighted
 from natloss._kernels.portable.ratios import Pair
-from natloss._kernels.protocol import Side
+from natloss._kernels.protocol import LABELS
 
 
 class Coin(NamedTuple):
@@ -27,24 +28,28 @@ class Coin(NamedTuple):
         return self.zero_surprisal - self.one_surprisal if self.logit is None else self.logit
 
 
+@formula("binary_cross_entropy")
 def cross_entropy(batch: Batch) -> list[Tensor]:
     p, q = _read(batch, "p"), _read(batch, "q")
     of_one = weighted(p.one.times(q.one_surprisal), batch.class_weight)
     return [of_one + p.zero.times(q.zero_surprisal)]
 
 
+@formula("binary_entropy")
 def entropy(batch: Batch) -> list[Tensor]:
-    p = _read(batch, "q" if batch.job.q else "p")
+    p = _read(batch, "q" if batch.spec.q else "p")
     return [p.one.times(p.one_surprisal) + p.zero.times(p.zero_surprisal)]
 
 
+@formula("surprisal")
 def surprisal(batch: Batch) -> list[Tensor]:
     return [_read(batch, "q").one_surprisal]
 
 
+@formula("binary_kl_divergence")
 def kl_divergence(batch: Batch) -> list[Tensor]:
     p, q = _read(batch, "p"), _read(batch, "q")
-    if p.logit is None and q.logit is None and not batch.job.side("p").is_labels:
+    if p.logit is None and q.logit is None and batch.spec.p not in LABELS:
         gap = q.one.value - p.one.value
         one_log = _log_ratio_of_chances(q.one.value, p.one.value, gap)
         zero_log = _log_ratio_of_chances(q.zero.value, p.zero.value, -gap)
@@ -54,6 +59,7 @@ def kl_divergence(batch: Batch) -> list[Tensor]:
     return [2 * (one.half_kl_terms + zero.half_kl_terms)]
 
 
+@formula("binary_cross_entropy", "binary_kl_divergence", by="q")
 def cross_entropy_by_q(batch: Batch) -> Tensor:
     p, q, weight = _read(batch, "p"), _read(batch, "q"), batch.class_weight
     if q.logit is not None:  # the chain rule has been applied, so that infinite logits pass
@@ -63,22 +69,26 @@ def cross_entropy_by_q(batch: Batch) -> Tensor:
     return _by_score(q, slope) * batch.scale()
 
 
+@formula("binary_cross_entropy", by="p")
 def cross_entropy_by_p(batch: Batch) -> Tensor:
     p, q = _read(batch, "p"), _read(batch, "q")
     slope = weighted(q.one_surprisal, batch.class_weight) - q.zero_surprisal
     return _by_score(p, slope) * batch.scale()
 
 
+@formula("binary_kl_divergence", by="p")
 def kl_by_p(batch: Batch) -> Tensor:
     p, q = _read(batch, "p"), _read(batch, "q")
     return _by_score(p, p.log_odds * 0.5 - q.log_odds * 0.5) * 2 * batch.scale()
 
 
+@formula("binary_entropy", by="q")
 def entropy_gradient(batch: Batch) -> Tensor:
     p = _read(batch, "q")
     return _by_score(p, -p.log_odds) * batch.scale()
 
 
+@formula("surprisal", by="q")
 def surprisal_gradient(batch: Batch) -> Tensor:
     q = _read(batch, "q")
     slope = _by_score(q, -1 / q.one.value) if q.logit is None else -q.zero.value
@@ -114,14 +124,14 @@ def _majority_surprisal(logit: Tensor) -> Tensor:
 
 
 def _read(batch: Batch, side: Side) -> Coin:
-    operand = batch.job.side(side)
-    if operand.is_labels:
-        return _from_label(batch.label == 1, batch.constant(operand.smoothing / 2))
+    kind = batch.spec.kind(side)
+    if kind in LABELS:
+        return _from_label(batch.label == 1, batch.constant(batch.options.smoothing / 2))
     score = batch.scores(side)
     batch.flag(undefined=score.isnan())
-    if operand.kind == "probs":
+    if kind == "probs":
         batch.flag(bad=(score < 0) | (score > 1))
-    return _from_logit(score) if operand.kind == "logits" else _from_chance(score)
+    return _from_logit(score) if kind == "logits" else _from_chance(score)
 
 
 def _from_chance(chance: Tensor) -> Coin:

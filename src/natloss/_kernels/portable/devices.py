@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from natloss._kernels.protocol import Job
+from natloss._kernels.protocol import Operands
 
 
-def device_of(job: Job) -> torch.device:
-    operand = job.q or job.p
-    arrays: list[Any] = [*job.upstream, job.sample_weight] if operand is None else [operand.array]
-    device: torch.device = arrays[0].device
+def device_of(operands: Operands) -> torch.device:
+    device: torch.device = next(array for array in operands.arrays() if array is not None).device
     return device
 
 

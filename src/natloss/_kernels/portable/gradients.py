@@ -10,26 +10,32 @@ import math
 
 from torch import Tensor, where
 
-from natloss._kernels.portable.batch import Batch
+from natloss._kernels.portable.batch import Batch, formula
 from natloss._kernels.portable.elementary import log_ratio, row_sum, weighted
+from natloss._kernels.portable.measures import cross_entropy_of, read_truth
 from natloss._kernels.portable.ratios import pair_up
 from natloss._kernels.portable.rows import LogitRows, Rows, given_targets, rows_of
+from natloss._kernels.protocol import HARD_LABELS, LABELS
 
 
+@formula("entropy", by="q")
 def entropy(batch: Batch) -> Tensor:
     return _of_entropy(rows_of(batch, "q"), batch.scale())
 
 
+@formula("log_likelihood", by="q")
 def log_likelihood(batch: Batch) -> Tensor:
     return _of_label(rows_of(batch, "q"), batch.label, -batch.scale(), batch.constant(0))
 
 
+@formula("summarize", by="q")
 def summarize(batch: Batch) -> Tensor:
     q = rows_of(batch, "q")
     of_label = _of_label(q, batch.label, -batch.scale(0), batch.scale(2))
     return of_label + _of_entropy(q, batch.scale(1))
 
 
+@formula("pmf", by="q")
 def pmf(batch: Batch) -> Tensor:
     q, label = rows_of(batch, "q"), batch.label
     elsewhere = -q.masses.gather(1, label).expand_as(q.masses)
@@ -37,15 +43,18 @@ def pmf(batch: Batch) -> Tensor:
     return _by_scores(q, slopes, batch.scale())
 
 
+@formula("expectation", by="q")
 def expectation(batch: Batch) -> Tensor:
     return _centred(rows_of(batch, "q"), batch.scores("p") * 0.5, batch.scale())
 
 
+@formula("expectation", by="p")
 def expectation_by_values(batch: Batch) -> Tensor:
     q = rows_of(batch, "q")
     return q.masses * (batch.scale() / q.total)
 
 
+@formula("logsumexp", by="q")
 def logsumexp(batch: Batch) -> Tensor:
     """Logits of +inf share the gradient equally, and a wholly masked row has none."""
     q = LogitRows(batch.scores("q"))
@@ -55,13 +64,20 @@ def logsumexp(batch: Batch) -> Tensor:
     return shares * batch.scale()
 
 
-def cross_entropy_by_q(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
-    scale, weight, z_loss = batch.scale(), batch.class_weight, batch.job.z_loss
+@formula("cross_entropy", by="q")
+def cross_entropy_by_q(batch: Batch) -> tuple[list[Tensor], Tensor]:
+    """The values, and their gradient."""
+    p, q = read_truth(batch), rows_of(batch, "q")
+    return [cross_entropy_of(batch, p, q)], _of_cross_entropy(batch, p, q)
+
+
+def _of_cross_entropy(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
+    scale, weight, z_loss = batch.scale(), batch.class_weight, batch.options.z_loss
     share = batch.constant(1) if batch.class_share is None else batch.class_share
     z_slope = 2 * z_loss * q.logsumexp if z_loss else batch.constant(0)
     if p is not None:
         return _of_soft_target(p, q, scale, share + z_slope, weight)
-    if batch.job.side("p").is_labels:
+    if batch.spec.p in LABELS:
         return _of_label(q, batch.label, share * scale, z_slope * scale)
     pulls = weighted(given_targets(batch).value, weight)
     share = row_sum(pulls)
@@ -72,24 +88,30 @@ def cross_entropy_by_q(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
     return gradient.scatter_(1, q.top_class, at_top) * scale
 
 
+@formula("cross_entropy", by="p")
 def cross_entropy_by_p(batch: Batch) -> Tensor:
-    q, operand = rows_of(batch, "q"), batch.job.side("p")
-    half_surprisals = ((q.top_surprisal - batch.job.baseline) * 0.5).to(batch.dtype) - q.half_log
-    if operand.kind != "values":
+    q = rows_of(batch, "q")
+    half_surprisals = ((q.top_surprisal - batch.upstream.baseline) * 0.5).to(
+        batch.dtype
+    ) - q.half_log
+    if batch.spec.p != "values":
         return _centred(rows_of(batch, "p"), half_surprisals, batch.scale(), batch.class_weight)
     slopes = weighted(half_surprisals, batch.class_weight)
     slopes = where(given_targets(batch).possible | slopes.isfinite(), slopes, 0)
-    return slopes * (batch.scale() * 2 * (1 - operand.smoothing))
+    return slopes * (batch.scale() * 2 * (1 - batch.options.smoothing))
 
 
+@formula("kl_divergence", by="p")
 def kl_by_p(batch: Batch) -> Tensor:
     return _of_kl(rows_of(batch, "p"), rows_of(batch, "q"), batch.scale())
 
 
+@formula("kl_divergence", by="q")
 def kl_by_q(batch: Batch) -> Tensor:
     return _of_truth(batch, batch.scale())
 
 
+@formula("decompose", by="p")
 def decompose_by_p(batch: Batch) -> Tensor:
     p, q = rows_of(batch, "p"), rows_of(batch, "q")
     cross, own, kl = (batch.scale(output) for output in range(3))
@@ -98,15 +120,21 @@ def decompose_by_p(batch: Batch) -> Tensor:
     return gradient + where(kl == 0, 0, _of_kl(p, q, kl))
 
 
+@formula("decompose", by="q")
 def decompose_by_q(batch: Batch) -> Tensor:
     return _of_truth(batch, batch.scale(0) + batch.scale(2))
 
 
+@formula("js_divergence", by="p")
+@formula("js_divergence", by="q")
 def js_divergence(batch: Batch) -> Tensor:
     """u is the side's weight times log(side / mixture)."""
     own, other = rows_of(batch, "p"), rows_of(batch, "q")
-    own_weight, other_weight = batch.constant(batch.job.beta), batch.constant(1 - batch.job.beta)
-    if batch.job.by == "q":
+    own_weight, other_weight = (
+        batch.constant(batch.options.beta),
+        batch.constant(1 - batch.options.beta),
+    )
+    if batch.spec.by == "q":
         own, other, own_weight, other_weight = other, own, other_weight, own_weight
     half_log = pair_up(own, other).half_log
     is_other_larger, gap = half_log > 0, -2 * half_log.abs()
@@ -119,7 +147,7 @@ def js_divergence(batch: Batch) -> Tensor:
 def _of_truth(batch: Batch, scale: Tensor) -> Tensor:
     """Plain cross-entropy's gradient by q."""
     q = rows_of(batch, "q")
-    if batch.job.side("p").is_hard_labels:
+    if batch.spec.p in HARD_LABELS:
         return _of_label(q, batch.label, scale, batch.constant(0))
     return _of_soft_target(rows_of(batch, "p"), q, scale, batch.constant(1))
 

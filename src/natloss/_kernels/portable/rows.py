@@ -13,9 +13,10 @@ from functools import cached_property
 import torch
 from torch import Tensor, where
 
+from natloss._kernels.measures import Side
 from natloss._kernels.portable.batch import Batch
 from natloss._kernels.portable.elementary import Mass, row_sum, weighted
-from natloss._kernels.protocol import SUM_TOLERANCE, Side
+from natloss._kernels.protocol import LABELS, SUM_TOLERANCE
 
 
 class Rows(ABC):
@@ -95,24 +96,23 @@ class MassRows(Rows):
 
 
 def rows_of(batch: Batch, side: Side) -> Rows:
-    """It flags the rows that are undefined or bad."""
-    operand = batch.job.side(side)
-    if operand.is_labels:
-        classes = batch.job.classes or 2
-        other = operand.smoothing / (classes * (1 - operand.smoothing) + operand.smoothing)
+    """Read a side as a distribution, and flag the rows that are undefined or bad."""
+    kind, smoothing, classes = batch.spec.kind(side), batch.options.smoothing, batch.classes
+    if kind in LABELS:
+        other = smoothing / (classes * (1 - smoothing) + smoothing)
         return MassRows(batch.constant(other).expand(-1, classes).scatter(1, batch.label, 1))
     scores = batch.scores(side)
-    rows = LogitRows(scores) if operand.kind == "logits" else MassRows(scores)
+    rows = LogitRows(scores) if kind == "logits" else MassRows(scores)
     batch.flag(undefined=~rows.top.isfinite())  # the maximum passes NaN on
-    if operand.kind != "logits":
+    if kind != "logits":
         batch.flag(undefined=rows.top <= 0, bad=(scores < 0).any(1, keepdim=True))
-    if operand.kind == "probs":
+    if kind == "probs":
         batch.flag(bad=(row_sum(scores) - 1).abs() > SUM_TOLERANCE)
     return rows
 
 
 def given_targets(batch: Batch) -> Mass:
     """A p that is neither checked nor normalised."""
-    smoothing = batch.job.side("p").smoothing
-    targets = batch.scores("p") * (1 - smoothing) + smoothing / (batch.job.classes or 2)
+    smoothing = batch.options.smoothing
+    targets = batch.scores("p") * (1 - smoothing) + smoothing / batch.classes
     return Mass(targets, targets != 0)

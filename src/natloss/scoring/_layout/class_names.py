@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from natloss._display import quoted
 from natloss._kernels.protocol import Array
+from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._layout import groups

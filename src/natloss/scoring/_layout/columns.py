@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from natloss._display import listed, quoted
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
+from natloss._reporting.display import listed, quoted
 from natloss.scoring import _words
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Table

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from natloss._display import listed, quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import listed, quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._forecasts import Forecasts, PairedForecasts

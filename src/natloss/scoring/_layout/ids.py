@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from natloss._display import quoted
+from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._layout.columns import Column, Side, names_of, require
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import copy
 
-from natloss._display import quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._forecasts import Forecasts

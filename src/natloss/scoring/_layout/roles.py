@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import Forecasts, SingleForecasts

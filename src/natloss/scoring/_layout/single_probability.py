@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from natloss._display import listed, quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import listed, quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import SingleForecasts

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import Input, as_utf8, damaged
 from natloss.scoring._reading import delimited, frames, json_lines, parquet, text, totals, workbook
 from natloss.scoring._reading.heading import Hints

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from natloss._display import quoted
 from natloss._kernels.protocol import Array
+from natloss._reporting.display import quoted
 from natloss.scoring._reading.table import Batch, Table
 
 _IN_A_DAY = {"days": 1, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}

@@ -12,8 +12,8 @@ from itertools import chain
 import numpy as np
 import polars as pl
 
-from natloss._display import counted, quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import counted, quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring._reading.heading import Heading, Hints, heading_of
 from natloss.scoring._reading.records import BrokenRecordError, records
 from natloss.scoring._reading.table import Batch, Table, no_rows, require_width

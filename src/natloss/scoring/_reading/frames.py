@@ -8,10 +8,10 @@ from typing import Any, Literal
 import numpy as np
 import polars as pl
 
-from natloss import _arrays
-from natloss._inputs import Wrapped
+from natloss._distributions.inputs import Wrapped
+from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import damaged
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.pandas_index import RowOrder, index_of, is_default
@@ -158,7 +158,7 @@ def series_of(source: str, values: Any) -> pl.Series:
 
 def _as_array(source: str, data: Any) -> Any:
     try:
-        return _arrays.as_numpy(data)
+        return arrays.as_numpy(data)
     except ValueError:
         raise Refusal(f"{source} is not rectangular. Give every row the same length.") from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 from natloss.scoring._reading.records import Record
 from natloss.scoring._reading.separator import Cut, best_cut
 from natloss.scoring._reading.table import no_rows

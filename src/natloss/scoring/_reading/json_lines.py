@@ -10,8 +10,8 @@ from contextlib import suppress
 import numpy as np
 import polars as pl
 
-from natloss._display import printable
-from natloss._refusal import Refusal
+from natloss._reporting.display import printable
+from natloss._reporting.refusal import Refusal
 from natloss.scoring._reading import cells, frames
 from natloss.scoring._reading.table import Batch, Table
 from natloss.scoring._reading.text import Chunk

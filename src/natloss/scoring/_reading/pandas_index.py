@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 
 _ONLY_DEFAULT_DIFFERS = (
     "have the same index in different orders, but one is pandas' default, so it was not used to "

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
-from natloss._display import quoted
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.display import quoted
+from natloss._reporting.refusal import Refusal
 
 MOST_COLUMNS = 50_000
 

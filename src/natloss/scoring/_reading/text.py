@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from natloss._kernels.protocol import Array
-from natloss._refusal import Refusal
+from natloss._reporting.refusal import Refusal
 
 LONGEST_LINE = 2**24
 _NEWLINE, _QUOTE = b'\n"'

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 import polars as pl
 
-from natloss._display import quoted
+from natloss._reporting.display import quoted
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Batch, Table
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from natloss._display import counted, quoted
-from natloss._refusal import Refusal
+from natloss._reporting.display import counted, quoted
+from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import damaged
 
 MOST_UNPACKED = 2**30

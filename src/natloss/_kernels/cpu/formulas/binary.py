@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.exponentials import decay, expm1, is_small
 from natloss._kernels.cpu.formulas.floats import Mass, frexp
 from natloss._kernels.cpu.formulas.logarithms import (
@@ -37,6 +37,7 @@ class Coin:
         return self.zero_surprisal - self.one_surprisal if self.logit is None else self.logit
 
 
+@formula("binary_cross_entropy")
 def cross_entropy(batch: Batch) -> list[Value]:
     p, q = coin_of_p(batch), coin_of_q(batch)
     return [pos_weighted(batch, p.one.times(q.one_surprisal)) + p.zero.times(q.zero_surprisal)]
@@ -49,15 +50,18 @@ def pos_weighted(batch: Batch, of_one: Value) -> Value:
     return where(weight == 0, 0, weight * of_one)
 
 
+@formula("binary_entropy")
 def entropy(batch: Batch) -> list[Value]:
     p = coin_of_q(batch) if batch.variant.q else coin_of_p(batch)
     return [p.one.times(p.one_surprisal) + p.zero.times(p.zero_surprisal)]
 
 
+@formula("surprisal")
 def surprisal(batch: Batch) -> list[Value]:
     return [coin_of_q(batch).one_surprisal]
 
 
+@formula("binary_kl_divergence")
 def kl_divergence(batch: Batch) -> list[Value]:
     p, q = coin_of_p(batch), coin_of_q(batch)
     if p.probability is not None and q.probability is not None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.floats import Mass, frexp, ldexp
 from natloss._kernels.cpu.formulas.labelled import LabelledLogits, observe, starts_from_label
@@ -18,6 +18,8 @@ from natloss._kernels.cpu.simd.value import F64, Value, at_least, where
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 
+@formula("cross_entropy")
+@formula("cross_entropy", by="q")
 def cross_entropy(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     if batch.variant.p == "labels":
@@ -31,6 +33,7 @@ def cross_entropy(batch: Batch) -> list[Value]:
     return [loss]
 
 
+@formula("denominator")
 def denominator(batch: Batch) -> list[Value]:
     """Nothing but each row's share in a mean."""
     if _is_shared_out(batch):
@@ -40,6 +43,11 @@ def denominator(batch: Batch) -> list[Value]:
         sweep(batch, tile, p)
         batch.class_share = where(batch.undefined, 0, share())
     return []
+
+
+@formula("counted")
+def counted(batch: Batch) -> list[Value]:
+    return [batch.rows.constant(1)]
 
 
 def cross_entropy_of(

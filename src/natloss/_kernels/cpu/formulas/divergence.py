@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import cross_entropy, cross_entropy_of
 from natloss._kernels.cpu.formulas.exponentials import decay_and_shortfall
@@ -30,6 +30,7 @@ _MOST_SWEEPS = 16
 _Sums = tuple[Value, Value]
 
 
+@formula("kl_divergence")
 def kl_divergence(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
 
@@ -50,6 +51,7 @@ def kl_divergence(batch: Batch) -> list[Value]:
     return [result.get()]
 
 
+@formula("decompose")
 def decompose(batch: Batch) -> list[Value]:
     if batch.variant.p == "labels":  # a certain outcome has no entropy
         (loss,) = cross_entropy(batch)
@@ -61,6 +63,7 @@ def decompose(batch: Batch) -> list[Value]:
     return [cross(batch.rows.constant(1)), entropy(), _kl(batch, tile, p, q)]
 
 
+@formula("js_divergence")
 def js_divergence(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     p, q = rows_of_p(batch, tile), rows_of_q(batch, tile)

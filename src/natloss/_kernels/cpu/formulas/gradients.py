@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import (
     class_weight_of,
@@ -36,6 +36,7 @@ from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 _Gradient = Callable[[Value], Formula]
 
 
+@formula("entropy", by="q")
 def entropy(batch: Batch) -> None:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -44,10 +45,12 @@ def entropy(batch: Batch) -> None:
     batch.write_matrix(gradient(batch.scale()))
 
 
+@formula("log_likelihood", by="q")
 def log_likelihood(batch: Batch) -> None:
     _write_label_gradient(batch, -batch.scale())
 
 
+@formula("summarize", by="q")
 def summarize(batch: Batch) -> None:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -58,6 +61,7 @@ def summarize(batch: Batch) -> None:
     batch.write_matrix(lambda at: of_label(at) + of_spread(at))
 
 
+@formula("pmf", by="q")
 def pmf(batch: Batch) -> None:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -74,6 +78,7 @@ def pmf(batch: Batch) -> None:
     )
 
 
+@formula("expectation", by="q")
 def expectation(batch: Batch) -> None:
     tile = batch.open_tile()
     values, q = tile.source(batch.p), rows_of_q(batch, tile, weighs=True)
@@ -82,6 +87,7 @@ def expectation(batch: Batch) -> None:
     batch.write_matrix(gradient(batch.scale()))
 
 
+@formula("expectation", by="p")
 def expectation_by_values(batch: Batch) -> None:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -89,6 +95,7 @@ def expectation_by_values(batch: Batch) -> None:
     batch.write_matrix(q.probabilities(batch.scale()))
 
 
+@formula("logsumexp", by="q")
 def logsumexp(batch: Batch) -> None:
     """Logits of +inf share the gradient equally, and a wholly masked row has none."""
     tile = batch.open_tile()
@@ -108,6 +115,7 @@ def logsumexp(batch: Batch) -> None:
     )
 
 
+@formula("cross_entropy", by="p")
 def cross_entropy_by_p(batch: Batch) -> None:
     tile, p, q = _swept_pair(batch)
     weight = class_weight_of(batch)
@@ -130,6 +138,7 @@ def cross_entropy_by_p(batch: Batch) -> None:
     batch.write_matrix(gradient(batch.scale()))
 
 
+@formula("kl_divergence", by="p")
 def kl_by_p(batch: Batch) -> None:
     tile, p, q = _swept_pair(batch)
     gradient = _of_kl(tile, p, q)
@@ -137,10 +146,12 @@ def kl_by_p(batch: Batch) -> None:
     batch.write_matrix(gradient(batch.scale()))
 
 
+@formula("kl_divergence", by="q")
 def kl_by_q(batch: Batch) -> None:
     _write_soft_gradient(batch, batch.scale())
 
 
+@formula("decompose", by="p")
 def decompose_by_p(batch: Batch) -> None:
     tile, p, q = _swept_pair(batch)
     of_cross = _centred(tile, p, lambda at: -q.at(at).half_log)
@@ -153,11 +164,14 @@ def decompose_by_p(batch: Batch) -> None:
     batch.write_matrix(lambda at: cross(at) + own(at) + kl(at))
 
 
+@formula("decompose", by="q")
 def decompose_by_q(batch: Batch) -> None:
     write = _write_label_gradient if batch.variant.p == "labels" else _write_soft_gradient
     write(batch, batch.scale(0) + batch.scale(2))
 
 
+@formula("js_divergence", by="p")
+@formula("js_divergence", by="q")
 def js_divergence(batch: Batch) -> None:
     """u is the side's weight times log(side / mixture)."""
     tile, p, q = _swept_pair(batch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.labelled import observe
 from natloss._kernels.cpu.formulas.rows import LIFT, Rows, unlifted
@@ -37,6 +37,7 @@ def entropy_of(tile: Tile, rows: Rows) -> Callable[[], Value]:
     return lambda: rows.top_surprisal - mean()
 
 
+@formula("entropy")
 def entropy(batch: Batch) -> list[Value]:
     if batch.variant.p == "labels":
         return [batch.rows.constant(0)]
@@ -47,21 +48,25 @@ def entropy(batch: Batch) -> list[Value]:
     return [result()]
 
 
+@formula("log_likelihood")
 def log_likelihood(batch: Batch) -> list[Value]:
     q, observed = observe(batch, batch.open_tile())
     return [observed.log - q.top_surprisal]
 
 
+@formula("pmf")
 def pmf(batch: Batch) -> list[Value]:
     q, observed = observe(batch, batch.open_tile())
     return [observed.mass.value / q.total_mass]
 
 
+@formula("lookup")
 def lookup(batch: Batch) -> list[Value]:
     entry = batch.arguments.q.start.gather(batch.label, batch.counted)
     return [entry if batch.class_share is None else entry * batch.class_share]
 
 
+@formula("summarize")
 def summarize(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -73,6 +78,7 @@ def summarize(batch: Batch) -> list[Value]:
     return [observed().log - q.top_surprisal, q_entropy(), q.logsumexp]
 
 
+@formula("expectation")
 def expectation(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     values, q = tile.source(batch.p), rows_of_q(batch, tile, weighs=True)
@@ -81,6 +87,7 @@ def expectation(batch: Batch) -> list[Value]:
     return [average.over(q.total_mass)]
 
 
+@formula("logsumexp")
 def logsumexp(batch: Batch) -> list[Value]:
     """Unlike a distribution, this is defined with a +inf logit, or with every class masked."""
     tile = batch.open_tile()
@@ -91,6 +98,7 @@ def logsumexp(batch: Batch) -> list[Value]:
     return [where(is_finite(q.top), q.logsumexp, q.top)]
 
 
+@formula("softmax")
 def softmax(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)
@@ -100,6 +108,7 @@ def softmax(batch: Batch) -> list[Value]:
     return []
 
 
+@formula("log_softmax")
 def log_softmax(batch: Batch) -> list[Value]:
     tile = batch.open_tile()
     q = rows_of_q(batch, tile)

@@ -1,76 +1,104 @@
-"""Turns a function on `Value`s into a Numba function that releases the GIL, cached on disk."""
+"""Turns a function on `Value`s into machine code, which Numba compiles and caches on disk."""
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
+import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
+from itertools import count, islice
 from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
 from natloss._kernels import forks
+from natloss._kernels.arrays import address_of
 from natloss._kernels.cpu.simd import disk_cache, target
-from natloss._kernels.cpu.simd.memory import Array
-from natloss._kernels.cpu.simd.value import I64, Value, emitting
+from natloss._kernels.cpu.simd.memory import Array, Pointer
+from natloss._kernels.cpu.simd.value import I8, I64, Value, emitting
+
+_SIGNATURE = ir.FunctionType(I64, [I64.as_pointer()])
 
 
-class Kernel(partial[int]):
-    """Takes its arguments as one tuple."""
+class Kernel:
+    """Machine code that takes a pointer to its arguments, as words of eight bytes.
 
-    #: The Numba function that holds its code, and gives the address of that.
-    code: Any
+    An array is four words: its address, its first and last size, and the bytes from one row to the
+    next. Calls release the GIL.
+    """
+
+    def __init__(self, code: Any, kinds: Sequence[Any]) -> None:
+        #: The Numba function that holds the code, and gives the address of that.
+        self.code = code
+        #: Takes the words as bytes.
+        self.on_words = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code(None))
+        self._arrays = [
+            (np.dtype(kind.dtype.name), kind.ndim, kind.mutable)
+            if isinstance(kind, types.Array)
+            else None
+            for kind in kinds
+        ]
+        letters = (
+            "4q" if isinstance(k, types.Array) else "d" if k == types.float64 else "q"
+            for k in kinds
+        )
+        self._pack = struct.Struct("=" + "".join(letters)).pack
+
+    def __call__(self, arguments: Sequence[Any]) -> int:
+        words = []
+        for given, expected in zip(arguments, self._arrays, strict=True):
+            if expected is None:
+                words.append(given)
+                continue
+            (dtype, axes, is_written), shape = expected, given.shape
+            if (
+                given.dtype != dtype
+                or len(shape) != axes
+                or (is_written and not given.flags.writeable)
+            ):
+                raise TypeError(f"a kernel that takes {expected} was given {given.dtype}{shape}.")
+            words += (address_of(given), shape[0], shape[-1], given.strides[0])
+        status: int = self.on_words(self._pack(*words))
+        return status
 
 
 def array_type(dtype: str, axes: int, *, written: bool = False) -> Any:
-    return types.Array(getattr(types, dtype), axes, "A", readonly=not written, aligned=False)
+    return types.Array(getattr(types, dtype), axes, "A", readonly=not written)
 
 
 def compile_kernel(name: str, emit: Callable[..., Value], arguments: Sequence[Any]) -> Kernel:
     """Compile `emit(*arguments)`, which returns an integer. The name must identify its code."""
-    packed = types.Tuple(arguments)
     with forks.held_off():
-        code = _jit(_entry_point(_kernel, name, _locating(emit, packed)), (types.none,))
-        kernel = Kernel(_caller(packed), code(None))
-    kernel.code = code
-    return kernel
+        return Kernel(_jit(_entry_point(name, _locating(emit, arguments))), arguments)
 
 
-@cache
-def _caller(packed: Any) -> Any:
-    """Unpacking Python's arrays is a third of what there is to compile, so kernels share it."""
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        arguments = cgutils.alloca_once_value(builder, given[1])
-        function = builder.inttoptr(given[0], ir.FunctionType(I64, [arguments.type]).as_pointer())
-        return builder.call(function, [arguments])
-
-    body = intrinsic(lambda _, address, arguments: (types.int64(address, arguments), generate))
-    return _jit(_entry_point(_call, str(packed), body), (types.int64, packed))
-
-
-def _locating(emit: Callable[..., Value], packed: Any) -> Any:
+def _locating(emit: Callable[..., Value], kinds: Sequence[Any]) -> Any:
     """An intrinsic that emits the kernel as a function of its own, and gives its address."""
 
     def generate(context: Any, outer: Any, signature: Any, given: Any) -> Any:
-        kind = ir.FunctionType(I64, [context.get_value_type(packed).as_pointer()])
-        function = ir.Function(outer.module, kind, "kernel")
+        function = ir.Function(outer.module, _SIGNATURE, "kernel")
         function.linkage = "internal"
         builder = ir.IRBuilder(function.append_basic_block("entry"))
-        parts = cgutils.unpack_tuple(builder, builder.load(function.args[0]))
+        # A caller's words need not be aligned.
+        words = (builder.load(builder.gep(function.args[0], [I64(k)]), align=1) for k in count())
+
+        def read(kind: Any) -> Array | Value:
+            if not isinstance(kind, types.Array):
+                return Value(builder.bitcast(next(words), context.get_value_type(kind)))
+            address, *sizes, row_bytes = islice(words, 4)
+            start = builder.inttoptr(address, I8.as_pointer())
+            shape = tuple(map(Value, sizes[: kind.ndim]))
+            return Array(Pointer(start, context.get_data_type(kind.dtype)), shape, Value(row_bytes))
+
         with emitting(builder):
-            arguments = [
-                Array.from_numba(context.make_array(kind)(context, builder, part))
-                if isinstance(kind, types.Array)
-                else Value(part)
-                for kind, part in zip(packed, parts, strict=True)
-            ]
+            arguments = list(map(read, kinds))
             start = builder.append_basic_block("start")  # the entry is for what `held` adds
             builder.branch(start)
             builder.position_at_end(start)
@@ -80,12 +108,12 @@ def _locating(emit: Callable[..., Value], packed: Any) -> Any:
     return intrinsic(lambda _, nothing: (types.int64(nothing), generate))
 
 
-def _jit(function: FunctionType, signature: Any) -> Any:
-    """Not by `njit`, which under NUMBA_DISABLE_JIT returns a function that Python cannot run."""
-    options = {"nopython": True, "nogil": True, "no_cfunc_wrapper": True}
+def _jit(function: FunctionType) -> Any:
+    """Compile a function. `njit` would not under NUMBA_DISABLE_JIT, and Python cannot run it."""
+    options = {"nopython": True, "no_cfunc_wrapper": True, "_nrt": False}
     dispatcher = CPUDispatcher(function, targetoptions=options)
     dispatcher._cache = disk_cache.cache_for(function)
-    dispatcher.compile(signature)
+    dispatcher.compile((types.none,))
     dispatcher.disable_compile()
     return dispatcher
 
@@ -94,25 +122,21 @@ def _kernel(nothing: None) -> Any:
     return body(nothing)  # type: ignore[name-defined]  # noqa: F821
 
 
-def _call(address: int, arguments: Any) -> Any:
-    return body(address, arguments)  # type: ignore[name-defined]  # noqa: F821
-
-
-def _entry_point(template: Callable[..., Any], name: str, body: Any) -> FunctionType:
-    """A copy of the template that has a cache file of its own.
+def _entry_point(name: str, body: Any) -> FunctionType:
+    """A copy of `_kernel` that has a cache file of its own.
 
     Numba never finds a closure in its cache, so the body is a global. It watches only this file
     for edits, so the function's name carries a digest of the kernels' source.
     """
     identity = f"{name} {target.vector_bytes()} {_source_digest()}"
-    function = FunctionType(template.__code__, {"__name__": __name__, "body": body})
-    function.__qualname__ = template.__name__ + hashlib.sha256(identity.encode()).hexdigest()[:24]
+    function = FunctionType(_kernel.__code__, {"__name__": __name__, "body": body})
+    function.__qualname__ = _kernel.__name__ + hashlib.sha256(identity.encode()).hexdigest()[:24]
     return function
 
 
 @cache
 def _source_digest() -> str:
-    """Of the CPU back end and the modules that all back ends share."""
+    """A hash of the CPU back end and the modules that all back ends share."""
     digest, cpu = hashlib.sha256(), Path(__file__).parents[1]
     for path in sorted([*cpu.rglob("*.py"), *cpu.parent.glob("*.py")]):
         digest.update(path.read_bytes())

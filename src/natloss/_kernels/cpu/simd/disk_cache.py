@@ -45,7 +45,8 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            # The base class would first import all that Numba can compile, which no kernel calls.
+            return self._load_overload(signature, context)
         except Exception:  # noqa: BLE001 - a damaged pickle may raise anything
             with suppress(OSError):
                 self.flush()  # saving would read a damaged index again

@@ -93,15 +93,9 @@ class Array:
     shape: tuple[Value, ...]
     row_bytes: Value
 
-    @classmethod
-    def from_numba(cls, struct: Any) -> Array:
-        start = Pointer(builder().bitcast(struct.data, _BYTES), struct.data.type.pointee)
-        shape = tuple(map(Value, cgutils.unpack_tuple(builder(), struct.shape)))
-        return cls(start, shape, Value(builder().extract_value(struct.strides, 0)))
-
     @property
     def given(self) -> Value:
-        """An empty array stands for an argument that was left out."""
+        """Whether it has any rows. An empty array stands for an argument that was left out."""
         return self.shape[0] > 0
 
     def row(self, index: Value | int) -> Pointer:

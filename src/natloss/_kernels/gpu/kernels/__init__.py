@@ -1,4 +1,4 @@
-"""The Triton kernels: `single`, `pair` and `binary`, and `counting` for jobs without scores.
+"""The Triton kernels: `single`, `pair` and `binary`, and `counting` for passes without scores.
 
 A program holds a tile of rows and columns. A value that belongs to a row has the shape (rows, 1).
 An `if` on the plan, or on whether an argument is None, acts at compile time. Triton 3.6

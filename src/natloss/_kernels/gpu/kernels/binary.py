@@ -60,7 +60,7 @@ def binary_kernel(work: Work, plan: constexpr) -> None:
         weight = tl.full((1, 1), 1, tl.float32)
         if work.counting.class_weight is not None:
             weight = read(work.counting.class_weight, tile, rows.counted).to(tl.float32)
-            if not plan.is_drop_in:
+            if not plan.allows_any_weight:
                 rows = spoil(rows, (weight < 0) | ~is_finite(weight))
         result = _of_two(truth, forecast, weight, plan)
         if plan.by == "p":

@@ -1,0 +1,9 @@
+"""Arguments pair by position. Where they also name their rows or classes, the names must agree.
+
+Nothing here imports pandas, Polars, xarray or pyarrow: their objects exist only once someone has.
+"""
+
+from natloss._distributions.axis_names.axes import Axes, axes_of, indexed, of_index
+from natloss._distributions.axis_names.checks import check, check_classes, check_elements
+
+__all__ = ["Axes", "axes_of", "check", "check_classes", "check_elements", "indexed", "of_index"]

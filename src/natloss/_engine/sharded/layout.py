@@ -1,0 +1,205 @@
+"""Which axis of a call each dimension of the mesh splits, and this rank's part of each array."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from natloss._engine.sharded import collectives
+from natloss._engine.tensors import conversion
+from natloss._kernels.protocol import CLASS_NUMBERS, SIDES, AnyArray, Operands, Spec
+
+#: The call's axis for each of an array's: those of the batch, then the classes. A width has None.
+Axes = tuple[int | None, ...]
+
+
+class Layout:
+    """Making one refuses what is not supported. It reads only what all ranks have in common."""
+
+    def __init__(self, spec: Spec, whole: Operands) -> None:
+        self._spec, self._whole, self._arrays = spec, whole, conversion.by_name(whole)
+        self.shape = whole.batch if whole.classes is None else (*whole.batch, whole.classes)
+        tensors = {name: a for name, a in self._arrays.items() if isinstance(a, DTensor)}
+        self.mesh = self._common_mesh(tensors)
+        #: The axis that each sharded dimension of the mesh splits, and an array that says so.
+        self._splits: dict[int, tuple[int, str]] = {}
+        for key, tensor in tensors.items():
+            if not self._is_kept_whole(key):
+                self._read_placements(key, tensor)
+        dims = sorted(self._splits)
+        self.class_dims = self._dims_of(len(whole.batch))
+        self.row_dims = [dim for dim in dims if dim not in self.class_dims]
+        for key in tensors:
+            self._refuse_partly_split(key)
+        #: This rank's range on each axis.
+        self.ranges = [self._range_of(axis) for axis in range(len(self.shape))]
+
+    @property
+    def class_shard(self) -> int:
+        """This rank's place among those that share its rows."""
+        place = 0
+        for dim in self.class_dims:
+            place = place * self.mesh.size(dim) + self.mesh.get_local_rank(dim)
+        return place
+
+    def local_arrays(self) -> dict[str, AnyArray]:
+        """Each array as this rank holds it. Sharded class weights are gathered."""
+        return {
+            key: _unwrapped(array, whole=self._is_kept_whole(key))
+            for key, array in self._arrays.items()
+        }
+
+    def local_operands(self, arrays: dict[str, AnyArray]) -> Operands:
+        """This rank's rows and classes, as tensors, with the number and weights of all classes."""
+        operands = self._whole
+        if operands.options.columns is not None:
+            # Whole, so that every rank refuses an unknown name.
+            operands = conversion.numbered(self._spec, operands)
+            arrays = arrays | {"p": operands.p}
+        parts = {
+            key: a if self._is_kept_whole(key) else self._part(key, a) for key, a in arrays.items()
+        }
+        local = operands._replace(
+            batch=tuple(map(len, self.ranges[: len(operands.batch)])), **parts
+        )
+        return conversion.on_one_device(self._spec, local)[1]
+
+    def distributed(self, result: Tensor) -> Tensor:
+        placements = list[Any]([Replicate()] * self.mesh.ndim)
+        if self._spec.reduction != "none":
+            return DTensor.from_local(result, self.mesh, placements)
+        for dim in self.row_dims:
+            placements[dim] = Shard(self._splits[dim][0])
+        shape = torch.Size(self._whole.batch if self._spec.facts.outputs else self.shape)
+        stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return DTensor.from_local(
+            result.contiguous(), self.mesh, placements, shape=shape, stride=stride
+        )
+
+    def _common_mesh(self, tensors: dict[str, DTensor]) -> Any:
+        first, *others = tensors
+        mesh = tensors[first].device_mesh
+        for key in others:
+            if tensors[key].device_mesh != mesh:
+                raise ValueError(
+                    f"{self._name(first)} is on {mesh}, but {self._name(key)} is on "
+                    f"{tensors[key].device_mesh}. Put them on one mesh."
+                )
+        if mesh.get_coordinate() is None:
+            raise ValueError(
+                f"this rank is not in {mesh}. Make the call on that mesh's ranks only."
+            )
+        if any((mesh.mesh.diff(dim=dim) < 0).any() for dim in range(mesh.ndim)):
+            raise ValueError(f"the ranks of {mesh} are out of order. List them in rising order.")
+        return mesh
+
+    def _read_placements(self, key: str, tensor: DTensor) -> None:
+        name, axes = self._name(key), self._axes(key)
+        for dim, placement in enumerate(tensor.placements):
+            if placement.is_replicate():
+                continue
+            axis = axes[placement.dim] if type(placement) is Shard else None
+            if axis is None:
+                raise ValueError(
+                    f"{name} is placed as {placement!r} on mesh dimension {dim}, but only a Shard "
+                    "of rows or of classes can be measured. Redistribute it to one, or Replicate."
+                )
+            if self._arrays[key].shape[axes.index(axis)] != self.shape[axis]:
+                raise ValueError(f"{name} is sharded on an axis that broadcasts. Replicate it.")
+            other_axis, other = self._splits.setdefault(dim, (axis, key))
+            if other_axis != axis:
+                raise ValueError(
+                    f"mesh dimension {dim} splits {self._describe(other_axis)} in "
+                    f"{self._name(other)}, but {self._describe(axis)} in {name}. Redistribute one "
+                    "of them to Replicate. For a parameter of FSDP2, use the gathered weight."
+                )
+
+    def _refuse_partly_split(self, key: str) -> None:
+        """Nested shards of an axis do not line up with those that skip a level."""
+        for axis in () if self._is_kept_whole(key) else self._axes(key):
+            dims = self._dims_of(axis)
+            if len({self._is_sharded(key, dim) for dim in dims}) > 1:
+                raise ValueError(
+                    f"mesh dimensions {dims} split {self._describe(axis)}, but only some of them "
+                    f"do in {self._name(key)}. Shard it on all of them, or on none."
+                )
+
+    def _part(self, key: str, array: AnyArray) -> AnyArray:
+        whole_shape, axes = self._arrays[key].shape, self._axes(key)
+        dims = [dim for dim in sorted(self._splits) if not self._is_sharded(key, dim)]
+        if None in axes and key in SIDES:  # features: summed over classes before rounding
+            dims = [dim for dim in dims if dim not in self.class_dims]
+        if isinstance(array, Tensor):
+            array = collectives.shared(array, self.mesh, dims)
+        for place, axis in enumerate(axes):
+            splitting = self._dims_of(axis)
+            if axis is None or not splitting or whole_shape[place] != self.shape[axis]:
+                continue
+            own = self.ranges[axis]
+            if not self._is_sharded(key, splitting[0]):
+                array = array[(*[slice(None)] * place, slice(own.start, own.stop))]
+            elif array.shape[place] != len(own):
+                raise ValueError(
+                    f"{self._name(key)} has size {array.shape[place]} on "
+                    f"{self._describe(axis)}, where a DTensor of shape {tuple(whole_shape)} has "
+                    f"{len(own)}. Cut the shards as torch.chunk does."
+                )
+        return array
+
+    def _range_of(self, axis: int) -> range:
+        own = range(self.shape[axis])
+        for dim in self._dims_of(axis):
+            size, place = -(-len(own) // self.mesh.size(dim)), self.mesh.get_local_rank(dim)
+            own = own[size * place : size * (place + 1)]
+        return own
+
+    def _axes(self, key: str) -> Axes:
+        end = len(self.shape)
+        if key.startswith(("p_", "q_")):
+            return (end - 1, None) if key.endswith("weight") else (end - 1,)
+        if key == "sample_weight" or (key == "p" and self._spec.p in CLASS_NUMBERS):
+            end = len(self._whole.batch)
+        axes = tuple(range(end - self._arrays[key].ndim, end))
+        return (*axes[:-1], None) if f"{key}_weight" in self._arrays else axes
+
+    def _dims_of(self, axis: int | None) -> list[int]:
+        return sorted(dim for dim, (split, _) in self._splits.items() if split == axis)
+
+    def _is_sharded(self, key: str, dim: int) -> bool:
+        array = self._arrays[key]
+        return isinstance(array, DTensor) and not array.placements[dim].is_replicate()
+
+    def _is_kept_whole(self, key: str) -> bool:
+        return key == "class_weight" and self._whole.classes is not None
+
+    def _name(self, key: str) -> str:
+        return conversion.name_of(self._spec, self._whole, key)
+
+    def _describe(self, axis: int | None) -> str:
+        return "the classes" if axis == len(self._whole.batch) else f"axis {axis} of the rows"
+
+
+def _unwrapped(array: AnyArray, *, whole: bool) -> AnyArray:
+    if isinstance(array, DTensor):
+        array = array.full_tensor() if whole else array.to_local()
+    if isinstance(array, AsyncCollectiveTensor):
+        array = _Arrived.apply(array)
+    return array
+
+
+class _Arrived(torch.autograd.Function):
+    """The plain tensor that a collective in flight will fill, which tensor parallelism hands on."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Tensor:
+        arrived: Tensor = pending.wait().detach()
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient

@@ -1,0 +1,73 @@
+"""Writes results: whole or not at all, and never over an input."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from natloss._reporting.display import printable
+from natloss._reporting.refusal import Refusal
+
+
+def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
+    """Refuse an output path that cannot be written, or that is one of the inputs ("-" is stdin)."""
+    name = printable(path)
+    if not os.path.isdir(path.parent):
+        raise Refusal(f"{name}: its folder does not exist. Create that, or write elsewhere.")
+    if not os.path.exists(path):
+        return
+    if not path.is_file():
+        raise Refusal(f"{name} is not an ordinary file. Give the output another name.")
+    for source in inputs:
+        if isinstance(source, str | os.PathLike):
+            with suppress(OSError):
+                if os.path.samestat(path.stat(), os.fstat(0) if source == "-" else os.stat(source)):
+                    raise Refusal(f"{name} is one of the inputs. Give the output another name.")
+
+
+def write(path: Path, content: bytes) -> None:
+    """Create or replace a file in one step. A link is followed, and permissions are kept."""
+    real = Path(os.path.realpath(path))
+    partial = real.with_name(f".natloss-{secrets.token_hex(8)}")
+    try:
+        old = real.stat() if real.exists() else None
+        # What replaces a private file must not be readable on the way.
+        partial.touch(0o666 if old is None else 0o600, exist_ok=False)
+        partial.write_bytes(content)
+        if old is not None:
+            _copy_permissions(old, partial)
+        partial.replace(real)
+    except OSError as error:
+        problem = f"{printable(path)} cannot be written: {error.strerror}."
+        raise Refusal(f"{problem} Write elsewhere.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    """Give a file the owner, group and mode of another, as far as the system allows."""
+    if sys.platform != "win32":
+        for owner, group in ((old.st_uid, -1), (-1, old.st_gid)):
+            with suppress(OSError):
+                os.chown(path, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(stat.S_IMODE(old.st_mode))
+
+
+def as_json(value: Any) -> Any:
+    """A copy for strict JSON, in which a number that is not finite is a string."""
+    if isinstance(value, dict):
+        return {key: as_json(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return value
