@@ -48,14 +48,16 @@ def cross_entropy(
     """
     how = _reduction(size_average, reduce, reduction)
     logits, target = _scores(input, "input"), _tensor(target, "target")
-    smoothing = inputs.real_option(label_smoothing or 0.0, "label_smoothing")
+    # torch reads a negative one as none.
+    smoothing = (
+        max(inputs.real_option(label_smoothing, "label_smoothing"), 0.0) if label_smoothing else 0.0
+    )
     if not isinstance(ignore_index, int):
         if not hasattr(ignore_index, "__index__"):
             raise TypeError(f"ignore_index must be an integer, not {ignore_index!r:.60}.")
         ignore_index = operator.index(ignore_index)
     if smoothing > 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {smoothing}.")
-    smoothing = max(smoothing, 0.0)  # torch reads a negative one as none
     if logits.ndim == 0:
         raise ValueError("input is a single number: give it a logit for each class.")
     shape = tuple(logits.shape)
@@ -172,8 +174,8 @@ def _tensor(value: Any, name: str) -> Tensor:
             f"{name} must be a tensor, not {type(value).__name__}. For arrays, and for wrappers "
             "such as Linear, use the functions in natloss itself, which take the truth first."
         )
-    tensor: Tensor = inputs.as_numbers(value, name)
-    return tensor
+    inputs.checked_tensor(value, name)
+    return value
 
 
 def _scores(value: Any, name: str) -> Tensor:

@@ -37,7 +37,7 @@ def as_array(value: Any, name: str, dtype: Any = None) -> AnyArray:
     if type(value) is np.ndarray:
         return value
     if arrays.is_tensor(value):
-        return _checked_tensor(value, name)
+        return checked_tensor(value, name)
     first = value[0] if isinstance(value, (list, tuple)) and value else value
     if isinstance(first, Wrapped):
         first._refuse_unwrapping()
@@ -61,7 +61,7 @@ def as_numbers(value: Any, name: str) -> AnyArray:
     if type(value) is np.ndarray:
         array = value
     elif arrays.is_tensor(value):
-        return _checked_tensor(value, name)
+        return checked_tensor(value, name)
     else:
         array = as_array(_without_nullable_columns(value), name)
     if arrays.is_in_dynamo() or is_number(array.dtype):
@@ -114,7 +114,8 @@ def outside_graph_if_no_grad(array: AnyArray) -> AnyArray:
     return array if arrays.has_tangent(array) else array.detach()
 
 
-def _checked_tensor(tensor: Any, name: str) -> AnyArray:
+def checked_tensor(tensor: Any, name: str) -> AnyArray:
+    """Refuse a tensor that is not dense, or does not hold real numbers."""
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor. Pass a dense one.")

@@ -31,7 +31,7 @@ __all__ = [
 
 def evaluate(spec: Spec, operands: Operands) -> tuple[Any, ...]:
     """Each output of the measure, reduced as the spec asks."""
-    if not arrays.any_tensor(operands.arrays()):
+    if not (arrays.is_tensor(operands.q) or arrays.any_tensor(operands.arrays())):
         return _evaluate_arrays(spec, operands)
     import natloss._engine.tensors as tensors  # `from` would take twice as long
 

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,173 +18,64 @@ from natloss._engine import counting, evaluation, faults
 from natloss._kernels import arrays, forks
 from natloss._kernels.cpu.interface import NARROW_CLASSES, SMALL_ELEMENTS, SMALL_ROWS
 from natloss._kernels.measures import Side
-from natloss._kernels.protocol import CLASS_NUMBERS, AnyArray, Array, Operands, Options, Spec
+from natloss._kernels.protocol import (
+    CLASS_NUMBERS,
+    FLOAT64,
+    AnyArray,
+    Array,
+    Operands,
+    Options,
+    Shape,
+    Spec,
+)
 
 _UNCHANGED_LOGITS = Options()[:4]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Library:
+class Library(NamedTuple):
     """How to handle NumPy's arrays, or torch's."""
 
     address: Callable[[AnyArray], int]
     is_contiguous: Callable[[AnyArray], bool]
+    empty_like: Callable[[AnyArray], AnyArray]
     #: From one of its types to NumPy's, and back.
     to_numpy: Callable[[Any], np.dtype[Any]]
     from_numpy: Callable[[np.dtype[Any]], Any]
-    #: Each takes an array first, and a `dtype` last: for a shape, one number, or a contiguous copy.
+    #: These take an array first and a `dtype` last, as `Tensor.new_empty` and `new_full` do.
     empty: Callable[..., AnyArray]
     scalar: Callable[..., AnyArray]
+    #: An array as a contiguous one of a `dtype`.
     converted: Callable[..., AnyArray]
+
+    __hash__ = object.__hash__  # there are only two
 
 
 def plan_for(spec: Spec, operands: Operands, library: Library) -> DirectPlan | None:
     """The plan for a call whose arrays are all the library's and on the CPU, if it can have one."""
-    batch, classes, options, p, q, p_weight, _, q_weight, _, weights, class_weight, _, _, _ = (
-        operands
-    )
-    if q is None or p_weight is not None or q_weight is not None or classes == 1:
-        return None
+    batch, classes, options, p, q, p_head, _, q_head, _, weights, class_weight = operands[:11]
     rows, width, ignore = math.prod(batch), classes or 1, options.ignore
-    if not (0 < rows <= SMALL_ROWS and rows * width <= SMALL_ELEMENTS):
+    if not (
+        (q is not None and p_head is None and q_head is None)
+        and (0 < rows <= SMALL_ROWS and rows * width <= SMALL_ELEMENTS and classes != 1)
+        and (options[:4] == _UNCHANGED_LOGITS and options.columns is None)
+        and (ignore is None or (type(ignore) is int and -(2**63) <= ignore < 2**63))
+    ):
         return None
-    if options[:4] != _UNCHANGED_LOGITS or options.columns is not None:
-        return None
-    if ignore is not None and not (type(ignore) is int and -(2**63) <= ignore < 2**63):
-        return None
-    plan = _plan(
-        spec,
-        library,
-        classes and (2 if classes <= NARROW_CLASSES else NARROW_CLASSES + 1),
-        None if p is None else p.dtype,
-        q.dtype,
-        weights is not None,
-        class_weight is not None,
-    )
+    alike = classes and (2 if classes <= NARROW_CLASSES else NARROW_CLASSES + 1)
+    p_type = None if p is None else p.dtype
+    plan = _plan(spec, library, alike, p_type, q.dtype, weights is None, class_weight is None)
+    # An array of fewer bytes is shared by several rows.
     if plan is None or q.nbytes != rows * width * plan.q_size or not library.is_contiguous(q):
         return None
-    if p is not None:
-        p_bytes = 8 if plan.has_labels else width * plan.p_size
-        if p.nbytes != rows * p_bytes or not library.is_contiguous(p):
-            return None
+    row_bytes = 8 if plan.has_labels else width * plan.p_size
+    if p is not None and (p.nbytes != rows * row_bytes or not library.is_contiguous(p)):
+        return None
     if weights is not None and weights.shape != batch:
         return None
     if class_weight is not None:
         faults.check_class_weight(spec, operands)
-        if classes is None and class_weight.shape != batch:
-            return None
+        return plan if classes or class_weight.shape == batch else None
     return plan
-
-
-class DirectPlan:
-    """The kernels of one spec, for one combination of types and for narrow rows or wide ones."""
-
-    def __init__(self, spec: Spec, library: Library, example: Operands) -> None:
-        from natloss._kernels.cpu.direct import DirectKernel  # noqa: PLC0415 - it imports Numba
-
-        self.spec, self.facts, self._library = spec, spec.facts, library
-        self.has_labels, self.q_size = spec.p in CLASS_NUMBERS, example.q.itemsize
-        self.p_size = 0 if example.p is None else example.p.itemsize
-        self._dtype, self._float64, self._int64 = (
-            library.from_numpy(np.dtype(dtype)) for dtype in (spec.dtype, np.float64, np.int64)
-        )
-        matrix = None if self.facts.outputs else np.empty(example.q.shape, spec.dtype)
-        self.kernel = DirectKernel(spec, example, matrix)
-        self._arithmetic = library.from_numpy(self.kernel.arithmetic)
-
-        #: The sides whose gradient it can make, given one upstream number.
-        self.gradients: dict[Side, DirectKernel] = {}
-        #: Whether the forward pass should make q's too, as in `fused_forward_backward`.
-        self.can_fuse = False
-        if spec.reduction == "none" or self.facts.outputs > 1:
-            return
-        for side in self.facts.gradients:
-            if side == "q" or not self.has_labels:
-                kernel = DirectKernel(spec._replace(by=side), example, example.array(side))
-                if kernel.is_usable and kernel.arithmetic == self.kernel.arithmetic:
-                    self.gradients[side] = kernel
-        is_fused = self.facts.has_fused_gradient and example.q.dtype == spec.dtype
-        self.can_fuse = is_fused and "q" in self.gradients
-        counter, labels = counting.of_labels(spec, example)
-        self._has_weights = labels.class_weight is not None or labels.sample_weight is not None
-        counter = counter._replace(
-            measure="denominator", in_float64=spec.in_float64, reduction="mean"
-        )
-        self._denominator = DirectKernel(counter, labels, None)
-
-    def run(
-        self, operands: Operands, by: Side | None = None, upstream: float = 1.0
-    ) -> tuple[list[Any], AnyArray] | None:
-        """The values, and with `by` that gradient. Most passes for a gradient give no values."""
-        batch, classes, options, p, q, _, _, _, _, weights, class_weight, _, _, _ = operands
-        library, spec, dtype, outputs = self._library, self.spec, self._dtype, self.facts.outputs
-        address, rows, classes = library.address, math.prod(batch), classes or 2
-        if weights is not None:
-            weights = library.converted(weights, dtype=self._float64)
-        if class_weight is not None:
-            class_weight = library.converted(class_weight, dtype=self._arithmetic)
-        addresses = (
-            0 if p is None else address(p),
-            address(q),
-            0 if weights is None else address(weights),
-            0 if class_weight is None else address(class_weight),
-        )
-        gradient = None
-        if by is not None:
-            scale = upstream * (1 / options.unit)
-            if spec.reduction == "mean":
-                count: float = rows
-                if self._has_weights or options.ignore is not None:
-                    if (totals := self._denominator(rows, classes, options, addresses)) is None:
-                        return None
-                    count = totals[-1]
-                scale = scale / count if count else 0.0
-            scores = q if by == "q" else p
-            gradient = library.empty(q, scores.shape, dtype=scores.dtype)
-            totals = self.gradients[by](
-                rows, classes, options, addresses, 0, 0, address(gradient), scale
-            )
-            if totals is None or not (by == "q" and self.facts.has_fused_gradient):
-                return totals and ([], gradient)
-        elif not outputs:
-            matrix = library.empty(q, q.shape, dtype=dtype)
-            totals = self.kernel(rows, classes, options, addresses, 0, 0, address(matrix))
-            return totals and ([matrix], None)
-        elif spec.reduction == "none":
-            return self._by_row(operands, rows, addresses)
-        elif (totals := self.kernel(rows, classes, options, addresses)) is None:
-            return None
-        count, values = totals[-1] if spec.reduction == "mean" else 1.0, []
-        for output in range(outputs):
-            value = totals[output] / options.unit / count if count else math.nan
-            if not (spec.in_float64 or 1e-30 < abs(value) < 1e30):
-                value = float(evaluation.to_working_type(value, spec))
-            values.append(library.scalar(q, (), value, dtype=dtype))
-        return values, gradient
-
-    def _by_row(
-        self, operands: Operands, rows: int, addresses: tuple[int, int, int, int]
-    ) -> tuple[list[Any], None] | None:
-        library, batch, outputs = self._library, operands.batch, self.facts.outputs
-        floats = library.empty(
-            operands.q, (outputs, *batch) if outputs > 1 else batch, dtype=self._dtype
-        )
-        results, top_class = (
-            [floats[k, ...] for k in range(outputs)] if outputs > 1 else [floats],
-            0,
-        )
-        if self.facts.gives_top_class:
-            results.append(library.empty(operands.q, batch, dtype=self._int64))
-            top_class = library.address(results[-1])
-        totals = self.kernel(
-            rows,
-            operands.classes or 2,
-            operands.options,
-            addresses,
-            library.address(floats),
-            top_class,
-        )
-        return totals and (results, None)
 
 
 @cache
@@ -196,31 +86,112 @@ def _plan(
     classes: int | None,
     p_type: Any,
     q_type: Any,
-    has_sample_weight: bool,
-    has_class_weight: bool,
+    lacks_sample_weight: bool,
+    lacks_class_weight: bool,
 ) -> DirectPlan | None:
     """`classes` stands for all that share a kernel, so there are only so many plans."""
-    shape = (2,) if classes is None else (2, classes)
-    p = (
-        None
-        if p_type is None
-        else np.empty(2 if spec.p in CLASS_NUMBERS else shape, library.to_numpy(p_type))
+    shape, has_labels = (2,) if classes is None else (2, classes), spec.p in CLASS_NUMBERS
+    p = None if p_type is None else np.empty(2 if has_labels else shape, library.to_numpy(p_type))
+    q = np.empty(shape, library.to_numpy(q_type))
+    example = Operands((2,), classes, Options(), p, q)._replace(
+        sample_weight=None if lacks_sample_weight else np.empty(2),
+        class_weight=None if lacks_class_weight else np.empty(shape[-1]),
     )
-    if spec.p == "one_hot" or (p is not None and spec.p in CLASS_NUMBERS and p.dtype != np.int64):
+    if spec.p == "one_hot" or (has_labels and example.p.dtype != np.int64):
         return None
-    example = Operands(
-        (2,),
-        classes,
-        Options(),
-        p,
-        np.empty(shape, library.to_numpy(q_type)),
-        sample_weight=np.empty(2) if has_sample_weight else None,
-        class_weight=np.empty(shape[-1]) if has_class_weight else None,
-    )
     if counting.weighs_classes(spec, example) and spec.p != "labels":
         return None  # a mean's denominator would be a sum over the classes
     plan = DirectPlan(spec, library, example)
-    return plan if plan.kernel.is_usable else None
+    return plan if plan.values.is_usable else None
+
+
+class DirectPlan:
+    """The kernels of one spec, for one combination of types and for narrow rows or wide ones."""
+
+    def __init__(self, spec: Spec, library: Library, example: Operands) -> None:
+        from natloss._kernels.cpu.direct import DirectKernel  # noqa: PLC0415 - it imports Numba
+
+        self.spec, self._library, self._outputs = spec, library, spec.facts.outputs
+        self.has_labels, self.q_size = spec.p in CLASS_NUMBERS, example.q.itemsize
+        self.p_size = 0 if example.p is None else example.p.itemsize
+        self._dtype = library.from_numpy(spec.dtype)
+        matrix = None if self._outputs else np.empty(example.q.shape, spec.dtype)
+        self.values = DirectKernel(spec, example, matrix)
+
+        #: For each side whose gradient it can make, which takes one upstream number.
+        self.gradients: dict[Side, DirectKernel] = {}
+        gives_one_number = spec.reduction != "none" and self._outputs == 1
+        for side in spec.facts.gradients if gives_one_number else ():
+            if side == "q" or not self.has_labels:
+                kernel = DirectKernel(spec._replace(by=side), example, example.array(side))
+                if kernel.is_usable and kernel.arithmetic == self.values.arithmetic:
+                    self.gradients[side] = kernel
+        self._is_fused = spec.facts.has_fused_gradient and "q" in self.gradients
+        #: Whether the forward pass should make q's gradient too, as in `fused_forward_backward`.
+        self.can_fuse = self._is_fused and example.q.dtype == spec.dtype
+
+        counter, labels = counting.of_labels(spec, example)
+        counter = Spec("denominator", counter.p, None, spec.in_float64, "mean")
+        self._denominator = DirectKernel(counter, labels, None)
+        self._has_weights = labels.class_weight is not None or labels.sample_weight is not None
+
+    def run(
+        self, operands: Operands, by: Side | None = None, upstream: float = 1.0
+    ) -> tuple[list[Any], AnyArray] | None:
+        """The values, and with `by` that gradient. Most passes for a gradient give no values."""
+        batch, classes, options, p, q = operands[:5]
+        library, spec, weights, class_weight = self._library, self.spec, *operands[9:11]
+        address, rows = library.address, math.prod(batch)
+        addresses = [0 if p is None else address(p), address(q), 0, 0]
+        if weights is not None:
+            weights = library.converted(weights, library.from_numpy(FLOAT64))
+            addresses[2] = address(weights)
+        if class_weight is not None:
+            class_weight = library.converted(
+                class_weight, library.from_numpy(self.values.arithmetic)
+            )
+            addresses[3] = address(class_weight)
+        given, gradient = (rows, classes or 2, options, addresses), None
+        if by is not None:
+            count: float = rows if spec.reduction == "mean" else 1
+            if spec.reduction == "mean" and (self._has_weights or options.ignore is not None):
+                if not (totals := self._denominator.run(given)):
+                    return None
+                count = totals[-1]
+            gradient = library.empty_like(q if by == "q" else p)
+            scale = upstream * (1 / options.unit) / count if count else 0.0
+            totals = self.gradients[by].run(given, address(gradient), scale)
+            if not (self._is_fused and by == "q"):
+                return totals and ([], gradient)
+        elif spec.reduction == "none":
+            return self._by_row(given, batch, q)
+        else:
+            totals = self.values.run(given)
+        if totals is None:
+            return None
+        count, values = totals[-1] if spec.reduction == "mean" else 1.0, []
+        for total in totals[: self._outputs]:
+            value = total / options.unit / count if count else math.nan
+            if not 1e-30 < abs(value) < 1e30:
+                value = float(evaluation.to_working_type(value, spec))
+            values.append(library.scalar(q, (), value, dtype=self._dtype))
+        return values, gradient
+
+    def _by_row(self, given: Any, batch: Shape, q: AnyArray) -> tuple[list[Any], None] | None:
+        library, outputs = self._library, self._outputs
+        if not outputs:
+            matrix = library.empty(q, q.shape, dtype=self._dtype)
+            return self.values.run(given, library.address(matrix)) and ([matrix], None)
+        floats = library.empty(q, (outputs, *batch) if outputs > 1 else batch, dtype=self._dtype)
+        results = [floats[k, ...] for k in range(outputs)] if outputs > 1 else [floats]
+        top_class = 0
+        if self.spec.facts.gives_top_class:
+            results.append(library.empty(q, batch, dtype=library.from_numpy(np.dtype(np.int64))))
+            top_class = library.address(results[-1])
+        return self.values.run(given, 0, 1.0, library.address(floats), top_class) and (
+            results,
+            None,
+        )
 
 
 def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
@@ -231,6 +202,7 @@ def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
 NUMPY = Library(
     arrays.address_of,
     attrgetter("flags.c_contiguous"),
+    np.empty_like,
     np.dtype,
     np.dtype,
     lambda _, shape, dtype: np.empty(shape, dtype),

@@ -49,8 +49,7 @@ def is_in_dynamo() -> bool:
 
     `torch.compiler.is_compiling` will not do: it is true in every thread while one compiles.
     """
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:

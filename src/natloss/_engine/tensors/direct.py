@@ -21,12 +21,14 @@ from natloss._kernels.protocol import SIDES, Operands, Spec
 _TORCH = direct.Library(
     Tensor.data_ptr,
     Tensor.is_contiguous,
+    torch.empty_like,
     lambda dtype: arrays.view_of(torch.empty(0, dtype=dtype, device="cpu")).dtype,
     lambda dtype: getattr(torch, dtype.name),
     Tensor.new_empty,
     Tensor.new_full,
     lambda tensor, dtype: tensor.to(dtype).contiguous(),
 )
+_NO_HEADS = (None,) * 4
 _PLAIN = (Tensor, torch.nn.Parameter)
 _compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -99,34 +101,27 @@ class _Measure(torch.autograd.Function):
             ctx.call[2] = False
             # `data` has a version of its own, so a retained graph does not object.
             return None, made.data if factor == 1 else made.data.mul_(factor), None
-        operands = Operands(*numbers)._replace(
-            p=p, q=q, sample_weight=sample_weight, class_weight=class_weight
-        )
+        operands = Operands(*numbers).with_arrays((p, q, *_NO_HEADS, sample_weight, class_weight))
         wanted = [side for side, needs in zip(SIDES, ctx.needs_input_grad, strict=False) if needs]
-        gradients = (
-            _gradients(plan, operands, wanted, factor, made is not None)
-            if math.isfinite(factor)
-            else None
-        )
+        gradients = _gradients(plan, operands, wanted, factor, made is not None)
         if gradients is None:
-            gradients = eager.differentiate(
-                plans.plan_for(plan.spec, "numba"), operands, upstream, wanted
-            )
+            general = plans.plan_for(plan.spec, "numba")
+            gradients = eager.differentiate(general, operands, upstream, wanted)
         return gradients.get("p"), gradients.get("q"), None
 
 
 def _gradients(
     plan: direct.DirectPlan, operands: Operands, wanted: list[Side], factor: float, is_fused: bool
 ) -> dict[str, Tensor] | None:
+    """The backward pass for one upstream number, or None if it has to go the general way."""
     # A hook may have given back the saved tensors in another form.
-    if direct.plan_for(plan.spec, operands, _TORCH) is not plan:
+    if not math.isfinite(factor) or direct.plan_for(plan.spec, operands, _TORCH) is not plan:
         return None
     gradients: dict[str, Tensor] = {}
     for side in wanted:
         # A second backward pass has the same bits as the first.
-        if side not in plan.gradients or not (
-            found := plan.run(operands, side, 1.0 if is_fused else factor)
-        ):
+        found = side in plan.gradients and plan.run(operands, side, 1.0 if is_fused else factor)
+        if not found:
             return None
         gradients[side] = found[1].mul_(factor) if is_fused else found[1]
     return gradients

@@ -32,30 +32,32 @@ class DirectKernel:
         self._sizes = tuple(tiling.types[name].itemsize for name in ("p", "q", "matrix"))
         self._result_size, self._limits = spec.dtype.itemsize, kernel.limits_of(spec)
 
-    def __call__(
+    def run(
         self,
-        rows: int,
-        classes: int,
-        options: Options,
-        addresses: tuple[int, int, int, int],
-        results: int = 0,
-        top_class: int = 0,
+        given: tuple[int, int, Options, list[int]],
         matrix: int = 0,
         scale: float = 1.0,
+        results: int = 0,
+        top_class: int = 0,
     ) -> Any:
         """The sum of each output with the denominator last, or None if there is a bad row.
 
-        `addresses` are those of p, q, the sample weights in float64 and the class weights.
+        `given` is the rows, the classes, the options, and the addresses of p, q, the sample weights
+        in float64 and the class weights. The other integers are addresses to write to.
         """
         if self._function is None:
             self._function = kernel.kernel_for(self._variant).on_words
-        (p, q, sample_weight, class_weight), (p_size, q_size, matrix_size) = addresses, self._sizes
+        rows, classes, options, (p, q, sample_weight, class_weight) = given
+        (p_size, q_size, matrix_size), (lowest, p_tolerance, q_tolerance) = (
+            self._sizes,
+            self._limits,
+        )
         totals, ignore = _Totals(), options.ignore
         arguments = _pack(
-            *(p, classes * p_size, q, classes * q_size, p, sample_weight, class_weight),
-            *(results, results, rows * self._result_size, top_class, matrix, classes * matrix_size),
-            *(ctypes.addressof(totals), rows, classes, classes, ignore is not None, ignore or 0),
-            *self._limits,
-            *(options.smoothing, options.z_loss, options.beta, scale, 0.0, options.unit),
-        )
+            p, classes * p_size, q, classes * q_size, p, sample_weight, class_weight,
+            results, results, rows * self._result_size, top_class, matrix, classes * matrix_size,
+            ctypes.addressof(totals), rows, classes, classes, ignore is not None, ignore or 0,
+            lowest, p_tolerance, q_tolerance,
+            options.smoothing, options.z_loss, options.beta, scale, 0.0, options.unit,
+        )  # fmt: skip
         return totals if self._function(arguments) == DONE else None
