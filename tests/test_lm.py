@@ -341,6 +341,8 @@ def test_too_little_text_has_no_interval_and_few_documents_are_cut_into_blocks()
     short = measured(tiny(), prose(8))
     assert short.cross_entropy_interval is None and "too short" in short.notices[0]
     assert "by block" in measured(tiny(), [prose(200), prose(5)]).notices[0]
+    kinds = [Units(np.array(lengths)).kind for lengths in ([900, 900, 700], [9000, 900, 700])]
+    assert kinds == ["document", "block"]
 
 
 def test_an_interrupt_gives_the_result_so_far(monkeypatch):

@@ -51,7 +51,8 @@ def test_the_figures_are_scikit_learn_s(classes, weighted, logits):
     found = [report.log_loss, report.perplexity, report.baseline_log_loss, report.skill]
     assert found == pytest.approx([loss, math.exp(loss), baseline, 1 - loss / baseline], rel=1e-12)
     assert report.accuracy == pytest.approx(metrics.accuracy_score(y, q.argmax(axis=1), **given))
-    assert report.brier == pytest.approx(metrics.brier_score_loss(y, q, **given))
+    errors = [metrics.brier_score_loss(y == k, q[:, k], **given) for k in range(classes)]
+    assert report.brier == pytest.approx(errors[1] if classes == 2 else sum(errors))
     for k, part in enumerate(report.by_class):
         own = None if weight is None else weight[y == k]
         assert part == {
@@ -495,11 +496,14 @@ def test_a_missing_extra_is_one_line(monkeypatch):
 
 
 def test_help_loads_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "natloss", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "explain" in done.stdout and not re.search(
-        r"\| +(numba|polars|scipy|rich)\n", done.stderr
-    )
+    def output_and_imports(*arguments):
+        command = [sys.executable, "-X", "importtime", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        return done.stdout, set(re.findall(r"\| +(numba|polars|scipy|rich)\n", done.stderr))
+
+    text, heavy = output_and_imports("-m", "natloss", "--help")
+    # An older Typer imports Rich itself.
+    assert "explain" in text and heavy <= output_and_imports("-c", "import typer")[1]
 
 
 def test_the_installed_command_shows_progress_on_a_terminal_and_suits_any_encoding():

@@ -85,7 +85,7 @@ def estimate(values: Array, weights: Array | None, clusters: Array | None) -> Es
         pulls, rows = values - mean, float(len(values))
         if weights is not None:
             pulls *= weights
-            rows = _effective_count(weights)
+            rows = effective_count(weights)
         effective_units = rows
         if clusters is not None:
             members = np.unique(clusters, return_inverse=True)[1]
@@ -94,7 +94,7 @@ def estimate(values: Array, weights: Array | None, clusters: Array | None) -> Es
             pulls = np.bincount(members, pulls).astype(np.float64)
             # The share of the spread that lies between clusters. Without any, assume the worst.
             between = np.square(pulls).sum() / spread if spread else 1.0
-            effective_units = _effective_count(weights)
+            effective_units = effective_count(weights)
             rows = float(min(rows, np.divide(effective_units, between)))
         if (units := len(pulls)) < 2:
             return Estimate(mean, units)
@@ -173,7 +173,7 @@ def without_impossible(
     return {"count": int(is_impossible.sum()), "by_model": by_model, "rest": rest}
 
 
-def _effective_count(weights: Array) -> float:
+def effective_count(weights: Array) -> float:
     """Kish's number of equal weights that would give a mean as precise."""
     return float(weights.sum() ** 2 / np.square(weights).sum())
 

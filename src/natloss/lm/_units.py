@@ -14,7 +14,8 @@ from natloss import _intervals
 from natloss._intervals import Estimate, Losses
 from natloss._kernels.protocol import Array
 
-_FEWEST_DOCUMENTS = 5
+# Documents are the units if they are this many, or are worth so many of equal length.
+_FEWEST_DOCUMENTS, _FEWEST_EFFECTIVE = 5, 2.5
 _BLOCKS, _SHORTEST_BLOCK = 20, 64
 
 
@@ -25,7 +26,8 @@ class Units:
         """Group tokens by `lengths`, the number scored in each document that has any."""
         total = int(lengths.sum())
         self._edges, self.kind = lengths.cumsum() - lengths, "document"
-        if len(lengths) < _FEWEST_DOCUMENTS:
+        effective = _intervals.effective_count(lengths / total)
+        if len(lengths) < _FEWEST_DOCUMENTS and effective < _FEWEST_EFFECTIVE:
             counts = np.minimum(lengths * _BLOCKS // total, lengths // _SHORTEST_BLOCK).clip(1)
             cuts = zip(self._edges, lengths, counts, strict=True)
             self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])

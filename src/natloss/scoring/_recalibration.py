@@ -95,10 +95,11 @@ def _fit_scaling(logs: Array, outcomes: Array, weight: Array, start: Array) -> A
 
     bounds = [(units[0] / _HOTTEST, units[0] / _COLDEST), *[(None, None)] * biases]
     options = {"gtol": 0.01, "ftol": 1e-8, "maxfun": 100}
-    found: Array = optimize.minimize(
+    found = optimize.minimize(
         loss_and_gradient, start * units, jac=True, bounds=bounds, options=options
-    ).x
-    return found / units
+    )
+    best: Array = found.x / units
+    return best
 
 
 def _scaled(logs: Array, fit: Array) -> nl.Logits:
