@@ -46,7 +46,7 @@ test-large: .venv/.installed-dev
 test-lowest test-gpu-host test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -W ignore::DeprecationWarning -W ignore::FutureWarning $(QUICK) $(TESTS)
 
-# What CI runs: all of `make test`, and on the lowest versions the cases marked `on_every_stack`.
+# What CI runs: all of `make test`, and on the lowest versions one case of each test.
 ci:
 	$(MAKE) --no-print-directory --jobs 2 .venv/.installed-dev .venv-lowest/.installed
 	$(MAKE) --no-print-directory test

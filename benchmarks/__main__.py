@@ -13,7 +13,6 @@ if hasattr(os, "sched_setaffinity"):
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
-import torch
 
 from benchmarks import (
     accuracy,
@@ -25,11 +24,11 @@ from benchmarks import (
     overheads,
     report,
     scoring,
+    small_calls,
     sweep,
     timing,
     training,
 )
-from benchmarks import gpu as gpu_contests
 
 
 def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
@@ -46,9 +45,15 @@ def arrays() -> None:
     report.write("performance.md", "targets", report.timings(targeted))
     report.write("performance.md", "other work", report.timings(others))
     charts.speedups(targeted + others)
-    report.write("performance.md", "first result", report.markdown(overheads.first_results()))
     report.write("performance.md", "memory", report.markdown(overheads.scratch_memory()))
     report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
+
+
+def small() -> None:
+    machine = report.machine(("numpy", "numba", "torch", "scipy"))
+    report.write("performance.md", "machine for small calls", machine)
+    report.write("performance.md", "small calls", report.markdown(small_calls.table()))
+    report.write("performance.md", "first result", report.markdown(overheads.first_results()))
 
 
 def kernels() -> None:
@@ -101,16 +106,9 @@ def language() -> None:
     report.write(page, "few documents", report.markdown(models.few_documents()))
 
 
-def gpu() -> None:
-    if torch.cuda.is_available():
-        print(report.markdown(gpu_contests.table()))
-    else:
-        print("There is no GPU to time.")
-
-
 PARTS = {
     part.__name__: part
-    for part in (arrays, kernels, cliffs, tensors, classifier, files, language, gpu)
+    for part in (arrays, small, kernels, cliffs, tensors, classifier, files, language)
 }
 sweep.set_threads(timing.THREADS)
 for part in sys.argv[1:] or PARTS:

@@ -63,15 +63,14 @@ def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
     return contest
 
 
-def _against_scipy(work: str, *arrays: np.ndarray, target: float, calls: int = 1) -> Contest:
+def _against_scipy(work: str, *arrays: np.ndarray, target: float) -> Contest:
     return Contest(
         work,
         name_of(arrays[0].shape),
         partial(nl.entropy if len(arrays) == 1 else nl.kl_divergence, *arrays),
         {"SciPy": partial(scipy.stats.entropy, *arrays, axis=-1)},
-        floors.of(list(arrays)) if calls == 1 else [],
+        floors.of(list(arrays)),
         target,
-        calls_per_round=calls,
     )
 
 
@@ -101,14 +100,10 @@ def with_targets() -> Iterator[Contest]:
         yield _against_scipy("Entropy of probabilities", nl.softmax(_normal(*shape)), target=20)
     for shape in SHAPES:
         yield _against_scipy("KL of probabilities", *nl.softmax(_normal(2, *shape)), target=20)
-    yield _against_scipy("Entropy, a small call", nl.softmax(_normal(32, 10)), target=5, calls=500)
 
 
 def without_targets() -> Iterator[Contest]:
     """Work off the main path, chosen because a peer might win it."""
-    small = _cross_entropy("Cross-entropy, a small call", _normal(32, 10), None)
-    small.floors, small.calls_per_round = [], 500
-    yield small
     yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24), None)
     yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100), None)
     yield _cross_entropy("Cross-entropy, transposed", _normal(1000, 65536).T, None)

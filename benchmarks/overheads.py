@@ -46,7 +46,7 @@ def _python(script: str, cache: str) -> tuple[float, str]:
 
 
 def first_results() -> list[list[str]]:
-    table = [["First result", "Empty cache (target 5 s)", "Cached (target 1.5 s)"]]
+    table = [["First result", "Empty cache", "Cached"]]
     for work, call in _FIRST_CALLS.items():
         script, runs = _SET_UP.format(rows=32, dtype="float32") + call, []
         for _ in range(3):

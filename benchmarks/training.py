@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 import natloss as nl
-import natloss.torch
 from benchmarks.contests import SHAPES, name_of
 from benchmarks.timing import Call, Contest
 
@@ -85,11 +84,6 @@ def from_logits() -> Iterator[Contest]:
     for shape in SHAPES:
         contest = _from_logits("Loss and backward", shape, _own_loss)
         contest.target = 2.5
-        yield contest
-    for work, loss in (("A small call", _own_loss), ("Its drop-in", natloss.torch.cross_entropy)):
-        contest = _from_logits(work, (32, 10), loss)
-        contest.floors, contest.limit = [contest.peers["torch"]], (4, "torch's time")
-        contest.calls_per_round = 500
         yield contest
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from marks import is_thorough
+from marks import first_cases, is_thorough
 
 # A first call compiles, so no deadline can hold.
 settings.register_profile(
@@ -35,6 +35,10 @@ def _has_gpu():
     return torch.cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="only the first case of each test")
+
+
 def pytest_configure(config):
     # Triton reads this once, when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
@@ -54,6 +58,8 @@ def pytest_collection_modifyitems(config, items):
         (thorough if item.get_closest_marker("thorough") else quick).add(item.nodeid.split("[")[0])
     if (skipped := thorough - quick) and not any("[" in argument for argument in config.args):
         raise pytest.UsageError(f"CI would run no case of {sorted(skipped)}: leave it one.")
+    if config.option.sample:
+        items[:] = first_cases(items)
 
 
 @pytest.fixture(scope="session", autouse=True)

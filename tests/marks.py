@@ -19,3 +19,12 @@ def is_thorough(item):
     given["backend"] = "numba" if backend == "numpy" else backend
     rules = (mark.args[0] for mark in item.iter_markers("thorough_if"))
     return any(rule(*map(given.get, inspect.signature(rule).parameters)) for rule in rules)
+
+
+def first_cases(items):
+    """Each test's first case that is not thorough."""
+    firsts = {}
+    for item in items:
+        if not item.get_closest_marker("thorough"):
+            firsts.setdefault(item.nodeid.split("[")[0], item)
+    return list(firsts.values())

@@ -96,9 +96,8 @@ def test_a_cap_that_no_natural_logit_reaches_is_still_found():
 def test_a_scale_is_found_to_full_precision_in_a_half_precision_model():
     states = torch.ones(1, 32, dtype=torch.float64)
     if "minicpm3" in ARCHITECTURES:
-        assert head(tiny("minicpm3").bfloat16(), states)._array[0, 0] == pytest.approx(
-            12 / 32, 1e-14
-        )
+        scaled = head(tiny("minicpm3").bfloat16(), states)._array[0, 0]
+        assert scaled == pytest.approx(12 / 32, 1e-14)
     assert head(tiny("cohere").bfloat16(), states)._temperature == pytest.approx(1 / 0.3, 1e-14)
 
 

@@ -156,7 +156,7 @@ def _binary_labels(p: Labels) -> Labels:
 
 
 def _rows_shape(scores: Scores, name: str) -> Shape:
-    shape = scores._rows_shape
+    shape = scores.shape if scores._axis == -1 else scores._rows_shape
     if not shape:
         raise ValueError(
             f"{name} is a single number, but a distribution has one for each class. For the chance "

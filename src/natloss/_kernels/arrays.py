@@ -70,7 +70,7 @@ def untraced(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
 
 def float_type(array: AnyArray) -> Any:
     """The type of an array of numbers, or None if they are integers or booleans."""
-    if not is_tensor(array):
+    if type(array) is np.ndarray or not is_tensor(array):
         if not is_in_dynamo():
             return array.dtype if array.dtype.kind not in "iub" else None
         array = sys.modules["torch"].as_tensor(array)  # a traced NumPy array hides its type
