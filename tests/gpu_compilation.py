@@ -31,6 +31,8 @@ TARGETS = {
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+if triton.__version__.startswith("3.4."):  # it needs the linker of an installed ROCm
+    del TARGETS["gfx942"]
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
 LAYOUTS = {
     "long": lambda dtype: torch.empty(2, 131072, dtype=dtype),
@@ -98,7 +100,8 @@ def some():
     for name, (row, dtype) in itertools.product(main, enumerate(TYPES)):
         yield name, dtype, ("long", "short", "strided")[row], list(TARGETS)
     turns = (
-        itertools.cycle(choices) for choices in (TYPES, LAYOUTS, ["sm_90"] * 3 + ["gfx942"] * 2)
+        itertools.cycle(choices)
+        for choices in (TYPES, LAYOUTS, ["sm_90"] * 3 + [[*TARGETS][-1]] * 2)
     )
     for name, dtype, layout, target in zip(others, *turns, strict=False):
         yield name, dtype, layout, [target]

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 
+from gpu_compilation import TARGETS
 from test_compilation import python
 
 from natloss._kernels.gpu import coverage
@@ -54,6 +55,6 @@ def test_kernels_compile_without_spills(tmp_path):
             ["single", "pair", "binary"],
             ["", "q"],
             ["torch.float32", "torch.float16", "torch.bfloat16"],
-            ["sm_80", "sm_90", "gfx942"],
+            TARGETS,
         )
     )

@@ -39,7 +39,8 @@ def call(
 ) -> Any:
     # Left to choose, NVIDIA's assembler may spill a few values to fit more programs at once.
     # That pays only where a kernel waits on memory.
-    waits_on_memory = launch.family == "single" and launch.plan.rows == 1
+    is_long_row = launch.family == "single" and launch.plan.rows == 1
+    waits_on_memory = is_long_row and launch.work.q.sharpness is None  # a cap is slow
     registers = {} if is_amd or waits_on_memory else {"maxnreg": 255}
     return cast(Any, natloss_kernel).run(
         launch.work,
