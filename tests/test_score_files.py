@@ -1,6 +1,7 @@
 """Files as people save them: each is read rightly, or refused with the place and the fix."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -452,6 +453,15 @@ def test_a_weight_may_vanish_beside_another(q):
 def test_a_column_of_lists_may_start_with_empty_ones():
     rows = [{"y": 1, "p": 0.5, "tags": []}] * 10 + [{"y": 0, "p": 0.5, "tags": ["a"]}]
     assert scored(write("f", json_lines(*rows)))["log_loss"] == pytest.approx(math.log(2))
+
+
+def test_a_long_cell_is_read_without_raising_the_process_s_csv_limit():
+    limit = csv.field_size_limit(1000)
+    try:
+        report = scored(write("f", f"y,p,text / 1,0.7,{'x' * 200_000} / 0,0.4,y"))
+    finally:
+        left = csv.field_size_limit(limit)
+    assert report["log_loss"] == pytest.approx(LOSS) and left == 1000
 
 
 def test_limits(monkeypatch, small_blocks):

@@ -112,6 +112,9 @@ READABLE = {
     "an indented array": lambda: [
         write("f", pd.DataFrame({"y": Y, "p": P}).to_json(orient="records", indent=2))
     ],
+    "a last column with a blank name": lambda: [
+        write("f", " / ".join(["k,y,p,", *(f"{n},{Y[n]},{P[n]},note" for n in range(8))]))
+    ],
     "a last column without a name": lambda: [
         write("f", " / ".join(["k,y,p", *(f"{n},{Y[n]},{P[n]},0.5" for n in range(8))]))
     ],
@@ -163,6 +166,13 @@ REFUSED = {
     ),
     "numbers the likeliest class otherwise": (
         lambda: [lines(label=1 - Y, probability=PAIRS, predictedLabel=1 - TOP)],
+        None,
+    ),
+    "column '1': it numbers the likeliest class otherwise": (
+        lambda: [
+            write("f", " / ".join(f'{t},"[{p}, {1 - p}]"' for t, p in zip(TOP, P, strict=True))),
+            *("--truth", csv("t", y=Y)),
+        ],
         None,
     ),
     "its name may point at another class": (
@@ -322,16 +332,38 @@ def test_other_indexes_are_matched_by_position():
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_a_forked_child_scores_or_names_spawn():
+@pytest.mark.parametrize("parent", ["rows()", "pl.read_csv(b'a\\n2\\n1').sort('a').height"])
+def test_a_forked_child_scores_or_names_spawn(parent):
+    if parent != "rows()" and sys.platform != "linux":
+        pytest.skip("only Linux lists a process's threads")
     Path("script.py").write_text(
         "import multiprocessing\n"
+        "import polars as pl\n"
         "from natloss.scoring import score\n"
         "def rows(): return score({'y': [1, 0], 'p': [0.7, 0.4]}).rows\n"
         "for _ in range(2):\n"
         "    with multiprocessing.get_context('fork').Pool(1) as pool:\n"
-        "        print(pool.apply_async(rows).get(200), rows())\n"
+        f"        print(pool.apply_async(rows).get(200), {parent})\n"
     )
     done = subprocess.run(
         [sys.executable, "script.py"], capture_output=True, text=True, check=False
     )
     assert done.stdout == "2 2\n" and "get_context('spawn')" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("separator", [",", "\t", ";"])
+@pytest.mark.parametrize("title", [[], ["Results"]])
+@pytest.mark.parametrize(("header_end", "row_end"), [(0, 1), (1, 1), (1, 0)])
+def test_row_names_without_a_header_beside_titles_and_trailing_separators(
+    separator, title, header_end, row_end
+):
+    rows = [f"r{n},{Y[n]},{1 - P[n]},{P[n]}" + "," * row_end for n in range(8)]
+    text = " / ".join([*title, "label,p_0,p_1" + "," * header_end, *rows])
+    assert scored(write("f", text.replace(",", separator)))["log_loss"] == pytest.approx(LOSS)
+
+
+def test_a_first_label_that_is_taken_for_a_header_gets_advice_that_works():
+    ranked = write("f", "oak 0.7 elm 0.3 / elm 0.6 oak 0.4 / oak 0.5 elm 0.5")
+    assert "has no header" in refusal("score", ranked, "--truth", write("t", "oak / elm / elm"))
+    found = scored(ranked, "--truth", write("t", "label / oak / elm / elm"))
+    assert found["log_loss"] == pytest.approx(-math.log(0.7 * 0.6 * 0.5) / 3)

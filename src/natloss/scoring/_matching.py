@@ -15,7 +15,7 @@ from natloss.scoring._reading.table import Batch, Table
 
 _BY_POSITION = (
     "Rows without ids are matched by position: give both as many, or join them with --id. If a "
-    "header is only numbers, put a name in it."
+    "file has no header, or one of only numbers, give it one with a name such as 'label'."
 )
 _DUPLICATE = (
     "is a duplicate. Give each row its own, or choose another column with --id. If rows share it "

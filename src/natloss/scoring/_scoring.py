@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import polars as pl
 
 from natloss._distributions import inputs
 from natloss._reporting import extras, output
@@ -24,6 +27,7 @@ from natloss.scoring._report import Report
 
 # The process in which scoring first started Polars' threads. A forked child inherits it.
 _first_process: list[int] = []
+_THREADS = "/proc/self/task"
 
 
 def score(
@@ -117,13 +121,18 @@ def watched_score(
 
 
 def _refuse_forked_child() -> None:
-    """Polars would wait for ever on the parent's threads, which a forked child does not have."""
+    """Refuse to run in a forked child, where Polars would wait for ever on its parent's threads."""
     if not _first_process:
         _first_process.append(os.getpid())
-    if _first_process[0] != os.getpid():
+    is_stranded = _first_process[0] != os.getpid()
+    if multiprocessing.parent_process() and os.path.isdir(_THREADS):
+        # Asking for the pool's size starts its threads, unless the parent had started them.
+        is_stranded |= pl.thread_pool_size() >= len(os.listdir(_THREADS))
+    if is_stranded:
         raise RuntimeError(
-            "score cannot run in a process that was forked after its parent had called it. Start "
-            "the workers with spawn, as in multiprocessing.get_context('spawn').Pool()."
+            "score cannot run in a process that was forked after its parent had used Polars, as "
+            "score does. Start the workers with spawn, as in "
+            "multiprocessing.get_context('spawn').Pool()."
         )
 
 

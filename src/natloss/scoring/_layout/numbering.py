@@ -24,18 +24,14 @@ def require_agreement(
     labelled = [
         column
         for column in others
-        if (_words.mentions_class(column.header) or column.is_named_as_labels)
+        if (_words.mentions_class(column.header) or column.is_named_as_labels or not column.header)
         and len(column.texts) >= _FEWEST_ROWS
         and 1 < len(column.labels) <= len(classes)
         and all(map(classes.matches, column.labels))
     ]
-    predicted = [column for column in labelled if _words.is_predicted(column.header)]
     for column in labelled:
-        if (
-            truth
-            and column not in predicted
-            and _renumbers(column, _codes(truth, classes), classes)
-        ):
+        may_be_truth = column.header and not _words.is_predicted(column.header)
+        if truth and may_be_truth and _renumbers(column, _codes(truth, classes), classes):
             if is_chosen:
                 return
             raise table.refuse(

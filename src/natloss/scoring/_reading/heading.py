@@ -111,16 +111,26 @@ def _is_title(row: Row, following: Row, width: int, numeric: list[int]) -> bool:
 
 
 def _as_names(row: Row, body: list[Row], cut: Cut) -> list[str]:
+    """The names that a row would give the columns, if it were the header."""
     # NumPy puts "# " before its header. Elsewhere a bare "#" names a column of row numbers.
     if row[0] == "#":
         row = row[1:] if cut.separator == " " else row
     elif row[0].startswith("#"):
         row = [row[0].lstrip("# "), *row[1:]]
     # R gives the row names no header. But an empty last cell is only a trailing separator.
-    lacks_one = len(row) == cut.width - 1 and any(below[-1] for below in body)
-    if lacks_one and cut.separator == ",":
-        return ["", *row] if _has_row_names(row, [r for r in body if len(r) == cut.width]) else row
-    return ["", *row] if lacks_one else row
+    full_rows = [below for below in body if len(below) == cut.width]
+    if len(row) == cut.width - 1 and any(below[-1] for below in body):
+        is_shifted = cut.separator != "," or _has_row_names(row, full_rows)
+        return ["", *row] if is_shifted else row
+    names = row[: _filled_width(row)]
+    lacks_one = len(names) == max(map(_filled_width, full_rows), default=0) - 1
+    is_shifted = lacks_one and row[0] != "" and _has_row_names(row, full_rows)
+    return ["", *names] if is_shifted else row
+
+
+def _filled_width(row: Row) -> int:
+    """The number of a row's cells, without the empty ones at its end."""
+    return max((n for n, cell in enumerate(row, 1) if cell), default=0)
 
 
 def _has_row_names(names: Row, body: list[Row]) -> bool:
@@ -136,7 +146,10 @@ def _has_row_names(names: Row, body: list[Row]) -> bool:
             for name, has_fractions in zip(names, is_fractional[shift:], strict=False)
         )
 
-    return misfits(1) < misfits(0) or (misfits(1) == misfits(0) and not is_id(names[0]))
+    if misfits(1) != misfits(0):
+        return misfits(1) < misfits(0)
+    # A header as wide as the rows stands, unless it takes cells that all differ for the labels.
+    return is_truth(names[0]) if len(names) == len(columns) else not is_id(names[0])
 
 
 def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import csv
+import importlib.util
 import io
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from natloss.scoring._reading.text import LONGEST_LINE
 
@@ -28,7 +29,7 @@ class BrokenRecordError(Exception):
 
 def records(text: str, separator: str) -> Iterator[Record]:
     """The records of a text that are not blank."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    csv = _private_csv()
     # Tab-separated text often leaves its cells unquoted, though they may start with a quotation.
     is_unquoted = separator == "\t" and _QUOTATION.search(text) is not None
     reader = csv.reader(
@@ -46,6 +47,15 @@ def records(text: str, separator: str) -> Iterator[Record]:
             first = reader.line_num
     except csv.Error:
         raise BrokenRecordError(first) from None
+
+
+@cache
+def _private_csv() -> Any:
+    """A copy of Python's CSV reader with a field limit of its own, so that the process's stays."""
+    spec: Any = importlib.util.find_spec("_csv")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.field_size_limit(LONGEST_LINE)
+    return module
 
 
 def _unpadded_lines(text: str, separator: str) -> Iterator[str]:
