@@ -467,7 +467,7 @@ def test_a_long_cell_is_read_without_raising_the_process_s_csv_limit():
 def test_limits(monkeypatch, small_blocks):
     monkeypatch.setattr("natloss.scoring._reading.text.LONGEST_LINE", 1000)
     monkeypatch.setattr("natloss.scoring._reading.workbook.MOST_UNPACKED", 1000)
-    monkeypatch.setattr("natloss.scoring._reading.MOST_HELD", 100)
+    monkeypatch.setattr("natloss.scoring._reading.MOST_IN_MEMORY", 100)
     assert "line 4: it is longer than the limit" in refusal(
         "score", "-", stdin=BYTES + b"1" * 10**4
     )

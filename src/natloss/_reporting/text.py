@@ -59,7 +59,7 @@ def damaged(source: str, kind: str, cause: object) -> Refusal:
 def exact_text(source: str, data: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, for a caller to whom every character counts."""
     try:
-        return b"".join(_narrowed(source, iter([data]))).decode()
+        return b"".join(_from_wide_unicode(source, iter([data]))).decode()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise Refusal(
@@ -70,11 +70,11 @@ def exact_text(source: str, data: bytes) -> str:
 
 def as_utf8(source: str, blocks: Iterator[bytes], notices: list[str]) -> Iterator[bytes]:
     """Blocks of text as UTF-8. What is no Unicode is read as Windows-1252, with a notice."""
-    for block in _whole_characters(_narrowed(source, blocks)):
-        yield block if block.isascii() else _recoded(source, block, notices)
+    for block in _whole_characters(_from_wide_unicode(source, blocks)):
+        yield block if block.isascii() else _from_any_encoding(source, block, notices)
 
 
-def _narrowed(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
+def _from_wide_unicode(source: str, blocks: Iterator[bytes]) -> Iterator[bytes]:
     """The blocks without a byte order mark, and with UTF-16 or UTF-32 turned into UTF-8."""
     first = next(blocks, b"")
     if (encoding := json.detect_encoding(first)).startswith("utf-8"):
@@ -98,7 +98,7 @@ def _whole_characters(blocks: Iterator[bytes]) -> Iterator[bytes]:
     yield block
 
 
-def _recoded(source: str, data: bytes, notices: list[str]) -> bytes:
+def _from_any_encoding(source: str, data: bytes, notices: list[str]) -> bytes:
     from charset_normalizer import from_bytes  # noqa: PLC0415 - slow to import
 
     # No text is too odd to count, and with no sample to judge by, the first that fits wins.

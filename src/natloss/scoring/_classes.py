@@ -88,7 +88,7 @@ class Classes:
 
     @property
     def positive(self) -> str | None:
-        """The class that a lone probability is for."""
+        """The class that a single probability is for."""
         return None
 
     @property

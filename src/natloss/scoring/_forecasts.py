@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +15,7 @@ from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes, NoMatchError, OneAgainstOther
 from natloss.scoring._reading import cells
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 
 # A row may leave out classes that have no more probability than this between them.
 _NEGLIGIBLE = 1e-3
@@ -51,9 +53,17 @@ class Forecasts:
     def number_columns(self) -> list[int]:
         return [] if self.is_list else self.columns
 
-    def read(self, batch: Batch) -> Array:
+    def read(self, batch: RowBatch) -> Array:
         """The batch's logits, or its probabilities, whose rows may miss 1 by rounding."""
-        return self._checked(batch, self._numbers(batch, len(self.classes)))
+        return self._checked(
+            batch, cells.matrix(self.table, batch, self.columns, len(self.classes))
+        )
+
+    def preview(self) -> Array | None:
+        """What `read` gives for the table's head, or None if it refuses. Settles nothing."""
+        with suppress(Refusal):
+            return copy(self).read(self.table.head)
+        return None
 
     def finish(self) -> None:
         """Refuse what only the whole table can show to be unclear."""
@@ -61,17 +71,11 @@ class Forecasts:
         for key, place in self.table.late_keys.items():
             may_name_classes = _words.mentions_class(key) or _words.mentions_rank(key)
             if (self.is_assumed and may_name_classes) or (dot and key.startswith(parent + dot)):
-                problem = (
-                    f"the key {quoted(key)} is not in the first rows, and may bear on the classes."
-                )
-                raise self.table.refuse(f"{problem} Give it in every row, or in none.", place)
+                doubt = "is not in the first rows, and may bear on the classes"
+                fix = "Give it in every row, or in none."
+                raise self.table.refuse(f"the key {quoted(key)} {doubt}. {fix}", place)
 
-    def _numbers(self, batch: Batch, width: int) -> Array:
-        if self.is_list:
-            return cells.list_matrix(self.table, batch, self.columns[0], width)
-        return cells.numbers(self.table, batch, self.columns)
-
-    def _checked(self, batch: Batch, scores: Array) -> Array:
+    def _checked(self, batch: RowBatch, scores: Array) -> Array:
         is_single = scores.shape[1] == 1
         if not self.are_logits:
             most = 1 if is_single else 1 + SUM_TOLERANCE
@@ -86,7 +90,7 @@ class Forecasts:
             raise self._refuse(f"{problem} Give finite ones.", batch, row, scores[row].argmax())
         return scores
 
-    def _out_of_range(self, batch: Batch, scores: Array, is_bad: Array) -> Refusal:
+    def _out_of_range(self, batch: RowBatch, scores: Array, is_bad: Array) -> Refusal:
         row, position = np.argwhere(is_bad)[0]
         fix = "For logits or log-probabilities, pass --logits. For percentages, add a % sign."
         others = scores[~is_bad.any(axis=1)]
@@ -95,11 +99,11 @@ class Forecasts:
         problem = f"{scores[row, position]:.6g} is not a probability. {fix}"
         return self._refuse(problem, batch, row, position)
 
-    def _refuse(self, problem: str, batch: Batch, row: int, position: int) -> Refusal:
+    def _refuse(self, problem: str, batch: RowBatch, row: int, position: int) -> Refusal:
         column = self.columns[0 if self.is_list or self.names_columns else position]
         return self.table.refuse(problem, batch.places[row], column)
 
-    def _names(self, batch: Batch) -> tuple[pl.Series, Array]:
+    def _names(self, batch: RowBatch) -> tuple[pl.Series, Array]:
         """The classes that the rows name, end to end, and how many each row has."""
         if self.is_list:
             items, counts = cells.list_items(self.table, batch, self.names_columns[0])
@@ -112,7 +116,7 @@ class Forecasts:
 class PairedForecasts(Forecasts):
     """Predictions whose rows say which class each number is for. An omitted class has 0."""
 
-    def read(self, batch: Batch) -> Array:
+    def read(self, batch: RowBatch) -> Array:
         if self.is_list:
             values, lengths = cells.list_numbers(self.table, batch, self.columns[0])
         else:
@@ -124,17 +128,15 @@ class PairedForecasts(Forecasts):
                 raise self.table.refuse(problem, batch.places[is_bad.argmax()], self.names_column)
 
         names, counts = self._names(batch)
-        refuse_any(
-            counts != lengths, "the classes are not as many as their numbers. Give one each."
-        )
+        problem = "the classes are not as many as their numbers. Give one each."
+        refuse_any(counts != lengths, problem)
         rows = np.repeat(np.arange(len(lengths)), lengths)
         try:
             columns = self.classes.encode(names)
         except NoMatchError as error:
             problem = "it names a class that the first rows do not. List every class in every row."
-            raise self.table.refuse(
-                problem, batch.places[rows[error.row]], self.names_column
-            ) from None
+            place = batch.places[rows[error.row]]
+            raise self.table.refuse(problem, place, self.names_column) from None
         scores = np.full((len(lengths), len(self.classes)), np.nan)
         scores[rows, columns] = values
         is_absent = np.isnan(scores)
@@ -164,7 +166,7 @@ class SingleForecasts(Forecasts):
     classes: OneAgainstOther
     #: Whether the user has named the column with --pred.
     is_chosen: bool = False
-    #: False if its name gives its class.
+    #: Whether it may be the confidence in a predicted label: false if its name gives its class.
     may_be_confidence: bool = False
     #: Whether its name says what it is the probability of, be that a label or not.
     has_subject: bool = False
@@ -185,14 +187,17 @@ class SingleForecasts(Forecasts):
             f"predicted label, {quoted(label)}."
         ]
 
-    def read(self, batch: Batch) -> Array:
-        scores = self._checked(batch, self._numbers(batch, 1))
+    def read(self, batch: RowBatch) -> Array:
+        if self.is_list:
+            scores = self._checked(batch, cells.matrix(self.table, batch, self.columns, 1))
+        else:
+            scores = self._checked(batch, cells.numbers(self.table, batch, self.columns))
         if self.are_logits:  # infinite log-odds become a masked class
             logits: Array = np.minimum(np.hstack([-scores, scores]), 0)
             return logits
         self._least = min(self._least, scores.min())
         if self.names_columns and self.is_confidence is None:
-            self._settle(batch, scores[:, 0])
+            self._decide_if_confidence(batch, scores[:, 0])
         both = np.hstack([1 - scores, scores])
         if not self.is_confidence:
             return both
@@ -202,17 +207,17 @@ class SingleForecasts(Forecasts):
 
     def finish(self) -> None:
         super().finish()
-        is_doubted = self.is_confidence is False or (self._is_named and not self.names_columns)
+        lacks_labels = self._is_named_confidence and not self.names_columns
+        is_doubted = self.is_confidence is False or lacks_labels
         if is_doubted and self._least >= 0.5 and not (self.is_chosen or self.are_logits):
-            raise self._unclear(
-                "it is never below 0.5", None, " If it is that already, choose it with --pred."
-            )
+            fix = " If it is that already, choose it with --pred."
+            raise self._unclear("it is never below 0.5", None, fix)
 
     @property
-    def _is_named(self) -> bool:
+    def _is_named_confidence(self) -> bool:
         return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence|max|top")
 
-    def _settle(self, batch: Batch, scores: Array) -> None:
+    def _decide_if_confidence(self, batch: RowBatch, scores: Array) -> None:
         """Decide whether the number is a confidence, if this batch shows it."""
         try:
             is_first = self._predicts_first(batch, may_name_class=scores.min() >= 0.5)
@@ -228,11 +233,11 @@ class SingleForecasts(Forecasts):
                 raise self._unclear("it is high wherever the other class is predicted", None)
             self.is_confidence = False
         elif len(first):
-            self.is_confidence = self._is_named or not is_by_threshold
+            self.is_confidence = self._is_named_confidence or not is_by_threshold
         if self.is_confidence is False:
             self.names_columns = []
 
-    def _predicts_first(self, batch: Batch, *, may_name_class: bool = True) -> Array:
+    def _predicts_first(self, batch: RowBatch, *, may_name_class: bool = True) -> Array:
         """Whether each row's predicted label is the first class."""
         names, counts = self._names(batch)
         if may_name_class and self._least_of_second < np.inf:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from natloss._kernels.protocol import Array
 from natloss._reporting.display import counted, quoted
+from natloss.scoring._outcomes import concatenate
 from natloss.scoring._reading import cells
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 
 _BY_POSITION = (
     "Rows without ids are matched by position: give both as many, or join them with --id. If a "
@@ -24,19 +25,14 @@ _DUPLICATE = (
 _UNPAIRED = "Add it there, or remove it here."
 
 
-class Ids(NamedTuple):
-    column: int
-    values: pl.Series
-
-
-def ids_of(table: Table, batch: Batch, column: int) -> pl.Series:
-    """A whole number is the same id when a column of floats has given it a ".0"."""
+def _ids_of(table: Table, batch: RowBatch, column: int) -> pl.Series:
+    """A column's ids as text, without the ".0" that a column of floats gives a whole number."""
     ids = cells.texts(table, batch, column, "id")
     return ids.str.replace(r"^(-?\d+)\.0$", "$1") if ids.str.ends_with(".0").any() else ids
 
 
-class IdIndex:
-    """Sorted hashes, which unlike a join need no rebuilding for each batch."""
+class _IdIndex:
+    """Looks ids up by their sorted hashes, which unlike a join need no rebuilding per batch."""
 
     def __init__(self, ids: pl.Series) -> None:
         self.ids = ids.rechunk()
@@ -53,7 +49,7 @@ class IdIndex:
                 return
 
     def find(self, ids: pl.Series) -> Array:
-        """-1 for an id that is not here."""
+        """The row of each id, or -1 for an id that is not here."""
         hashes = ids.hash(self._seed).to_numpy()
         # In order, the search stays in cache.
         order, slots = np.argsort(hashes), np.empty(len(ids), np.int64)
@@ -62,26 +58,50 @@ class IdIndex:
         return np.where((self.ids.gather(rows) == ids).to_numpy(), rows, -1)
 
 
-class Matcher:
-    """Every row must have exactly one partner among the known ones."""
+class KeptRows:
+    """Collects a few arrays from each batch of a table, and its ids if `id_column` is given."""
 
-    def __init__(self, known: Table, places: Array, ids: Ids | None) -> None:
-        self._known, self._places, self._done = known, places, 0
-        self._index = None if ids is None else IdIndex(ids.values)
-        self._column = None if ids is None else ids.column
+    def __init__(self, table: Table, id_column: int | None) -> None:
+        self._table, self._id_column = table, id_column
+        self._parts: dict[str, list[Array]] = defaultdict(list)
+        self._ids: list[pl.Series] = []
+
+    def add(self, batch: RowBatch, **arrays: Array) -> None:
+        for name, values in arrays.items():
+            self._parts[name].append(values)
+        if self._id_column is not None:
+            self._ids.append(_ids_of(self._table, batch, self._id_column))
+
+    def take_arrays(self, classes: int) -> dict[str, Array]:
+        """Concatenate each array's parts, freeing them before the next array's."""
+        return {name: concatenate(self._parts.pop(name), classes) for name in [*self._parts]}
+
+    def matcher(self, places: Array) -> Matcher:
+        ids, self._ids = self._ids, []
+        return Matcher(self._table, places, self._id_column, ids)
+
+
+class Matcher:
+    """Pairs each row of a table with exactly one of the `known` table's, or refuses."""
+
+    def __init__(
+        self, known: Table, places: Array, column: int | None, ids: list[pl.Series]
+    ) -> None:
+        self._known, self._places, self._column, self._done = known, places, column, 0
+        self._index = None if column is None else _IdIndex(pl.concat(ids))
         self._is_taken = np.zeros(len(places), bool)
         if self._index is not None and (row := self._index.repeat) is not None:
             problem = f"the id {quoted(self._index.ids[row])} {_DUPLICATE}"
             raise known.refuse(problem, places[row], self._column)
 
-    def rows_for(self, table: Table, batch: Batch, column: int | None) -> Array:
+    def rows_for(self, table: Table, batch: RowBatch, column: int | None) -> Array:
         start, self._done = self._done, self._done + len(batch.places)
         if self._index is None or column is None:
             if self._done > (rows_known := len(self._places)):
                 problem = f"{self._known.source} has only {counted(rows_known, 'row')}."
                 raise table.refuse(f"{problem} {_BY_POSITION}", batch.places[rows_known - start])
             return np.arange(start, self._done)
-        ids = ids_of(table, batch, column)
+        ids = _ids_of(table, batch, column)
 
         def refuse_any(is_bad: Array, problem: str) -> None:
             if is_bad[row := int(is_bad.argmax())]:
@@ -106,15 +126,15 @@ class Matcher:
 
 
 class UniqueCheck:
-    """For ids that no join checks. Their hashes take far less room than they would."""
+    """Refuses duplicates among ids that no join checks. It keeps only their hashes."""
 
     def __init__(self, table: Table, column: int) -> None:
         self._table, self._column = table, column
         self._hashes: list[Array] = []
         self._places: list[Array] = []
 
-    def add(self, batch: Batch) -> None:
-        self._hashes.append(ids_of(self._table, batch, self._column).hash().to_numpy())
+    def add(self, batch: RowBatch) -> None:
+        self._hashes.append(_ids_of(self._table, batch, self._column).hash().to_numpy())
         self._places.append(batch.places)
 
     def finish(self) -> None:
@@ -123,7 +143,8 @@ class UniqueCheck:
             return
         table, hashes, places = self._table, *map(np.concatenate, (self._hashes, self._places))
         row = int(_is_repeat(hashes).argmax())
-        first, head = int(np.argmax(hashes == hashes[row])), ids_of(table, table.head, self._column)
+        first = int(np.argmax(hashes == hashes[row]))
+        head = _ids_of(table, table.head, self._column)
         name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
         raise table.refuse(f"the id {name} {_DUPLICATE}", places[row], self._column)
 

@@ -15,24 +15,29 @@ from natloss._reporting.display import listed, quoted
 from natloss.scoring import _words
 from natloss.scoring._forecasts import Forecasts, SingleForecasts
 from natloss.scoring._outcomes import Truth, as_shares
-from natloss.scoring._reading.table import Batch
+from natloss.scoring._reading.table import RowBatch
+from natloss.scoring._sums import SumCheck
 
-# What is less likely than 1 in 100, or further out than 2.5 standard errors, is not put down to
-# chance.
+# Odds beyond 1 in 100, or 2.5 standard errors, are not put down to chance.
 _LOG_ODDS, _ERRORS = math.log(100), 2.5
-# Being right in every row is unusual in so many rows, and suspect in so many.
+# A model that is always right is unusual from 8 rows up, and suspect from 20.
 _UNUSUAL_ROWS, _TELLING_ROWS = 8, 20
-# Rows of totals are looked for among so many of the last rows, and in the first.
+# Rows of totals are looked for among this many last rows, and in the first.
 _LAST_ROWS = 5
 # Names that are as usual for a model's output as for the truth.
 _OUTPUTS = "label|class|category|answer|response|result"
+_NOT_ONE = (
+    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
+    "with --pred."
+)
 
 
 class Objections:
-    """All the checks that apply to these predictions. `truth` is None for a rival's."""
+    """All the checks that apply to a model's predictions. `truth` is None for a rival's."""
 
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
+        self._sum_check = SumCheck(forecasts.table, forecasts.columns, _NOT_ONE)
         self._checks: list[_MeanRow | _PredictedTruth | _Ranks | _Direction] = []
         if truth is not None:
             self._checks += [_MeanRow(forecasts), _PredictedTruth(forecasts, truth)]
@@ -44,20 +49,25 @@ class Objections:
         elif forecasts.is_assumed:
             self._checks.append(_Ranks(forecasts))
 
-    def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> Array | None:
+        """Check a batch. Returns each row's sum of probabilities, or None for logits."""
+        sums = None if self._forecasts.are_logits else self._sum_check.sums(batch, scores)
         with np.errstate(all="ignore"):
             for check in self._checks:
                 check.add(batch, scores, outcomes)
+        return sums
 
+    @np.errstate(all="ignore")
     def finish(self) -> None:
-        with np.errstate(all="ignore"):
-            for check in self._checks:
-                check.finish()
+        """Refuse what the whole table speaks against, and add the notices to the table's."""
+        for check in self._checks:
+            check.finish()
         self._forecasts.finish()
+        self._forecasts.table.notices += self._forecasts.notices + self._sum_check.notices
 
 
 class _Ranks:
-    """Rows that are all sorted hold ranks, unless the labels show one class to be the commonest."""
+    """Refuses rows that are all sorted, as ranks are, unless one class really is the commonest."""
 
     def __init__(self, forecasts: Forecasts) -> None:
         self._forecasts, width = forecasts, len(forecasts.classes)
@@ -67,7 +77,7 @@ class _Ranks:
         self._observed, self._expected = np.zeros(width), np.zeros(width)
         self._loss = self._entropy = 0.0
 
-    def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         for rows in (scores[:100], scores):
             self._signs = {s for s in self._signs if not (s * np.diff(rows, axis=1) < 0).any()}
         if not self._signs:
@@ -86,12 +96,8 @@ class _Ranks:
         if isinstance(found, SingleForecasts) and found.is_beside_flag:
             log_odds += math.log(4)  # a little less will do, if that may be the predicted label
         # A constant prediction, such as the classes' frequencies, is sorted or not only once.
-        if (
-            not self._signs
-            or len(self._distinct) < 2
-            or log_odds < _LOG_ODDS
-            or found.names_columns
-        ):
+        is_sorted = self._signs and len(self._distinct) > 1
+        if not is_sorted or log_odds < _LOG_ODDS or found.names_columns:
             return
         if isinstance(found, SingleForecasts):
             doubt = "it is never below 0.5, so it may be the confidence in each row's prediction"
@@ -106,6 +112,7 @@ class _Ranks:
         found.table.notices.append(f"{found.table.source}: {doubt}. The labels suggest not.")
 
     def _is_borne_out(self) -> bool:
+        """Whether the labels show that the predictions' top class is always the likeliest."""
         rows, top = self._observed.sum(), self._expected.argmax()
         # Ranks do no better than a uniform guess, if the classes are about equally common.
         uniform = rows * math.log(len(self._observed))
@@ -119,12 +126,12 @@ class _Ranks:
 
 
 class _Direction:
-    """One probability that falls as its class gets commoner may be for the other class."""
+    """Refuses one probability that falls as its class gets commoner: it may be the other's."""
 
     def __init__(self, forecasts: SingleForecasts) -> None:
         self._forecasts, self._products = forecasts, np.zeros((3, 3))
 
-    def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         shares = nl.softmax(scores) if self._forecasts.are_logits else scores
         positive = outcomes if outcomes.ndim == 1 else outcomes[:, 1]
         terms = np.array([np.ones(len(shares)), shares[:, 1], positive])
@@ -147,17 +154,18 @@ class _Direction:
             doubt = f"no label is {quoted(positive)}"
         else:
             return
-        problem = (
+        refusal = found.table.refuse(
             f"{doubt}, so it may be for the other class. Name its class with --positive, or in a "
-            f"file for --against by a header such as {quoted(f'p_{positive}')}."
+            f"file for --against by a header such as {quoted(f'p_{positive}')}.",
+            column=column,
         )
         if is_named:
-            raise found.table.refuse(problem, column=column)
-        found.table.notices.append(str(found.table.refuse(problem, column=column)))
+            raise refusal
+        found.table.notices.append(str(refusal))
 
 
 class _PredictedTruth:
-    """A truth that the predictions give away in every row may be the model's predicted labels."""
+    """Refuses a truth that the predictions give away in every row: it may be predicted labels."""
 
     def __init__(self, forecasts: Forecasts, truth: Truth) -> None:
         self._forecasts, self._truth = forecasts, truth
@@ -166,7 +174,7 @@ class _PredictedTruth:
         #: Of two classes, the second's highest lead in rows of the first, and lowest in its own.
         self._highest, self._lowest, self._lowest_of_all = -math.inf, math.inf, math.inf
 
-    def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         self._rows += len(scores)
         self._has_labels &= outcomes.ndim == 1
         if self._has_labels and self._is_top:
@@ -226,7 +234,7 @@ class _PredictedTruth:
 
 
 class _MeanRow:
-    """A row at either end that equals the mean of the others, in truth and prediction alike."""
+    """Refuses a row at either end that is the mean of the others, in truth and prediction."""
 
     def __init__(self, forecasts: Forecasts) -> None:
         self._forecasts, self._rows, self._soft_rows = forecasts, 0, 0
@@ -234,7 +242,7 @@ class _MeanRow:
         self._ends: list[tuple[int, Array]] = []
         self._ranges: list[Array] = []
 
-    def add(self, batch: Batch, scores: Array, outcomes: Array) -> None:
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         width = scores.shape[1]
         if self._forecasts.are_logits and isinstance(self._forecasts, SingleForecasts):
             scores = scores - scores[:, :1]

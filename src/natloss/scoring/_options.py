@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Columns are given by name, by pattern, or by number from 1."""
+    """The options of `score`. Columns are given by name, by pattern, or by number from 1."""
 
     label: str | None = None
     pred: tuple[str, ...] = ()

@@ -42,7 +42,7 @@ class Sampler:
 
     def sample(self) -> Sample:
         *plain, outcomes = zip(*self._parts, strict=True)
-        parts = [*map(np.concatenate, plain), _outcomes.joined(outcomes, self._classes)]
+        parts = [*map(np.concatenate, plain), _outcomes.concatenate(outcomes, self._classes)]
         if len(parts[0]) <= self._size:
             return Sample(*parts)
         kept = np.sort(np.argpartition(parts[0], self._size)[: self._size])

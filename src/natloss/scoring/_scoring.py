@@ -16,9 +16,9 @@ from natloss._distributions import inputs
 from natloss._reporting import extras, output
 from natloss._reporting.display import quoted
 from natloss._reporting.refusal import Refusal
-from natloss.scoring import _figures, _plan, _words
+from natloss.scoring import _figures, _layout, _words
 from natloss.scoring._options import Options
-from natloss.scoring._passes import Reader, Watch
+from natloss.scoring._passes import Passes, Watch
 from natloss.scoring._reading import open_table
 from natloss.scoring._reading.heading import Hints
 from natloss.scoring._reading.pandas_index import RowOrder
@@ -90,23 +90,13 @@ def watched_score(
         hints = Hints(frozenset(_words.fold(name) for name in names if name))
         table = open_table(predictions, "predictions", hints, order := RowOrder(), resources)
         hints = hints._replace(class_columns=tuple(map(_words.fold, table.names or ())))
-        truth_table = (
-            table if truth is None else open_table(truth, "truth", hints, order, resources)
-        )
-        others = {
-            role: _one_column(role, array, order, resources) for role, array in arrays.items()
-        }
-        plan = _plan.plan_for(table, truth_table, options, others)
-        reader, tables, rival = Reader(plan, options.clip, watch), [table, truth_table], None
-        if against is None:
-            scored = reader.score()
-        else:
-            tables.append(rival_table := open_table(against, "against", hints, order, resources))
-            own_id, rival_id = _plan.ids_for_rival(rival_table, plan, options)
-            scored = reader.score(has_rival=True, id_column=own_id)
-            rival_plan = _plan.plan_for_rival(rival_table, plan, rival_id, options)
-            rival = rival_plan, reader.score_rival(rival_plan, scored)
-    notices = [notice for each in dict.fromkeys(tables) for notice in each.notices]
+        known = table if truth is None else open_table(truth, "truth", hints, order, resources)
+        others = {role: _one_column(role, arrays[role], order, resources) for role in arrays}
+        layout = _layout.of_tables(table, known, options, others)
+        other = None if against is None else open_table(against, "against", hints, order, resources)
+        scored, rival = Passes(layout, options, watch).run(other)
+    tables = filter(None, dict.fromkeys([table, known, other]))
+    notices = [notice for each in tables for notice in each.notices]
     for notice in order.notices:
         warnings.warn(notice, stacklevel=3)
         notices.append(notice)
@@ -114,7 +104,7 @@ def watched_score(
         notices.append(
             f"Probabilities count as at least {options.clip:g} and at most 1 - {options.clip:g}."
         )
-    report = _figures.report_of(plan, scored, rival, notices, bits)
+    report = _figures.report_of(layout, scored, rival, notices, bits)
     if html is not None:
         output.write(Path(html), report.to_html().encode())
     return report
@@ -145,9 +135,8 @@ def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
         raise TypeError(f"logits must be True or False, not {logits!r:.60}.")
     for role in ("label", "id"):
         if not _is_name(names[role]):
-            raise TypeError(
-                f"{role} must be the name of a column. Pass an array of labels as truth."
-            )
+            fix = "Pass an array of labels as truth."
+            raise TypeError(f"{role} must be the name of a column. {fix}")
     if clip is not None:
         clip = clip if isinstance(clip, float) else inputs.real_option(clip, "clip")
         if not 0 <= clip < 0.5:
@@ -160,7 +149,7 @@ def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
 
 
 def _one_column(role: str, array: Any, order: RowOrder, resources: ExitStack) -> Table:
-    array = order.arranged(role, array)
+    array, _ = order.arrange(role, array)
     table = open_table(getattr(array, "values", array), role, Hints(), order, resources)
     if table.width != 1:
         raise Refusal(f"{role} must be the name of a column, or hold one value for each row.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._reporting.display import counted, listed
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 
 # Smaller misses are those of float32, or of six decimals.
 _NOTICEABLE = 1e-5
@@ -19,7 +19,7 @@ class SumCheck:
         self._table, self._columns, self._fix = table, columns, fix
         self._rescaled, self._worst = 0, 0.0
 
-    def sums(self, batch: Batch, shares: Array) -> Array:
+    def sums(self, batch: RowBatch, shares: Array) -> Array:
         sums: Array = shares.sum(axis=1)
         misses = np.abs(sums - 1)
         if (worst := misses.max()) > SUM_TOLERANCE:

@@ -13,16 +13,15 @@ from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._layout import groups
-from natloss.scoring._layout.columns import Column, correspond, names_of, without
+from natloss.scoring._layout.columns import Column, Search, are_one_to_one, names_of, without
 from natloss.scoring._reading import cells
-from natloss.scoring._reading.table import Table
 
 # Rows that agree against longer odds than these do not agree by chance.
 _LOG_ODDS = math.log(4000)
 _INPUTS = "input|mask|feature|embedding|hot|onehot|type|position|shape|offset"
 
 
-class Candidate(NamedTuple):
+class ClassNames(NamedTuple):
     """Columns that may name the classes of the predicted numbers."""
 
     columns: list[Column]
@@ -59,20 +58,15 @@ class Candidate(NamedTuple):
         return Classes(list(first_spellings.values()) if is_complete else self.vocabulary)
 
 
-def find(
-    table: Table,
-    predicted: list[Column],
-    free: Sequence[Column],
-    labels: Sequence[str],
-    truth: Column | None,
-) -> Candidate | None:
-    """What names the classes of the `predicted` columns, or None if nothing in `free` may."""
-    others, keys = without(free, predicted), set(map(_words.class_key, labels))
-    tried = _lists(predicted[0], others) if len(predicted) == 1 else _columns(predicted, others)
+def find(search: Search, predicted: list[Column]) -> ClassNames | None:
+    """What names the classes of the `predicted` columns, or None if nothing may."""
+    others, keys = without(search.free, predicted), set(map(_words.class_key, search.labels))
+    is_list = len(predicted) == 1
+    tried = _in_lists(predicted[0], others) if is_list else _in_columns(predicted, others)
     found = [each for each in tried if _could_name_classes(each, keys)]
-    found = [each for each in found if not _is_by_product(table, each, predicted[0], truth)]
+    found = [each for each in found if not _is_derived(search, each, predicted[0])]
 
-    def merit(each: Candidate) -> tuple[int, bool]:
+    def merit(each: ClassNames) -> tuple[int, bool]:
         """How many labels it has, and whether it is in the same object as the numbers."""
         known = keys.intersection(map(_words.class_key, each.vocabulary))
         parents = {column.header.rpartition(".")[0] for column in (each.columns[0], predicted[0])}
@@ -82,11 +76,11 @@ def find(
     if len(best) > 1 and not all(np.array_equal(each.names, best[0].names) for each in best):
         choices = " or ".join(names_of(each.columns) for each in best[:3])
         problem = f"the classes of {names_of(predicted)} could be in {choices}."
-        raise table.refuse(f"{problem} Keep one of those.")
+        raise search.table.refuse(f"{problem} Keep one of those.")
     return best[0] if best else None
 
 
-def _lists(column: Column, others: Sequence[Column]) -> Iterator[Candidate]:
+def _in_lists(column: Column, others: Sequence[Column]) -> Iterator[ClassNames]:
     """Each column whose lists are mostly as long as those of `column`."""
     if (numbers := column.sampled_lists) is None:
         return
@@ -102,14 +96,14 @@ def _lists(column: Column, others: Sequence[Column]) -> Iterator[Candidate]:
         counted = (names.list.len() > 0).sum() if is_named else len(names)
         if 2 * is_as_long.sum() > counted and len(rows):
             texts = cells.as_texts(cells.items_of(names.gather(rows))).fill_null("").to_numpy()
-            values = cells.as_numbers(cells.items_of(numbers.gather(rows)).to_frame(), False)
+            values = cells.as_numbers(cells.items_of(numbers.gather(rows)))
             items = cells.as_texts(cells.items_of(names if other.lists is None else other.lists))
             vocabulary = items.drop_nulls().unique(maintain_order=True).to_list()
             matrices = texts.reshape(-1, width), values.reshape(-1, width)
-            yield Candidate([other], rows, *matrices, vocabulary, _is_hint(other))
+            yield ClassNames([other], rows, *matrices, vocabulary, _is_named_as_classes(other))
 
 
-def _columns(predicted: list[Column], others: Sequence[Column]) -> Iterator[Candidate]:
+def _in_columns(predicted: list[Column], others: Sequence[Column]) -> Iterator[ClassNames]:
     """Each set of columns that pairs with `predicted` by name, or else by place."""
     whole = {c.position: c for c in others if c.is_whole and c.lists is None and not c.is_index}
     if len(whole) < len(predicted):
@@ -129,19 +123,18 @@ def _columns(predicted: list[Column], others: Sequence[Column]) -> Iterator[Cand
     for columns in by_name or by_place:
         names = np.column_stack([column.texts.to_numpy() for column in columns])
         vocabulary = list(dict.fromkeys(label for column in columns for label in column.labels))
-        is_hinted = bool(by_name) or all(map(_is_hint, columns))
-        yield Candidate(columns, np.arange(len(names)), names, numbers, vocabulary, is_hinted)
+        is_hinted = bool(by_name) or all(map(_is_named_as_classes, columns))
+        yield ClassNames(columns, np.arange(len(names)), names, numbers, vocabulary, is_hinted)
 
 
-def _is_hint(column: Column) -> bool:
+def _is_named_as_classes(column: Column) -> bool:
     name = column.header
     is_named = _words.mentions_class(name) or _words.mentions_rank(name)
-    return (
-        is_named or _words.has_word(name, r"id|indices|pred\w*") or (not name and column.is_numeric)
-    )
+    is_named |= _words.has_word(name, r"id|indices|pred\w*")
+    return is_named or (not name and column.is_numeric)
 
 
-def _could_name_classes(found: Candidate, keys: set[_words.Key]) -> bool:
+def _could_name_classes(found: ClassNames, keys: set[_words.Key]) -> bool:
     """Whether these look like names of classes, and not like features, tokens or other text."""
     first, width = found.columns[0], found.names.shape[1]
     own = set(map(_words.class_key, found.vocabulary))
@@ -161,18 +154,20 @@ def _could_name_classes(found: Candidate, keys: set[_words.Key]) -> bool:
     return is_known or (is_complete and not found.is_constant)
 
 
-def _is_by_product(table: Table, found: Candidate, numbers: Column, truth: Column | None) -> bool:
-    """Whether it only ranks numbers that stay in class order, or is a one-hot row.
+def _is_derived(search: Search, found: ClassNames, numbers: Column) -> bool:
+    """Whether the supposed names only rank numbers that stay in class order, or are one-hot.
 
-    Its first item then follows from the place of the largest number, or from the truth. Refuses if
-    so few rows show this that it may be chance, or if the classes are then left without names.
+    Their first item then follows from the place of the largest number, or from the truth. Refuses
+    if the classes are then left without names. In very few rows this may be chance, and is ignored
+    for columns that are named as classes or hold words.
     """
     firsts, tops = found.names[:, 0].tolist(), found.numbers.argmax(axis=1).tolist()
     is_binary = {_words.value_of(name) for name in found.vocabulary} == {0, 1}
+    truth = search.truth
     labels = truth.texts.gather(found.rows).to_list() if truth and is_binary else tops
     if found.is_sorted or found.is_constant:
         return False
-    if not (correspond(firsts, tops) or correspond(firsts, labels)):
+    if not (are_one_to_one(firsts, tops) or are_one_to_one(firsts, labels)):
         return False
     name = found.columns[0].header
     is_telling = len(found.rows) * math.lgamma(found.names.shape[1] + 1) > _LOG_ODDS
@@ -181,7 +176,7 @@ def _is_by_product(table: Table, found: Candidate, numbers: Column, truth: Colum
         return False
     if is_binary or list(map(_words.value_of, firsts)) == tops:
         return True
-    raise table.refuse(
+    raise search.table.refuse(
         f"{quoted(name)} ranks the classes, but the numbers in {quoted(numbers.name)} are in "
         "another order. Give each class its own column, named after it."
     )

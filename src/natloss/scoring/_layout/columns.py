@@ -13,6 +13,7 @@ import polars as pl
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._reporting.display import listed, quoted
 from natloss.scoring import _words
+from natloss.scoring._options import Options
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import Table
 
@@ -23,8 +24,8 @@ class Column:
     """One column of a table, as the table's first batch, its head, shows it."""
 
     def __init__(self, table: Table, position: int) -> None:
-        self.position, self.name, self._table = position, table.name_of(position), table
-        #: As the file has it, and so blank if it has none.
+        self.position, self.name, self.table = position, table.name_of(position), table
+        #: The name as the file has it, which is blank if it has none.
         self.header = table.names[position] if table.names else ""
         self._whole = table.head.frame.to_series(position)
         self.is_nested = self._whole.dtype == pl.List
@@ -35,7 +36,7 @@ class Column:
     @cached_property
     def values(self) -> Array:
         """The numbers in a sample of rows, which is the same for all columns. Text is NaN."""
-        return cells.as_numbers(self._sample.to_frame(), self._table.has_decimal_comma)[:, 0]
+        return cells.as_numbers(self._sample, self.table.has_decimal_comma)
 
     @cached_property
     def is_numeric(self) -> bool:
@@ -44,6 +45,7 @@ class Column:
 
     @cached_property
     def is_share(self) -> bool:
+        """Whether most cells are numbers from 0 to 1."""
         return self.is_numeric and bool(np.mean((self.values >= 0) & (self.values <= 1)) >= 0.5)
 
     @cached_property
@@ -59,12 +61,8 @@ class Column:
     def labels(self) -> list[str]:
         """The distinct texts of the whole head, in order of appearance."""
         is_wrapped = self.is_nested and self.width == 1
-        texts = (
-            cells.as_texts(cells.items_of(self._whole) if is_wrapped else self._whole)
-            .drop_nulls()
-            .unique(maintain_order=True)
-        )
-        return [text for text in texts.to_list() if text]
+        texts = cells.as_texts(cells.items_of(self._whole) if is_wrapped else self._whole)
+        return [text for text in texts.unique(maintain_order=True).to_list() if text]
 
     @cached_property
     def keys(self) -> set[_words.Key]:
@@ -92,7 +90,7 @@ class Column:
         """The numbers in its first lists, end to end, with NaN for text."""
         assert self.lists is not None
         first = self.lists.filter(self.lists.list.len() > 0).head(100)
-        return cells.as_numbers(cells.items_of(first).to_frame(), False)[:, 0]
+        return cells.as_numbers(cells.items_of(first))
 
     @cached_property
     def holds_number_lists(self) -> bool:
@@ -103,9 +101,8 @@ class Column:
         """Whether it is text with probabilities in it, such as a printed dict or "b:0.9 a:0.1"."""
         if self.is_numeric or self.lists is not None:
             return False
-        return 2 * self.texts.str.contains(r"\b0\.\d").sum() > len(self.texts) and len(
-            self.labels
-        ) > min(len(self.texts) // 2, 20)
+        has_fractions = 2 * self.texts.str.contains(r"\b0\.\d").sum() > len(self.texts)
+        return has_fractions and len(self.labels) > min(len(self.texts) // 2, 20)
 
     @property
     def has_fractions_in_lists(self) -> bool:
@@ -125,13 +122,14 @@ class Column:
 
     @property
     def is_pandas_index(self) -> bool:
-        return self._table.index is not None and self.position == self._table.width - 1
+        return self.table.index is not None and self.position == self.table.width - 1
 
     @property
     def is_index(self) -> bool:
-        if self._table.names is None or self._table.width == 1 or not _words.is_index(self.header):
+        """Whether it holds row names, which a data frame writes without being asked."""
+        if self.table.names is None or self.table.width == 1 or not _words.is_index(self.header):
             return False
-        is_series = self._table.index is not None  # whose values have no name
+        is_series = self.table.index is not None  # whose values have no name
         return bool(self.header) or (self.position == 0 and self.is_whole and not is_series)
 
 
@@ -140,6 +138,25 @@ class Side(NamedTuple):
 
     table: Table
     columns: Sequence[Column]
+
+    def without(self, taken: Iterable[Column]) -> Side:
+        return Side(self.table, without(self.columns, taken))
+
+    def without_named(self, names: Iterable[str | None]) -> Side:
+        """Leave out the columns with these names. Patterns are ignored: they yield to any role."""
+        exact = [name for name in names if name and "*" not in name]
+        return self.without(column for name in exact for column in named(self.columns, name))
+
+
+class Search(NamedTuple):
+    """What is known when the predictions are looked for among a table's `free` columns."""
+
+    table: Table
+    free: Sequence[Column]
+    #: The true labels so far, and their column if it is in this table.
+    labels: Sequence[str]
+    truth: Column | None
+    options: Options
 
 
 def columns_of(table: Table) -> list[Column]:
@@ -164,12 +181,6 @@ def without(columns: Sequence[Column], taken: Iterable[Column]) -> list[Column]:
     return [column for column in columns if column not in unwanted]
 
 
-def without_named(columns: Sequence[Column], names: Iterable[str | None]) -> list[Column]:
-    """The columns that none of `names` names. Patterns are ignored: they yield to other roles."""
-    exact = [name for name in names if name and "*" not in name]
-    return without(columns, (column for name in exact for column in named(columns, name)))
-
-
 def require(table: Table, columns: Sequence[Column], name: str, flag: str) -> list[Column]:
     """The column that a flag names, or those of its pattern. Refuses if there is none."""
     if not (found := named(columns, name)):
@@ -187,17 +198,17 @@ def names_of(columns: Sequence[Column]) -> str:
     return listed(column.name for column in columns)
 
 
-def correspond(first: Iterable[object], second: Iterable[object]) -> bool:
+def are_one_to_one(first: Iterable[object], second: Iterable[object]) -> bool:
     """Whether two columns' values vary, and each one's value in a row gives away the other's."""
     pairs = set(zip(first, second, strict=True))
     return 1 < len(pairs) == len({a for a, _ in pairs}) == len({b for _, b in pairs})
 
 
 def sums_to_one(columns: Sequence[Column]) -> bool:
-    return len(columns) > 1 and miss_of(columns) <= SUM_TOLERANCE
+    return len(columns) > 1 and sum_error(columns) <= SUM_TOLERANCE
 
 
-def miss_of(columns: Sequence[Column]) -> float:
+def sum_error(columns: Sequence[Column]) -> float:
     """How far a typical row's sum is from 1."""
     with np.errstate(all="ignore"):
         misses = np.abs(np.sum([column.values for column in columns], axis=0) - 1)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from natloss._reporting.display import listed, quoted
 from natloss._reporting.refusal import Refusal
@@ -12,199 +11,185 @@ from natloss.scoring import _words
 from natloss.scoring._classes import Classes
 from natloss.scoring._forecasts import Forecasts, PairedForecasts
 from natloss.scoring._layout import class_names, groups, numbering, single_probability, unseen
-from natloss.scoring._layout.columns import Column, names_of, require, sums_to_one, without
+from natloss.scoring._layout.columns import Column, Search, names_of, require, sums_to_one, without
 from natloss.scoring._layout.groups import Group
-from natloss.scoring._options import Options
 from natloss.scoring._reading.table import Table
 
 
-def find(
-    table: Table,
-    free: Sequence[Column],
-    labels: Sequence[str],
-    truth: Column | None,
-    options: Options,
-) -> Forecasts:
-    """Find the predictions among the `free` columns. `truth` is the labels' column, if here."""
-    return _Search(table, free, labels, truth, options).result()
+def find(search: Search) -> Forecasts:
+    """Find the predictions: those of --pred, a column for each class, a list, or one column."""
+    if names := search.options.pred:
+        named = [c for name in names for c in require(search.table, search.free, name, "--pred")]
+        # A pattern passes over the columns of text.
+        usable = [c for c in named if c.is_numeric or c.name in names or c.holds_number_lists]
+        return _of_chosen(search, list(dict.fromkeys(usable or named)))
+    keys = set(map(_words.loose_key, search.labels))
+    numeric = [column for column in search.free if _could_hold_scores(column, keys)]
+    lists = [column for column in search.free if column.holds_number_lists]
+    if not numeric and not lists:
+        _refuse_printed_objects(search.table, search.free)
+        raise search.table.refuse(
+            "no column holds predicted probabilities. Add one for each class."
+        )
+    if search.table.names is None and not lists:
+        return _of_chosen(search, _without_labels(search, numeric))
+    if found := _groups_in(search, numeric, keys):
+        return _of_columns(search, _widest(search, found))
+    # Whole numbers are ids or one-hot rows, unless there is nothing else.
+    likely = [c for c in lists if c.has_fractions_in_lists and not _words.is_truth(c.name)]
+    shares = [column for column in numeric if column.is_share and not column.is_whole]
+    if likely or (lists and not shares):
+        return _of_chosen(search, [_sole(search, likely or lists)])
+    if sums_to_one(shares):
+        return _of_chosen(search, shares)  # reading the labels will show which has no column
+    if not any(map(single_probability.sounds_predicted, shares)):
+        _refuse_printed_objects(search.table, search.free)
+    return _of_chosen(search, [_single_among(search, numeric, shares)])
 
 
-@dataclass
-class _Search:
-    table: Table
-    free: Sequence[Column]
-    labels: Sequence[str]
-    truth: Column | None
-    options: Options
-
-    def __post_init__(self) -> None:
-        self.keys = set(map(_words.loose_key, self.labels))
-
-    def result(self) -> Forecasts:
-        """Try the user's choice, unnamed columns, a column for each class, a list, one column."""
-        if self.options.pred:
-            return self._of_chosen(self._named_by_user())
-        numeric = list(filter(self._could_hold_scores, self.free))
-        lists = [column for column in self.free if column.holds_number_lists]
-        if not numeric and not lists:
-            self._refuse_printed_objects()
-            raise self.table.refuse(
-                "no column holds predicted probabilities. Add one for each class."
+def _refuse_printed_objects(table: Table, columns: Sequence[Column]) -> None:
+    for column in columns:
+        if column.holds_printed_probabilities:
+            raise table.refuse(
+                "its probabilities have been written out as text. Save the table as JSON Lines or "
+                "Parquet, or give each class a column.",
+                column=column.position,
             )
-        if self.table.names is None and not lists:
-            return self._of_chosen(self._without_labels(numeric))
-        if found := self._groups_in(numeric):
-            return self._of_columns(self._widest(found))
-        # Whole numbers are ids or one-hot rows, unless there is nothing else.
-        likely = [c for c in lists if c.has_fractions_in_lists and not _words.is_truth(c.name)]
-        shares = [column for column in numeric if column.is_share and not column.is_whole]
-        if likely or (lists and not shares):
-            return self._of_chosen([self._sole(likely or lists)])
-        if sums_to_one(shares):
-            return self._of_chosen(shares)  # reading the labels will show which has no column
-        if not any(map(single_probability.sounds_predicted, shares)):
-            self._refuse_printed_objects()
-        return self._of_chosen([self._single_among(numeric, shares)])
 
-    def _refuse_printed_objects(self, among: Sequence[Column] = ()) -> None:
-        for column in among or self.free:
-            if column.holds_printed_probabilities:
-                raise self.table.refuse(
-                    "its probabilities have been written out as text. Save the table as JSON "
-                    "Lines or Parquet, or give each class a column.",
-                    column=column.position,
-                )
 
-    def _without_labels(self, numeric: list[Column]) -> list[Column]:
-        """Of unnamed columns, those that are no ids or class numbers."""
-        whole = [c for c in numeric if c.is_whole and len(c.labels) > 1]
-        rest = without(numeric, whole)
-        if all(column.is_whole for column in numeric) or sums_to_one(numeric):
-            return numeric
-        if not self.options.logits or (len(rest) > 1 and self._of_pairs(rest)):
-            return rest
-        if whole and len(whole[0].values) > 3:
-            raise self.table.refuse(
-                "it holds only whole numbers, so it may be no logit. Choose those with --pred.",
-                column=whole[0].position,
-            )
+def _without_labels(search: Search, numeric: list[Column]) -> list[Column]:
+    """The unnamed columns that are no ids or class numbers."""
+    whole = [c for c in numeric if c.is_whole and len(c.labels) > 1]
+    rest = without(numeric, whole)
+    if all(column.is_whole for column in numeric) or sums_to_one(numeric):
         return numeric
-
-    def _named_by_user(self) -> list[Column]:
-        """The columns of --pred. A pattern passes over those of text."""
-        names = self.options.pred
-        found = [c for name in names for c in require(self.table, self.free, name, "--pred")]
-        usable = [c for c in found if c.is_numeric or c.name in names or c.holds_number_lists]
-        return list(dict.fromkeys(usable or found))
-
-    def _could_hold_scores(self, column: Column) -> bool:
-        is_class = _words.loose_key(column.header) in self.keys
-        is_label = _words.is_truth(column.header) and column.is_whole and not is_class
-        return column.is_numeric and not (column.is_index or column.is_pandas_index or is_label)
-
-    def _groups_in(self, numeric: list[Column]) -> list[Group]:
-        are_logits, distinct = self.options.logits, dict[tuple[Column, ...], Group]()
-        for group in groups.best_for(numeric, self.labels):
-            kept = unseen.trimmed(self.table, group, self.keys, are_logits=are_logits)
-            distinct.setdefault(tuple(kept.columns), kept)
-        found = [group for group in distinct.values() if len(group.columns) > 1]
-        # One-hot columns beside others are the truth, or the predicted class.
-        found = [group for group in found if not group.is_one_hot] or found
-        return [group for group in found if group.is_distribution != are_logits] or found
-
-    def _widest(self, found: list[Group]) -> Group:
-        """The group that contains every other. Refuses if there is none."""
-        widest = max(found, key=lambda group: len(group.columns))
-        if all(set(group.columns) <= set(widest.columns) for group in found):
-            return widest
-        readings = " or ".join(f"({names_of(group.columns)})" for group in found[:3])
-        raise self.table.refuse(f"the predictions could be {readings}. Choose them with --pred.")
-
-    def _single_among(self, numeric: list[Column], shares: list[Column]) -> Column:
-        fractional = [column for column in numeric if not column.is_whole]
-        whole = [column for column in numeric if column.is_whole]
-        usable = fractional if self.options.logits else shares or fractional
-        # It may be a feature, beside predictions of only 0 and 1.
-        if len(usable) == 1 and whole and not single_probability.sounds_predicted(usable[0]):
-            raise self._unclear(usable + whole)
-        return self._sole(usable or whole)
-
-    def _sole(self, columns: list[Column]) -> Column:
-        """The only column, or the only one that is named as a score of the right kind."""
-        scores = [column for column in columns if _words.is_score(column.name)]
-        of_kind = [c for c in scores if _words.is_logit(c.name) == self.options.logits]
-        if len(likely := of_kind or scores or columns) > 1:
-            raise self._unclear(columns)
-        return likely[0]
-
-    def _unclear(self, columns: list[Column]) -> Refusal:
-        return self.table.refuse(
-            f"the columns {names_of(columns)} are not named after the labels "
-            f"{listed(self.labels)}, and any could be the prediction. Choose with --pred, or name "
-            "each column after its class."
+    if not search.options.logits or (len(rest) > 1 and _of_pairs(search, rest)):
+        return rest
+    if whole and len(whole[0].values) > 3:
+        raise search.table.refuse(
+            "it holds only whole numbers, so it may be no logit. Choose those with --pred.",
+            column=whole[0].position,
         )
+    return numeric
 
-    def _of_chosen(self, columns: list[Column]) -> Forecasts:
-        if len(columns) > 1:
-            best = groups.best_for(columns, self.labels)
-            whole = [group for group in best if len(group.columns) == len(columns)]
-            return self._of_columns(whole[0] if whole else groups.stripped(columns))
-        (column,) = columns
-        self._refuse_printed_objects(columns)
-        if column.width == 1:
-            return single_probability.forecasts_of(
-                self.table, column, self.free, self.labels, self.truth, self.options
-            )
-        if column.width > 3 and _holds_pairs(column):
-            problem = "its lists hold classes between the numbers. Give each a list of its own."
-            raise self.table.refuse(problem, column=column.position)
-        return self._of_pairs(columns) or self._by_position(columns, Classes.numbered(column.width))
 
-    def _of_columns(self, group: Group) -> Forecasts:
-        columns, values = group.columns, list(map(_words.value_of, group.stems))
-        is_numbered = set(values) in ({*range(len(values))}, {*range(1, len(values) + 1)})
-        is_by_name = not is_numbered and not self.keys.isdisjoint(
-            map(_words.loose_key, group.stems)
+def _could_hold_scores(column: Column, keys: set[_words.Key]) -> bool:
+    is_class = _words.loose_key(column.header) in keys
+    is_label = _words.is_truth(column.header) and column.is_whole and not is_class
+    return column.is_numeric and not (column.is_index or column.is_pandas_index or is_label)
+
+
+def _groups_in(search: Search, numeric: list[Column], keys: set[_words.Key]) -> list[Group]:
+    are_logits, distinct = search.options.logits, dict[tuple[Column, ...], Group]()
+    for group in groups.best_for(numeric, search.labels):
+        kept = unseen.trimmed(search.table, group, keys, are_logits=are_logits)
+        distinct.setdefault(tuple(kept.columns), kept)
+    found = [group for group in distinct.values() if len(group.columns) > 1]
+    # One-hot columns beside others are the truth, or the predicted class.
+    found = [group for group in found if not group.is_one_hot] or found
+    return [group for group in found if group.is_distribution != are_logits] or found
+
+
+def _widest(search: Search, found: list[Group]) -> Group:
+    """The group that contains every other. Refuses if there is none."""
+    widest = max(found, key=lambda group: len(group.columns))
+    if all(set(group.columns) <= set(widest.columns) for group in found):
+        return widest
+    readings = " or ".join(f"({names_of(group.columns)})" for group in found[:3])
+    raise search.table.refuse(f"the predictions could be {readings}. Choose them with --pred.")
+
+
+def _single_among(search: Search, numeric: list[Column], shares: list[Column]) -> Column:
+    fractional = [column for column in numeric if not column.is_whole]
+    whole = [column for column in numeric if column.is_whole]
+    usable = fractional if search.options.logits else shares or fractional
+    # It may be a feature, beside predictions of only 0 and 1.
+    if len(usable) == 1 and whole and not single_probability.sounds_predicted(usable[0]):
+        raise _unclear(search, usable + whole)
+    return _sole(search, usable or whole)
+
+
+def _sole(search: Search, columns: list[Column]) -> Column:
+    """The only column, or the only one that is named as a score of the right kind."""
+    scores = [column for column in columns if _words.is_score(column.name)]
+    of_kind = [c for c in scores if _words.is_logit(c.name) == search.options.logits]
+    if len(likely := of_kind or scores or columns) > 1:
+        raise _unclear(search, columns)
+    return likely[0]
+
+
+def _unclear(search: Search, columns: list[Column]) -> Refusal:
+    return search.table.refuse(
+        f"the columns {names_of(columns)} are not named after the labels "
+        f"{listed(search.labels)}, and any could be the prediction. Choose with --pred, or name "
+        "each column after its class."
+    )
+
+
+def _of_chosen(search: Search, columns: list[Column]) -> Forecasts:
+    """The predictions in these columns, whether they are one number, a list, or several."""
+    if len(columns) > 1:
+        best = groups.best_for(columns, search.labels)
+        whole = [group for group in best if len(group.columns) == len(columns)]
+        return _of_columns(search, whole[0] if whole else groups.stripped(columns))
+    (column,) = columns
+    _refuse_printed_objects(search.table, columns)
+    if column.width == 1:
+        return single_probability.forecasts_of(search, column)
+    if column.width > 3 and _holds_pairs(column):
+        problem = "its lists hold classes between the numbers. Give each a list of its own."
+        raise search.table.refuse(problem, column=column.position)
+    numbered = Classes.numbered(column.width)
+    return _of_pairs(search, columns) or _by_position(search, columns, numbered)
+
+
+def _of_columns(search: Search, group: Group) -> Forecasts:
+    columns, values = group.columns, list(map(_words.value_of, group.stems))
+    is_numbered = set(values) in ({*range(len(values))}, {*range(1, len(values) + 1)})
+    keys = set(map(_words.loose_key, search.labels))
+    is_by_name = not is_numbered and not keys.isdisjoint(map(_words.loose_key, group.stems))
+    if not is_by_name and (paired := _of_pairs(search, columns)):
+        return paired
+    if search.table.names is None:
+        return _by_position(search, columns, Classes.numbered(len(columns)))
+    if twice := [stem for stem, count in Counter(group.stems).items() if count > 1]:
+        raise search.table.refuse(
+            f"the class {quoted(twice[0])} has two columns. Rename or remove one."
         )
-        if not is_by_name and (paired := self._of_pairs(columns)):
-            return paired
-        if self.table.names is None:
-            return self._by_position(columns, Classes.numbered(len(columns)))
-        if twice := [stem for stem, count in Counter(group.stems).items() if count > 1]:
-            raise self.table.refuse(
-                f"the class {quoted(twice[0])} has two columns. Rename or remove one."
-            )
-        if is_numbered and _words.mentions_rank(group.affix_text):
-            raise self.table.refuse(
-                f"the columns {names_of(columns)} are named as ranks. Put a column with its class "
-                "beside each, or give each class its own column, under a name such as 'class_0'."
-            )
-        # The numbers in "prob_1, prob_2" may count ranks. Those of "class_1" or "p0, p1" do not.
-        if is_numbered and not _words.mentions_class(group.affix_text) and set(values) != {0, 1}:
-            return self._by_position(columns, Classes(group.stems))
-        return self._forecasts(Forecasts, columns, Classes(group.stems))
-
-    def _of_pairs(self, columns: list[Column]) -> Forecasts | None:
-        names = class_names.find(self.table, columns, self.free, self.labels, self.truth)
-        if names is None:
-            return None
-        found = self._forecasts(PairedForecasts, columns, names.classes)
-        found.names_columns = [column.position for column in names.columns]
-        return found
-
-    def _by_position(self, columns: list[Column], classes: Classes) -> Forecasts:
-        found = self._forecasts(Forecasts, columns, classes)
-        found.is_assumed = True
-        numbering.require_agreement(
-            found, without(self.free, columns), self.truth, is_chosen=self.options.label is not None
+    if is_numbered and _words.mentions_rank(group.affix_text):
+        raise search.table.refuse(
+            f"the columns {names_of(columns)} are named as ranks. Put a column with its class "
+            "beside each, or give each class its own column, under a name such as 'class_0'."
         )
-        return found
+    # The numbers in "prob_1, prob_2" may count ranks. Those of "class_1" or "p0, p1" do not.
+    if is_numbered and not _words.mentions_class(group.affix_text) and set(values) != {0, 1}:
+        return _by_position(search, columns, Classes(group.stems))
+    return _forecasts(search, Forecasts, columns, Classes(group.stems))
 
-    def _forecasts(
-        self, kind: type[Forecasts], columns: list[Column], classes: Classes
-    ) -> Forecasts:
-        positions = [column.position for column in columns]
-        return kind(self.table, positions, classes, self.options.logits, is_list=len(columns) == 1)
+
+def _of_pairs(search: Search, columns: list[Column]) -> Forecasts | None:
+    """The predictions in these columns, if others name their classes row by row."""
+    names = class_names.find(search, columns)
+    if names is None:
+        return None
+    found = _forecasts(search, PairedForecasts, columns, names.classes)
+    found.names_columns = [column.position for column in names.columns]
+    return found
+
+
+def _by_position(search: Search, columns: list[Column], classes: Classes) -> Forecasts:
+    """The predictions in these columns, with only their order to say which class is which."""
+    found = _forecasts(search, Forecasts, columns, classes)
+    found.is_assumed = True
+    numbering.require_agreement(search, found)
+    return found
+
+
+def _forecasts(
+    search: Search, kind: type[Forecasts], columns: list[Column], classes: Classes
+) -> Forecasts:
+    positions = [column.position for column in columns]
+    return kind(search.table, positions, classes, search.options.logits, is_list=len(columns) == 1)
 
 
 def _holds_pairs(column: Column) -> bool:

@@ -18,6 +18,8 @@ Affix = tuple[str, str]
 
 
 class Group(NamedTuple):
+    """Columns whose names have the same prefix and suffix."""
+
     affix: Affix
     columns: list[Column]
     #: The class that each is named after.
@@ -70,7 +72,7 @@ def best_for(columns: Sequence[Column], labels: Sequence[str]) -> list[Group]:
 
 
 def stripped(columns: Sequence[Column]) -> Group:
-    """These columns, without the longest affix that they all have."""
+    """These columns as a group, by the longest prefix and suffix that they all have."""
     groups = groups_of(columns, at_words=True)
     whole = [group for group in groups if len(group.columns) == len(columns)]
     plain = Group(("", ""), list(columns), [column.header for column in columns])

@@ -13,6 +13,7 @@ Pair = tuple[Column, Column]
 
 
 def in_one(side: Side, name: str | None) -> Column | None:
+    """The column of ids in a table that is not joined to another, if it has one."""
     if name is not None:
         return require(*side, name, "--id")[0]
     found = [c for c in _named_ids(side.columns) if c.is_unique or c.header.casefold() == "id"]
@@ -82,7 +83,7 @@ def _same_indexes(own: Side, other: Side) -> list[Pair]:
     first, second = own.table.index, other.table.index
     if first is None or second is None or not (first.is_unique and first.equals(second)):
         return []
-    found = [c for side in (own, other) for c in side.columns if c.position == side.table.width - 1]
+    found = [c for side in (own, other) for c in side.columns if c.is_pandas_index]
     is_same = len(found) == 2 and found[0].labels[:1] == found[1].labels[:1]
     return [(found[0], found[1])] if is_same else []
 

@@ -14,14 +14,15 @@ from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import Forecasts, SingleForecasts
 from natloss.scoring._layout import forecasts, truth
-from natloss.scoring._layout.columns import Side, correspond, names_of, without, without_named
+from natloss.scoring._layout.columns import Search, Side, are_one_to_one, names_of, without
 from natloss.scoring._layout.truth import Candidate
 from natloss.scoring._options import Options
 from natloss.scoring._outcomes import Alternative, Truth
-from natloss.scoring._reading.table import Table
 
 
 class Reading(NamedTuple):
+    """One way to read the columns: a possible truth, and the predictions that go with it."""
+
     truth: Candidate
     forecasts: Forecasts
 
@@ -30,7 +31,7 @@ def settle(predicted: Side, observed: Side, options: Options) -> tuple[Truth, Fo
     """Find the truth among the `observed` columns, and the predictions. They may share a table."""
     table = observed.table
     if table is predicted.table and options.label is None:
-        observed = Side(table, without_named(observed.columns, options.pred))
+        observed = observed.without_named(options.pred)
     readings = _readings(predicted, observed, options)
     if len(readings) > 1:
         choices = " or ".join(names_of(reading.truth.columns) for reading in readings[:4])
@@ -41,14 +42,10 @@ def settle(predicted: Side, observed: Side, options: Options) -> tuple[Truth, Fo
             "with --label, or give its file with --truth."
         )
     (reading,) = readings
-    found = _truth_of(table, reading.truth)
-    if options.label is None and not _words.is_surely_truth(reading.truth.columns[0].header):
+    found = reading.truth.as_truth()
+    if options.label is None and not reading.truth.has_sure_name:
         found.alternatives = _alternatives(observed, reading)
     return found, reading.forecasts
-
-
-def _truth_of(table: Table, candidate: Candidate) -> Truth:
-    return Truth(table, [column.position for column in candidate.columns], candidate.classes)
 
 
 def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading]:
@@ -57,8 +54,8 @@ def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading
     def read(candidate: Candidate) -> Reading:
         free = without(predicted.columns, candidate.columns)
         column = candidate.columns[0] if is_together and candidate.classes is None else None
-        found = forecasts.find(predicted.table, free, candidate.labels, column, options)
-        return Reading(candidate, found)
+        search = Search(predicted.table, free, candidate.labels, column, options)
+        return Reading(candidate, forecasts.find(search))
 
     candidates = truth.candidates(observed, predicted, options.label)
     if len(candidates) == 1 and not candidates[0].is_guess:
@@ -78,7 +75,7 @@ def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading
             raise refusals[0]
     if is_together:
         readings = _without_predicted_labels(readings)
-    return _distinct(observed.table, readings)
+    return _distinct(readings)
 
 
 def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
@@ -92,13 +89,10 @@ def _is_plausible(reading: Reading, *, is_alone: bool) -> bool:
 
 def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
     """Drop a truth that holds the predicted labels, unless it has the best name."""
-
-    def has_sure_name(reading: Reading) -> bool:
-        return _words.is_surely_truth(reading.truth.columns[0].header)
+    is_any_sure = any(reading.truth.has_sure_name for reading in readings)
 
     def is_doubtful(reading: Reading) -> bool:
-        is_outranked = not has_sure_name(reading) and any(map(has_sure_name, readings))
-        return reading.truth.is_guess or is_outranked
+        return reading.truth.is_guess or (is_any_sure and not reading.truth.has_sure_name)
 
     def is_predicted(reading: Reading) -> bool:
         place = [column.position for column in reading.truth.columns]
@@ -108,43 +102,39 @@ def _without_predicted_labels(readings: list[Reading]) -> list[Reading]:
 
 
 def _has_confidence_in(reading: Reading, columns: list[int]) -> bool:
-    """Whether its number is the confidence in the labels of these columns."""
+    """Whether a reading's one number is the confidence in the labels of these columns."""
     found = copy(reading.forecasts)
     if not isinstance(found, SingleForecasts) or found.names_columns != columns:
         return False
     with suppress(Refusal):
         found.read(found.table.head)
-    return bool(found.is_confidence) and _words.is_surely_truth(reading.truth.columns[0].header)
+    return bool(found.is_confidence) and reading.truth.has_sure_name
 
 
-def _distinct(table: Table, readings: list[Reading]) -> list[Reading]:
+def _distinct(readings: list[Reading]) -> list[Reading]:
     """Keep one of the readings that say the same, as a label and its number do."""
     found: dict[object, Reading] = {}
     for reading in readings:
-        codes = _codes(table, reading)
+        codes = _codes(reading)
         key = id(reading) if codes is None else (codes.tobytes(), *reading.forecasts.names_columns)
         found.setdefault(key, reading)
     return list(found.values())
 
 
-def _codes(table: Table, reading: Reading) -> Array | None:
+def _codes(reading: Reading) -> Array | None:
     """The class of each row of the head, or None if the truth is soft or cannot be read."""
+    found = reading.truth.as_truth()
     try:
-        codes = _truth_of(table, reading.truth).read(
-            table.head, deepcopy(reading.forecasts.classes)
-        )
+        codes = found.read(found.table.head, deepcopy(reading.forecasts.classes))
     except Refusal:
         return None
     return codes if codes.ndim == 1 else None
 
 
 def _is_top_class(reading: Reading) -> bool:
-    found = reading.forecasts
-    if reading.truth.classes is not None or (codes := _codes(found.table, reading)) is None:
-        return False
-    try:
-        scores = copy(found).read(found.table.head)
-    except Refusal:
+    """Whether a reading's truth is the likeliest class in every row of the head."""
+    codes = _codes(reading) if reading.truth.classes is None else None
+    if codes is None or (scores := reading.forecasts.preview()) is None:
         return False
     return bool((scores[np.arange(len(codes)), codes] == scores.max(axis=1)).all())
 
@@ -156,7 +146,7 @@ def _alternatives(observed: Side, reading: Reading) -> list[Alternative]:
     return [
         Alternative(
             column.name,
-            adds_nothing=len(column.labels) == 1 or correspond(column.texts, own[0].texts),
+            adds_nothing=len(column.labels) == 1 or are_one_to_one(column.texts, own[0].texts),
             is_likely=_words.is_truth(column.header)
             or all(map(found.classes.matches, column.labels))
             or column.keys == {"yes", "no"}

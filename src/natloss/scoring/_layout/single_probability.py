@@ -1,4 +1,4 @@
-"""Predictions that are one number a row: which of two classes is it for?"""
+"""Finds which of two classes a prediction of one number a row is for."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ from natloss.scoring import _words
 from natloss.scoring._classes import OneAgainstOther
 from natloss.scoring._forecasts import SingleForecasts
 from natloss.scoring._layout import groups
-from natloss.scoring._layout.columns import Column, names_of, sums_to_one, without
-from natloss.scoring._options import Options
-from natloss.scoring._reading.table import Table
+from natloss.scoring._layout.columns import Column, Search, names_of, sums_to_one, without
 
 
 def subjects_of(column: Column) -> list[str]:
@@ -34,52 +32,38 @@ def sounds_predicted(column: Column) -> bool:
     )
 
 
-def forecasts_of(
-    table: Table,
-    column: Column,
-    free: Sequence[Column],
-    labels: Sequence[str],
-    truth: Column | None,
-    options: Options,
-) -> SingleForecasts:
-    """`truth` is the column of the `labels`, if it is in this table."""
-    search = _Search(table, column, without(free, [column]), labels, options)
-    classes, is_assumed = search.classes(truth)
-    predicted = search.predicted_labels()
+def forecasts_of(search: Search, column: Column) -> SingleForecasts:
+    """The predictions in a column that has one number a row."""
+    found = _SingleColumn(search, column)
+    classes, is_assumed = found.classes(search.truth)
+    predicted, others = found.predicted_labels(), without(search.free, [column])
     return SingleForecasts(
-        table,
+        search.table,
         [column.position],
         classes,
-        options.logits,
+        search.options.logits,
         is_list=column.lists is not None,
         names_columns=[] if predicted is None else [predicted.position],
         is_assumed=is_assumed,
-        is_chosen=bool(options.pred),
-        may_be_confidence=not (search.named or options.logits),
-        has_subject=search.plainest_subject() is not None,
-        is_beside_flag=any(
-            other.is_whole and other.keys == {0, 1} for other in free if other is not column
-        ),
+        is_chosen=bool(search.options.pred),
+        may_be_confidence=not (found.named or search.options.logits),
+        has_subject=found.plainest_subject() is not None,
+        is_beside_flag=any(other.is_whole and other.keys == {0, 1} for other in others),
     )
 
 
-class _Search:
-    def __init__(
-        self,
-        table: Table,
-        column: Column,
-        others: Sequence[Column],
-        labels: Sequence[str],
-        options: Options,
-    ) -> None:
-        self._table, self._column, self._others = table, column, others
-        self._labels, self._options = labels, options
-        self._keys = set(map(_words.class_key, labels))
+class _SingleColumn:
+    """Works out what a column's number is the probability of, from its name and its neighbours."""
+
+    def __init__(self, search: Search, column: Column) -> None:
+        self._table, self._labels, self._options = search.table, search.labels, search.options
+        self._column, self._others = column, without(search.free, [column])
+        self._keys = set(map(_words.class_key, search.labels))
         named = {_words.class_key(s): s for s in sorted(subjects_of(column), key=len, reverse=True)}
         #: The labels that the column's name says it is the probability of.
         self.named = [stem for key, stem in named.items() if key in self._keys]
         self._values = column.values if column.lists is None else column.items
-        self._may_be_confidence = not (options.logits or (self._values < 0.5).any())
+        self._may_be_confidence = not (search.options.logits or (self._values < 0.5).any())
 
     def classes(self, truth: Column | None) -> tuple[OneAgainstOther, bool]:
         """The two classes, and whether it is only assumed which of them the number is for."""
@@ -88,12 +72,11 @@ class _Search:
             raise self._refuse("a lone logit is the log-odds. Give the probability, not its log")
         if options.positive is not None:
             self._notice_other_class(options.positive)
-            return self._against_other(options.positive), False
+            return self._classes_for(options.positive), False
         is_numbers = _are_zero_and_one(self._labels) or self._keys <= {-1, 1}
-        is_about_truth = truth is not None and _words.fold(truth.header) in map(
-            _words.fold, subjects_of(self._column)
-        )
-        is_zero = any(_words.value_of(stem) == 0 for stem in subjects_of(self._column))
+        subjects = subjects_of(self._column)
+        is_about_truth = truth and _words.fold(truth.header) in map(_words.fold, subjects)
+        is_zero = 0 in map(_words.value_of, subjects)
         polarity = 0 if is_about_truth else -1 if is_zero else _words.polarity(name)
         if options.usual_positive is not None:
             return self._of_rival(options.usual_positive, polarity)
@@ -102,8 +85,8 @@ class _Search:
             return OneAgainstOther(self.named[0]), False
         if is_numbers and polarity >= 0 and not self._is_first_of_two():
             is_in_words = any(label.casefold() in ("true", "false") for label in self._labels)
-            classes = OneAgainstOther("true" if is_in_words else "1", ["0", "-1"])
-            return self._with_other(classes), not is_about_truth
+            positive = "true" if is_in_words else "1"
+            return self._classes_for(positive, ["0", "-1"]), not is_about_truth
         if len(self._keys) > 2 and not is_numbers:
             raise self._refuse("one number a row serves two classes. Give each class a column")
         predicted = self.predicted_labels() if self._may_be_confidence else None
@@ -116,7 +99,7 @@ class _Search:
             is_plain = predicted.lists is None
             surest = predicted.texts[int(self._values.argmax())] if is_plain else self._labels[0]
             own = [t for t in self._labels if _words.class_key(t) == _words.class_key(surest)]
-            return self._against_other([*own, surest][0]), True
+            return self._classes_for([*own, surest][0]), True
         # A file that is sorted by label may not have come to the class in the column's name.
         if len(self._keys) == 1 and not is_numbers and (subject := self.plainest_subject()):
             return OneAgainstOther(subject), True
@@ -149,11 +132,9 @@ class _Search:
         is_spelled_alike = not column.keys.isdisjoint(self._keys) and len(column.keys) <= 2
         return is_spelled_alike and (is_named or not name or not column.is_numeric)
 
-    def _against_other(self, positive: str) -> OneAgainstOther:
-        return self._with_other(OneAgainstOther(positive))
-
-    def _with_other(self, classes: OneAgainstOther) -> OneAgainstOther:
-        """Name the other class now if the labels show it, since predicted labels may need it."""
+    def _classes_for(self, positive: str, allowed: Sequence[str] = ()) -> OneAgainstOther:
+        """The two classes. The other is named now if it can be, as predicted labels may need it."""
+        classes = OneAgainstOther(positive, allowed)
         predicted = self.predicted_labels() if len(self._keys) == 1 else None
         is_alike = predicted is not None and self._keys <= predicted.keys
         texts = [*self._labels, *(predicted.labels if predicted and is_alike else ())]
@@ -172,7 +153,7 @@ class _Search:
                 f"its name may point at another class than {quoted(usual)}. Name it after its "
                 f"class, as in {quoted(f'p_{usual}')}"
             )
-        return self._against_other(usual), True
+        return self._classes_for(usual), True
 
     def _is_first_of_two(self) -> bool:
         """Whether it is the first of two unnamed columns that sum to 1, and so for class 0."""

@@ -1,4 +1,4 @@
-"""A column that no label matches: is it a class that has not occurred yet, or something else?"""
+"""Decides whether a column that no label matches is a class that has not occurred yet."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss.scoring import _words
-from natloss.scoring._layout.columns import Column, miss_of, names_of
+from natloss.scoring._layout.columns import Column, names_of, sum_error
 from natloss.scoring._layout.groups import Group
 from natloss.scoring._reading.table import Table
 
@@ -40,7 +40,7 @@ def _of_logits(
 def _of_probabilities(seen: list[Column], others: list[Column], *, is_bare: bool) -> list[Column]:
     zeros = [column for column in others if not _shares(column).any()]
     found = _completing(seen, [c for c in others if c.is_share and _shares(c).any()])
-    if miss_of(seen + found) > SUM_TOLERANCE:
+    if sum_error(seen + found) > SUM_TOLERANCE:
         return []
     # A column of zeros says nothing for itself: it must share the affix, or stand beside the rest.
     return found + (_adjoining(seen + found, zeros) if is_bare else zeros)

@@ -21,7 +21,7 @@ from natloss.scoring._reading.table import Table
 # The first block settles the columns' roles, so a small file is judged whole.
 _FIRST_BLOCK, _BLOCK = 2**20, 2**23
 #: A JSON array is held in memory. So are Parquet, .npy and .xlsx, if piped or compressed.
-MOST_HELD = 2**31
+MOST_IN_MEMORY = 2**31
 _PARQUET, _NUMPY, _ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
 
 
@@ -37,44 +37,36 @@ def open_table(data: Any, role: str, hints: Hints, order: RowOrder, resources: E
 
 def _open_file(path: Any, hints: Hints, resources: ExitStack) -> Table:
     file = Input(path, resources)
-    first = file.read(_FIRST_BLOCK)
+    source, first = file.name, file.read(_FIRST_BLOCK)
     blocks = chain([first], iter(lambda: file.read(_BLOCK), b""))
+    notices: list[str] = []
     if first.startswith((_PARQUET, _NUMPY, _ZIP)):
         is_plain = file.size > 0 and not file.is_packed
-        (whole := file.stored if is_plain else _held(file.name, blocks)).seek(0)
+        (whole := file.stored if is_plain else _in_memory(source, blocks)).seek(0)
         if first.startswith(_PARQUET):
-            return parquet.read(file.name, whole, resources)
+            return parquet.read(source, whole, resources)
         if first.startswith(_NUMPY):
-            return frames.of_array(file.name, _load_array(file.name, is_plain and path, whole))
-        table = _read_workbook(file.name, whole, hints)
+            return frames.of_array(source, _load_array(source, is_plain and path, whole))
+        lines = text.chunks(source, workbook.blocks(source, whole, notices))
+        table = delimited.read(source, lines, hints, notices)
     else:
-        table = _read_text(file.name, blocks, hints)
+        table = _read_text(source, as_utf8(source, blocks, notices), hints, notices)
+    table.notices = notices
     if file.size:
         table.progress = lambda: file.stored.tell() / file.size
     return table
 
 
-def _read_workbook(source: str, file: IO[bytes], hints: Hints) -> Table:
-    notices: list[str] = []
-    blocks = workbook.blocks(source, file, notices)
-    return delimited.read(source, text.chunks(source, blocks, quoted_lines=False), hints, notices)
-
-
-def _read_text(source: str, blocks: Iterator[bytes], hints: Hints) -> Table:
-    notices: list[str] = []
-    blocks = text.with_line_feeds(as_utf8(source, blocks, notices))
+def _read_text(source: str, blocks: Iterator[bytes], hints: Hints, notices: list[str]) -> Table:
     first = next(blocks, b"")
+    if first.count(b"\r") > 2 * first.count(b"\n"):  # the line ends of old Macs
+        first, blocks = first.replace(b"\r", b"\n"), (b.replace(b"\r", b"\n") for b in blocks)
     blocks = chain([first], blocks)
-    if not json_lines.is_json(first):
-        return delimited.read(
-            source, text.chunks(source, blocks, quoted_lines=True), hints, notices
-        )
-    if json_lines.is_one_array(first):
-        table = json_lines.read_array(source, _held(source, blocks).read())
-    else:
-        table = json_lines.read(source, text.chunks(source, blocks, quoted_lines=False))
-    table.notices = notices
-    return table
+    if not json_lines.START.match(first):
+        return delimited.read(source, text.chunks(source, blocks, has_quotes=True), hints, notices)
+    if json_lines.ARRAY.match(first):
+        return json_lines.read_array(source, _in_memory(source, blocks).getvalue())
+    return json_lines.read(source, text.chunks(source, blocks))
 
 
 def _load_array(source: str, path: Any, file: IO[bytes]) -> Any:
@@ -89,14 +81,14 @@ def _load_array(source: str, path: Any, file: IO[bytes]) -> Any:
         raise damaged(source, ".npy file", error) from None
 
 
-def _held(source: str, blocks: Iterator[bytes]) -> IO[bytes]:
-    held = io.BytesIO()
+def _in_memory(source: str, blocks: Iterator[bytes]) -> io.BytesIO:
+    buffer = io.BytesIO()
     for block in blocks:
-        held.write(block)
-        if held.tell() > MOST_HELD:
+        buffer.write(block)
+        if buffer.tell() > MOST_IN_MEMORY:
             raise Refusal(
-                f"{source} is over the limit of {MOST_HELD >> 30} GiB for a format that is held "
-                "in memory. Give the path of a plain file, or JSON with an object on each line."
+                f"{source} is over the limit of {MOST_IN_MEMORY >> 30} GiB for a format that is "
+                "held in memory. Give the path of a plain file, or JSON with an object on each "
+                "line."
             )
-    held.seek(0)
-    return held
+    return buffer

@@ -9,7 +9,7 @@ import polars as pl
 
 from natloss._kernels.protocol import Array
 from natloss._reporting.display import quoted
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 
 _IN_A_DAY = {"days": 1, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 _MOST_DAYS = 90_000_000
@@ -20,23 +20,37 @@ _ITEM = r"""'[^']*'|"[^"]*"|[\w.]+\(|\w+=[^,)]*|[^\s,\[\](){}]+"""
 _WRAPPER = r"""^([\w.]+\(|\w+=.*)$"""
 
 
-def as_numbers(frame: pl.DataFrame, has_decimal_comma: bool) -> Array:
-    """The cells as a column-major matrix, with NaN for any cell that is no number."""
+def as_numbers(series: pl.Series, has_decimal_comma: bool = False) -> Array:
+    """The cells as float64, with NaN for any that is no number."""
+    return _as_floats(series, has_decimal_comma).to_numpy()
+
+
+def numbers(table: Table, batch: RowBatch, columns: Sequence[int]) -> Array:
+    """The columns' cells as a column-major matrix. Refuses the first that is no number."""
+    frame = batch.frame[:, list(columns)]
     if any(dtype != pl.Float64 for dtype in frame.dtypes):
-        frame = pl.DataFrame([_numbers(series, has_decimal_comma) for series in frame])
-    return frame.to_numpy(order="fortran")
-
-
-def numbers(table: Table, batch: Batch, columns: Sequence[int]) -> Array:
-    matrix = as_numbers(batch.frame[:, list(columns)], table.has_decimal_comma)
-    if np.isnan(matrix.min()):
-        row, position = map(int, np.argwhere(np.isnan(matrix))[0])
+        frame = pl.DataFrame([_as_floats(series, table.has_decimal_comma) for series in frame])
+    values = frame.to_numpy(order="fortran")
+    if np.isnan(values.min()):
+        row, position = map(int, np.argwhere(np.isnan(values))[0])
         problem = _not_a_number(batch.frame[row, columns[position]])
         raise table.refuse(problem, batch.places[row], columns[position])
-    return matrix
+    return values
 
 
-def texts(table: Table, batch: Batch, column: int, noun: str) -> pl.Series:
+def matrix(table: Table, batch: RowBatch, columns: Sequence[int], width: int) -> Array:
+    """The numbers of several columns, or of one column whose lists must be `width` long."""
+    if len(columns) > 1:
+        return numbers(table, batch, columns)
+    values, lengths = list_numbers(table, batch, columns[0])
+    if (lengths != width).any():
+        row = int(np.argmax(lengths != width))
+        problem = f"the list has {lengths[row]} numbers, and the first has {width}."
+        raise table.refuse(f"{problem} Give one for each class.", batch.places[row], columns[0])
+    return values.reshape(-1, width)
+
+
+def texts(table: Table, batch: RowBatch, column: int, noun: str) -> pl.Series:
     """A column's cells as text. Refuses an empty one; "NA" and "None" are names like any other."""
     series = as_texts(batch.frame.to_series(column))
     if (is_missing := (series == "").fill_null(True)).any():
@@ -56,7 +70,7 @@ def as_texts(series: pl.Series) -> pl.Series:
 
 
 def as_lists(series: pl.Series) -> pl.Series | None:
-    """A column of lists, or of lists written out as "[0.1, 0.9]" or "(0.1 0.9)". Or else None."""
+    """A column of lists, or of text such as "[0.1, 0.9]" or "(0.1 0.9)", as lists. Else None."""
     if isinstance(series.dtype, pl.List):
         return series
     if not _mostly_match(series, _LIST) or _mostly_match(series, _OBJECTS):
@@ -85,7 +99,7 @@ def items_of(lists: pl.Series) -> pl.Series:
     return lists.filter(lists.list.len() > 0).explode(empty_as_null=False)
 
 
-def list_items(table: Table, batch: Batch, column: int) -> tuple[pl.Series, Array]:
+def list_items(table: Table, batch: RowBatch, column: int) -> tuple[pl.Series, Array]:
     """The items of a column of lists, end to end, and how many each row has."""
     series = batch.frame.to_series(column)
     if (lists := as_lists(series)) is None:
@@ -97,23 +111,14 @@ def list_items(table: Table, batch: Batch, column: int) -> tuple[pl.Series, Arra
     return items_of(lists), lengths.astype(np.int64)
 
 
-def list_numbers(table: Table, batch: Batch, column: int) -> tuple[Array, Array]:
+def list_numbers(table: Table, batch: RowBatch, column: int) -> tuple[Array, Array]:
     items, lengths = list_items(table, batch, column)
-    values = as_numbers(items.to_frame(), False)[:, 0]
+    values = as_numbers(items)
     if (is_missing := np.isnan(values)).any():
         item = int(is_missing.argmax())
         place = np.repeat(batch.places, lengths)[item]
         raise table.refuse(_not_a_number(items[item]), place, column)
     return values, lengths
-
-
-def list_matrix(table: Table, batch: Batch, column: int, width: int) -> Array:
-    values, lengths = list_numbers(table, batch, column)
-    if (lengths != width).any():
-        row = int(np.argmax(lengths != width))
-        problem = f"the list has {lengths[row]} numbers, and the first has {width}."
-        raise table.refuse(f"{problem} Give one for each class.", batch.places[row], column)
-    return values.reshape(-1, width)
 
 
 def _is_in_calendar(times: pl.Series) -> bool:
@@ -130,7 +135,7 @@ def _as_text(item: object) -> str | None:
     return None if item is None else str(item)
 
 
-def _numbers(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
+def _as_floats(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
     if series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null):
         return series.cast(pl.Float64)
     text = as_texts(series)
@@ -138,9 +143,8 @@ def _numbers(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
         return plain
     text = text.str.strip_chars().str.replace("−", "-", literal=True).str.to_lowercase()
     # With the mark that is not the file's decimal one, 1,234 may be either.
-    is_unclear = text.str.contains(
-        rf"^-?[1-9]\d{{0,2}}[{'.' if has_decimal_comma else ','}]\d{{3}}$"
-    )
+    mark = "." if has_decimal_comma else ","
+    is_unclear = text.str.contains(rf"^-?[1-9]\d{{0,2}}[{mark}]\d{{3}}$")
     bare = text.str.strip_suffix("%").str.strip_chars().str.replace(",", ".", literal=True)
     values = bare.replace({"true": "1", "false": "0"}).cast(pl.Float64, strict=False).to_numpy()
     values = np.where(text.str.ends_with("%").fill_null(False).to_numpy(), values / 100, values)

@@ -16,7 +16,7 @@ from natloss._reporting.display import counted, quoted
 from natloss._reporting.refusal import Refusal
 from natloss.scoring._reading.heading import Heading, Hints, heading_of
 from natloss.scoring._reading.records import BrokenRecordError, records
-from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
+from natloss.scoring._reading.table import RowBatch, Table, no_rows, require_width
 from natloss.scoring._reading.text import Chunk
 
 # A stray quote at the start of a cell would swallow the rows up to the next.
@@ -35,7 +35,7 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str])
     body = b"".join(first.data.splitlines(keepends=True)[heading.lines :])
     chunks = chain([Chunk(body, first.first_line + heading.lines, body.count(b"\n"))], chunks)
 
-    def rest(numbers: Collection[int]) -> Iterator[Batch]:
+    def rest(numbers: Collection[int]) -> Iterator[RowBatch]:
         return (_parse(source, chunk, heading, numbers, notices) for chunk in chunks)
 
     if (head := next((batch for batch in rest(()) if len(batch.places)), None)) is None:
@@ -50,7 +50,7 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str])
 
 def _parse(
     source: str, chunk: Chunk, heading: Heading, numbers: Collection[int], notices: list[str]
-) -> Batch:
+) -> RowBatch:
     # Polars would keep the quotes of a cell that starts with a space.
     has_padded_quotes = b'"' in chunk.data and f'{heading.separator} "'.encode() in chunk.data
     if not has_padded_quotes:
@@ -61,7 +61,7 @@ def _parse(
     return _parse_carefully(source, chunk, heading, notices)
 
 
-def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Batch | None:
+def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> RowBatch | None:
     schema = {str(n): pl.Float64 if n in numbers else pl.String for n in range(heading.width)}
     try:
         frame = pl.read_csv(
@@ -78,7 +78,7 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
     places = np.arange(chunk.first_line, chunk.first_line + chunk.lines)
     last, texts = frame.to_series(heading.width - 1), pl.col(pl.String).str.strip_chars()
     if numbers and not any(frame.to_series(n).has_nulls() for n in (*numbers, heading.width - 1)):
-        return Batch(frame.with_columns(texts), places)
+        return RowBatch(frame.with_columns(texts), places)
     # A row that is cut short looks like one whose last cells are empty.
     separators = chunk.lines * (heading.width - 1)
     if last.has_nulls() and chunk.data.count(heading.separator.encode()) != separators:
@@ -87,10 +87,10 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ba
     is_filled = frame.select(
         pl.any_horizontal(pl.all().cast(pl.String) != "").fill_null(False)
     ).to_series()
-    return Batch(frame.filter(is_filled), places[is_filled.to_numpy()])
+    return RowBatch(frame.filter(is_filled), places[is_filled.to_numpy()])
 
 
-def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[str]) -> Batch:
+def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[str]) -> RowBatch:
     rows, places, width = [], [], heading.width
     try:
         for record in records(chunk.data.decode(), heading.separator):
@@ -111,7 +111,7 @@ def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[
         ) from None
     columns = zip(*rows, strict=True) if rows else [()] * width
     frame = pl.DataFrame([pl.Series(str(n), cells, pl.String) for n, cells in enumerate(columns)])
-    return Batch(frame, np.array(places, np.int64))
+    return RowBatch(frame, np.array(places, np.int64))
 
 
 def _ragged(cells: int, heading: Heading) -> str:

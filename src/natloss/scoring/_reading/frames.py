@@ -1,4 +1,4 @@
-"""Sources whose columns already have types: data frames and arrays."""
+"""Tables from sources whose columns already have types: data frames, arrays and parsed JSON."""
 
 from __future__ import annotations
 
@@ -15,35 +15,51 @@ from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import damaged
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.pandas_index import RowOrder, index_of, is_default
-from natloss.scoring._reading.table import Batch, Table, no_rows, require_width
+from natloss.scoring._reading.table import RowBatch, Table, no_rows, require_width
 
 BATCH_CELLS = 2**21
-#: The column that holds a pandas index without a name.
-INDEX = "__index_level_0__"
+# The column that holds a pandas index without a name.
+_INDEX = "__index_level_0__"
 
 
-def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[Batch]) -> Table:
+def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[RowBatch]) -> Table:
     """A table with the first batch's columns. Those that a later one lacks are empty there."""
-    flat = (Batch(_flattened(batch.frame), batch.places) for batch in batches if len(batch.places))
+    flat = (
+        RowBatch(_flattened(batch.frame), batch.places) for batch in batches if len(batch.places)
+    )
     if (head := next(flat, None)) is None or not head.frame.width:
         raise no_rows(source)
     names = head.frame.columns
     require_width(source, len(names))
-
     late: dict[str, int] = {}
 
-    def aligned(batch: Batch) -> Batch:
+    def aligned(batch: RowBatch) -> RowBatch:
         for name in set(batch.frame.columns) - set(names):
             late.setdefault(name, batch.places[batch.frame[name].is_not_null().arg_max() or 0])
         absent = [pl.lit(None).alias(name) for name in set(names) - set(batch.frame.columns)]
         frame = batch.frame.with_columns(absent) if absent else batch.frame
         columns = [frame.get_column(name).alias(str(n)) for n, name in enumerate(names)]
-        return Batch(pl.DataFrame(columns), batch.places)
+        return RowBatch(pl.DataFrame(columns), batch.places)
 
-    stripped = [name.strip() for name in names]
-    return Table(
-        source, unit, stripped, aligned(head), lambda _: map(aligned, flat), late_keys=late
-    )
+    headers = [name.strip() for name in names]
+    return Table(source, unit, headers, aligned(head), lambda _: map(aligned, flat), late_keys=late)
+
+
+def of_frames(
+    source: str, frames: Iterable[pl.DataFrame], rows: int, places: Array | None = None
+) -> Table:
+    """A table of `rows` rows in all, which messages count from 0, or else name by `places`."""
+    done = 0
+
+    def batches() -> Iterator[RowBatch]:
+        nonlocal done
+        for frame in frames:
+            start, done = done, done + frame.height
+            yield RowBatch(frame, np.arange(start, done) if places is None else places[start:done])
+
+    table = table_of(source, "row", batches())
+    table.progress = lambda: done / max(rows, done)
+    return table
 
 
 def of_object(source: str, data: Any, order: RowOrder) -> Table:
@@ -57,10 +73,10 @@ def of_object(source: str, data: Any, order: RowOrder) -> Table:
     if isinstance(data, pl.DataFrame):
         return _of_columns(source, list(data.to_dict().items()))
     if isinstance(data, Mapping):
-        parts = [(name, order.arranged(f"{source}[{name!r}]", part)) for name, part in data.items()]
-        return _of_columns(source, [(name, series_of(source, part)) for name, part in parts])
+        parts = {name: order.arrange(f"{source}[{name!r}]", data[name])[0] for name in data}
+        return _of_columns(source, [(name, series_of(source, parts[name])) for name in parts])
     if isinstance(data, list | tuple) and data and _holds_objects(data[0]):
-        return _of_columns(source, [("", _nested(source, data))])
+        return _of_columns(source, [("", _nested_series(source, data))])
     return of_array(source, _as_array(source, data))
 
 
@@ -72,7 +88,7 @@ def _of_pandas(source: str, data: Any, places: Array | None) -> Table:
     if has_index:
         is_named = index.name is not None and index.name not in data.columns
         labels = _from_pandas(index if index.nlevels == 1 else index.map(str))
-        columns.append((index.name if is_named else INDEX, labels))
+        columns.append((index.name if is_named else _INDEX, labels))
     table = _of_columns(source, columns, places)
     table.index = index if has_index else None
     return table
@@ -83,21 +99,21 @@ def _holds_objects(row: Any) -> bool:
     return isinstance(first, Mapping) or (first is not row and isinstance(first, tuple))
 
 
-def _nested(source: str, items: Iterable[Any]) -> pl.Series:
-    """A column of lists or dicts. Polars would take the keys and types from the first alone."""
+def _nested_series(source: str, items: Iterable[Any]) -> pl.Series:
+    """A column of lists or dicts, with the keys and types of every row and not only the first."""
     try:
-        rows = [{"": _plain(item)} for item in items]
+        rows = [{"": _as_json_types(item)} for item in items]
         return pl.from_dicts(rows, infer_schema_length=None, strict=False).to_series()
     except (pl.exceptions.PolarsError, TypeError, OverflowError):
         raise Refusal(f"{source} mixes kinds of values. Give every row the same.") from None
 
 
-def _plain(item: Any) -> Any:
-    """A value in the types that JSON has."""
+def _as_json_types(item: Any) -> Any:
+    """A value with dicts, lists and Python's scalars in place of other types."""
     if isinstance(item, Mapping):
-        return {str(key): _plain(value) for key, value in item.items()}
+        return {str(key): _as_json_types(value) for key, value in item.items()}
     if isinstance(item, list | tuple):
-        return list(map(_plain, item))
+        return list(map(_as_json_types, item))
     return item.tolist() if hasattr(item, "tolist") else item
 
 
@@ -110,20 +126,14 @@ def of_array(source: str, array: Any) -> Table:
             "for each class."
         )
     if array.dtype.kind == "O" and array.size and isinstance(array.flat[0], Mapping):
-        return _of_columns(source, [("", _nested(source, array))])
+        return _of_columns(source, [("", _nested_series(source, array))])
     matrix = array[:, np.newaxis] if array.ndim == 1 else array
     require_width(source, matrix.shape[1])
-    step, done = _rows_at_once(matrix.shape[1]), 0
-
-    def batches() -> Iterator[Batch]:
-        nonlocal done
-        for start in range(0, len(matrix), step):
-            block = np.asfortranarray(matrix[start : start + step]).T
-            columns = [series_of(source, column).alias(str(n)) for n, column in enumerate(block)]
-            yield Batch(pl.DataFrame(columns), np.arange(start, done := start + block.shape[1]))
-
-    table = table_of(source, "row", batches())
-    table.names, table.progress = None, lambda: done / len(matrix)
+    step = _rows_at_once(matrix.shape[1])
+    blocks = (np.asfortranarray(matrix[n : n + step]).T for n in range(0, len(matrix), step))
+    parts = ({str(n): series_of(source, c) for n, c in enumerate(block)} for block in blocks)
+    table = of_frames(source, map(pl.DataFrame, parts), len(matrix))
+    table.names = None
     return table
 
 
@@ -137,7 +147,7 @@ def series_of(source: str, values: Any) -> pl.Series:
     if array.dtype.kind == "O":
         items = [None if isinstance(item, float) and np.isnan(item) else item for item in array]
         if any(isinstance(item, list | tuple | np.ndarray | Mapping) for item in items):
-            return _nested(source, items)
+            return _nested_series(source, items)
         return pl.Series([None if item is None else str(item) for item in items], dtype=pl.String)
     if array.dtype.kind in "fV":
         with np.errstate(all="ignore"):  # a signalling NaN is refused later, like any other
@@ -172,20 +182,11 @@ def _from_pandas(column: Any) -> pl.Series:
 def _of_columns(
     source: str, columns: list[tuple[Any, pl.Series]], places: Array | None = None
 ) -> Table:
-    columns = [part for name, series in columns for part in _parts(str(name), series)]
-    names = [name for name, _ in columns]
-    if len(set(names)) < len(names) or len({len(series) for _, series in columns}) > 1:
+    flat = [part for name, series in columns for part in _flat_columns(str(name), series)]
+    if len(dict(flat)) < len(flat) or len({len(series) for _, series in flat}) > 1:
         raise Refusal(f"{source} needs columns of one length, each with a name of its own.")
-    frame = pl.DataFrame(
-        [series.alias(name) for name, (_, series) in zip(names, columns, strict=True)]
-    )
-    step = _rows_at_once(frame.width)
-    places = np.arange(frame.height) if places is None else places
-    batches = (
-        Batch(frame.slice(start, step), places[start : start + step])
-        for start in range(0, frame.height, step)
-    )
-    return table_of(source, "row", batches)
+    frame = pl.DataFrame(dict(flat))
+    return of_frames(source, frame.iter_slices(_rows_at_once(frame.width)), frame.height, places)
 
 
 def _rows_at_once(width: int) -> int:
@@ -195,11 +196,11 @@ def _rows_at_once(width: int) -> int:
 def _flattened(frame: pl.DataFrame) -> pl.DataFrame:
     if not any(dtype.is_nested() for dtype in frame.dtypes):
         return frame
-    return pl.DataFrame(dict(part for series in frame for part in _parts(series.name, series)))
+    return pl.DataFrame(dict(part for each in frame for part in _flat_columns(each.name, each)))
 
 
-def _parts(name: str, series: pl.Series) -> Iterator[tuple[str, pl.Series]]:
-    """An object's keys become columns, and a list of objects or pairs becomes parallel lists."""
+def _flat_columns(name: str, series: pl.Series) -> Iterator[tuple[str, pl.Series]]:
+    """Unnest a column: objects into a column a key, lists of objects into parallel lists."""
     series, item = series.alias(""), pl.element()
     series = series.arr.to_list() if isinstance(series.dtype, pl.Array) else series
     dtype, inner = series.dtype, getattr(series.dtype, "inner", None)
@@ -211,14 +212,13 @@ def _parts(name: str, series: pl.Series) -> Iterator[tuple[str, pl.Series]]:
         lists = series.list.eval(item.struct.rename_fields(list(keys)))
         parts = {key: lists.list.eval(item.struct[n]) for n, key in keys.items()}
     elif isinstance(inner, pl.List) and _holds_pairs(series):
-        parts = {
-            key: series.list.eval(item.list.get(n)) for n, key in enumerate(("first", "second"))
-        }
+        first, second = (series.list.eval(item.list.get(n)) for n in range(2))
+        parts = {"first": first, "second": second}
     else:
         yield name, series
         return
     for key, part in parts.items():
-        yield from _parts(f"{name}.{key}" if name else key, part)
+        yield from _flat_columns(f"{name}.{key}" if name else key, part)
 
 
 def _holds_pairs(lists: pl.Series) -> bool:

@@ -6,18 +6,11 @@ import re
 from typing import NamedTuple
 
 from natloss._reporting.refusal import Refusal
+from natloss.scoring import _words
 from natloss.scoring._reading.records import Record
-from natloss.scoring._reading.separator import Cut, best_cut
+from natloss.scoring._reading.separator import Split, best_split
 from natloss.scoring._reading.table import no_rows
-from natloss.scoring._words import (
-    fold,
-    is_column_name,
-    is_id,
-    is_score,
-    is_truth,
-    looks_numeric,
-    value_of,
-)
+from natloss.scoring._words import is_column_name, looks_numeric
 
 Row = list[str]
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
@@ -43,21 +36,21 @@ class Heading(NamedTuple):
 
 
 def heading_of(source: str, text: str, hints: Hints) -> Heading:
-    cut = best_cut(text)
-    if not cut.records:
+    split = best_split(text)
+    if not split.records:
         if text.strip(' \t\r\n,;|"'):
             raise Refusal(f"{source}, line 1: a quote is not closed properly. Mend or remove it.")
         raise no_rows(source)
-    numeric = _numeric_columns(cut)
-    start = _count_titles(cut, numeric)
-    titles, first = cut.records[:start], cut.records[start]
-    body = [record.cells for record in cut.records[start + 1 :]]
+    numeric = _numeric_columns(split)
+    start = _count_titles(split, numeric)
+    titles, first = split.records[:start], split.records[start]
+    body = [record.cells for record in split.records[start + 1 :]]
     has_comma = _has_decimal_comma(body or [first.cells])
-    names = _as_names(first.cells, body, cut)
+    names = _as_names(first.cells, body, split)
     if not _is_header(names, body, numeric, hints):
-        return Heading(cut.separator, cut.width, None, first.first, titles, has_comma)
-    names = names + [""] * (cut.width - len(names))
-    return Heading(cut.separator, len(names), names, first.last + 1, titles, has_comma)
+        return Heading(split.separator, split.width, None, first.first, titles, has_comma)
+    names = names + [""] * (split.width - len(names))
+    return Heading(split.separator, len(names), names, first.last + 1, titles, has_comma)
 
 
 def _later_half(rows: list[Row]) -> list[Row]:
@@ -65,8 +58,8 @@ def _later_half(rows: list[Row]) -> list[Row]:
     return rows[len(rows) // 2 :]
 
 
-def _numeric_columns(cut: Cut) -> list[int]:
-    columns = enumerate(zip(*_later_half(cut.full_rows), strict=True))
+def _numeric_columns(split: Split) -> list[int]:
+    columns = enumerate(zip(*_later_half(split.full_rows), strict=True))
     return [n for n, cells in columns if 2 * sum(map(looks_numeric, cells)) >= len(cells)]
 
 
@@ -84,10 +77,10 @@ def _has_decimal_comma(rows: list[Row]) -> bool:
     return commas > sum("." in number for number in numbers)
 
 
-def _count_titles(cut: Cut, numeric: list[int]) -> int:
-    rows = [record.cells for record in cut.records]
+def _count_titles(split: Split, numeric: list[int]) -> int:
+    rows = [record.cells for record in split.records]
     used_columns = {n for row in _later_half(rows) for n, cell in enumerate(row) if cell}
-    width, count = min(len(used_columns), cut.width), 0
+    width, count = min(len(used_columns), split.width), 0
     while count + 1 < len(rows) and _is_title(rows[count], rows[count + 1], width, numeric):
         count += 1
     return count
@@ -110,17 +103,17 @@ def _is_title(row: Row, following: Row, width: int, numeric: list[int]) -> bool:
     return 2 * words_below > len(numeric) or (words_below > 0 and has_names_below)
 
 
-def _as_names(row: Row, body: list[Row], cut: Cut) -> list[str]:
+def _as_names(row: Row, body: list[Row], split: Split) -> list[str]:
     """The names that a row would give the columns, if it were the header."""
     # NumPy puts "# " before its header. Elsewhere a bare "#" names a column of row numbers.
     if row[0] == "#":
-        row = row[1:] if cut.separator == " " else row
+        row = row[1:] if split.separator == " " else row
     elif row[0].startswith("#"):
         row = [row[0].lstrip("# "), *row[1:]]
     # R gives the row names no header. But an empty last cell is only a trailing separator.
-    full_rows = [below for below in body if len(below) == cut.width]
-    if len(row) == cut.width - 1 and any(below[-1] for below in body):
-        is_shifted = cut.separator != "," or _has_row_names(row, full_rows)
+    full_rows = [below for below in body if len(below) == split.width]
+    if len(row) == split.width - 1 and any(below[-1] for below in body):
+        is_shifted = split.separator != "," or _has_row_names(row, full_rows)
         return ["", *row] if is_shifted else row
     names = row[: _filled_width(row)]
     lacks_one = len(names) == max(map(_filled_width, full_rows), default=0) - 1
@@ -142,32 +135,31 @@ def _has_row_names(names: Row, body: list[Row]) -> bool:
 
     def misfits(shift: int) -> int:
         return sum(
-            (is_score(name) and not has_fractions) or (is_truth(name) and has_fractions)
+            (_words.is_score(name) and not has_fractions)
+            or (_words.is_truth(name) and has_fractions)
             for name, has_fractions in zip(names, is_fractional[shift:], strict=False)
         )
 
     if misfits(1) != misfits(0):
         return misfits(1) < misfits(0)
     # A header as wide as the rows stands, unless it takes cells that all differ for the labels.
-    return is_truth(names[0]) if len(names) == len(columns) else not is_id(names[0])
+    return _words.is_truth(names[0]) if len(names) == len(columns) else not _words.is_id(names[0])
 
 
 def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> bool:
     # A cell that comes again in its column is a value, even if it reads like a name.
     once = [cell for n, cell in enumerate(row) if all(below[n : n + 1] != [cell] for below in body)]
-    if any(_is_known_name(cell, hints) for cell in once) or _has_words_above_numbers(row, numeric):
+    words = filter(_is_word, once)
+    is_known = any(is_column_name(c) or _words.fold(c) in hints.column_names for c in words)
+    if is_known or _has_words_above_numbers(row, numeric):
         return True
     if not body:
         return not any(map(looks_numeric, row))
     if numeric:
         return _is_numbering(row) or _has_whole_numbers_above_fractions(row, body)
     # All is words, as in a file of labels.
-    is_class = any(fold(row[-1]) in name for name in hints.class_columns)
-    return once == row and not is_class and value_of(row[-1]) is None
-
-
-def _is_known_name(cell: str, hints: Hints) -> bool:
-    return _is_word(cell) and (is_column_name(cell) or fold(cell) in hints.column_names)
+    is_class = any(_words.fold(row[-1]) in name for name in hints.class_columns)
+    return once == row and not is_class and _words.value_of(row[-1]) is None
 
 
 def _has_words_above_numbers(row: Row, numeric: list[int]) -> bool:

@@ -13,7 +13,7 @@ import polars as pl
 from natloss._reporting.display import printable
 from natloss._reporting.refusal import Refusal
 from natloss.scoring._reading import cells, frames
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 from natloss.scoring._reading.text import Chunk
 
 # Polars parses by recursion: far deeper nesting than this would hang or end the process.
@@ -21,22 +21,14 @@ _DEEPEST = 32
 # Each key becomes a column, with a cell for every line of the chunk.
 _MOST_CELLS = 2**25
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"\n'))
-# It looks past comments and code fences, so that the refusal is of those lines, and not of a CSV.
-_START = re.compile(
+#: The start of JSON, even behind comments or code fences, which are then refused as such.
+START = re.compile(
     rb'\s*+(?:(?://|#|```).*+\s*+)*+(\{\s*["}]|\[\s*[\[{]|\[[-+\d.eE\s]+,[-+\d.eE,\s]+\]\s*$)',
     re.MULTILINE,
 )
-# An array, bare or as an object's first value, unless each line has one of its own.
-_ARRAY = re.compile(rb'\s*+(?![\[{].*[\]}][ \t\r]*\n\s*[\[{])(\[|\{\s*"[^"]*"\s*:\s*\[\s*[\[{])')
+#: An array, bare or as an object's first value, unless each line has one of its own.
+ARRAY = re.compile(rb'\s*+(?![\[{].*[\]}][ \t\r]*\n\s*[\[{])(\[|\{\s*"[^"]*"\s*:\s*\[\s*[\[{])')
 _ROWS_AT_ONCE = 20_000
-
-
-def is_json(start: bytes) -> bool:
-    return _START.match(start) is not None
-
-
-def is_one_array(start: bytes) -> bool:
-    return _ARRAY.match(start) is not None
 
 
 def read_array(source: str, data: bytes) -> Table:
@@ -62,7 +54,7 @@ def read(source: str, chunks: Iterator[Chunk]) -> Table:
     return frames.table_of(source, "line", (_parse(source, "line", p) for p in filled if p))
 
 
-def _parse(source: str, unit: str, lines: list[tuple[int, bytes]]) -> Batch:
+def _parse(source: str, unit: str, lines: list[tuple[int, bytes]]) -> RowBatch:
     places = np.array([number for number, _ in lines])
     texts = [b'{"":%s}' % text if text.lstrip()[:1] != b"{" else text for _, text in lines]
     data, where = b"\n".join([*texts, b""]), f"{source}, {unit}s {places[0]} to {places[-1]}"
@@ -73,16 +65,13 @@ def _parse(source: str, unit: str, lines: list[tuple[int, bytes]]) -> Batch:
         )
     if _is_shallow(data):
         with suppress(ValueError):
-            return Batch(_as_frame(texts), places)
-    texts = [
-        _rewritten(f"{source}, {unit} {n}", text) for n, text in zip(places, texts, strict=True)
-    ]
+            return RowBatch(_as_frame(texts), places)
+    texts = list(map(_as_strict_json, (f"{source}, {unit} {n}" for n in places), texts))
     try:
-        return Batch(_as_frame(texts), places)
+        return RowBatch(_as_frame(texts), places)
     except ValueError as error:
-        raise Refusal(
-            f"{where}: {printable(error, 200)}. Give each key the same type on every line."
-        ) from None
+        cause = printable(error, 200)
+        raise Refusal(f"{where}: {cause}. Give each key the same type on every line.") from None
 
 
 def _as_frame(lines: list[bytes]) -> pl.DataFrame:
@@ -111,7 +100,7 @@ def _is_shallow(data: bytes) -> bool:
     return not (depths.max(initial=0) > _DEEPEST or depths[ends].any() or in_string[ends].any())
 
 
-def _rewritten(where: str, line: bytes) -> bytes:
+def _as_strict_json(where: str, line: bytes) -> bytes:
     """The line with NaN and Infinity, which Python writes and JSON lacks, as strings."""
     try:
         line = json.dumps(json.loads(line, parse_constant=str)).encode()

@@ -24,7 +24,7 @@ def index_of(data: Any) -> Any:
 
 
 def is_default(index: Any) -> bool:
-    """Whether it is the count of the rows that pandas gives when there is no index."""
+    """Whether an index is the 0, 1, 2, ... that pandas gives when none is set."""
     is_range = isinstance(index, sys.modules["pandas"].RangeIndex)
     return is_range and index.name is None and (index.start, index.step) == (0, 1)
 
@@ -36,13 +36,11 @@ class RowOrder:
         self._seen: list[tuple[str, Any]] = []
         self.notices: list[str] = []
 
-    def arranged(self, source: str, data: Any) -> Any:
-        """A pandas object in that order, or any other as it is."""
-        return data if index_of(data) is None else self.arrange(source, data)[0]
-
     def arrange(self, source: str, data: Any) -> tuple[Any, Array | None]:
-        """The object in that order, and where each row stood before, if any has moved."""
-        index, rows = data.index, None
+        """Any object, reordered if it is pandas', and its rows' old positions if any moved."""
+        if index_of(data) is None:
+            return data, None
+        rows = None
         for first_source, first in sorted(self._seen, key=lambda seen: is_default(seen[1])):
             index = _with_levels_of(first, data.index)
             if len(index) != len(first) or index.nlevels != first.nlevels:

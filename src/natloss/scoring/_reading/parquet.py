@@ -15,32 +15,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from natloss._reporting.text import damaged
 from natloss.scoring._reading import frames
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import Table
 
 _WORKER = Path(__file__).with_name("parquet_worker.py")
 
 
 def read(source: str, file: IO[bytes], resources: ExitStack) -> Table:
-    worker = _start(file, resources)
-    done, total = 0, _receive(source, worker)
-
-    def batches() -> Iterator[Batch]:
-        nonlocal done
-        while (frame := _receive(source, worker)) is not None:
-            yield Batch(frame, np.arange(done, done := done + frame.height))
-        if done != total:  # a panic in one of Polars' threads only ends the batches
-            raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
-
-    table = frames.table_of(source, "row", batches())
-    table.progress = lambda: done / max(total, done)
-    return table
-
-
-def _start(file: IO[bytes], resources: ExitStack) -> subprocess.Popen[bytes]:
     worker = subprocess.Popen(
         [sys.executable, "-P", _WORKER, str(frames.BATCH_CELLS)],
         stdin=subprocess.PIPE if isinstance(file, io.BytesIO) else file,
@@ -53,7 +35,17 @@ def _start(file: IO[bytes], resources: ExitStack) -> subprocess.Popen[bytes]:
     if worker.stdin is not None:
         with suppress(BrokenPipeError), worker.stdin, file:
             worker.stdin.write(file.read())
-    return worker
+    total = _receive(source, worker)
+    return frames.of_frames(source, _received_frames(source, worker, total), total)
+
+
+def _received_frames(source: str, worker: subprocess.Popen[bytes], total: int) -> Iterator[Any]:
+    done = 0
+    while (frame := _receive(source, worker)) is not None:
+        done += frame.height
+        yield frame
+    if done != total:  # a panic in one of Polars' threads only ends the batches
+        raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
 
 
 def _receive(source: str, worker: subprocess.Popen[bytes]) -> Any:

@@ -1,4 +1,4 @@
-"""A script that reads Parquet from standard input, in batches of about so many cells.
+"""A script that reads Parquet from standard input. Its argument is the cells in a batch.
 
 It writes pickles: the number of rows, the batches, then None. A text in place of any is an error.
 """

@@ -1,4 +1,4 @@
-"""Finds a delimited file's separator: the one that cuts most of its first lines alike."""
+"""Finds a delimited file's separator: the one that splits most of its first lines alike."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _SEPARATORS = "\t;|, "
 _SAMPLED_RECORDS = 100
 
 
-class Cut(NamedTuple):
-    """The first records, as one separator cuts them."""
+class Split(NamedTuple):
+    """The first records, as one separator splits them."""
 
     separator: str
     records: list[Record]
@@ -29,47 +29,45 @@ class Cut(NamedTuple):
         return [record.cells for record in self.records if len(record.cells) == self.width]
 
 
-def best_cut(text: str) -> Cut:
-    """The text's first records, as the best separator cuts them. It may leave one column."""
-    return max((_cut(text, separator) for separator in _SEPARATORS), key=_merit)
+def best_split(text: str) -> Split:
+    """The text's first records, as the best separator splits them. It may leave one column."""
+    return max((_split(text, separator) for separator in _SEPARATORS), key=_merit)
 
 
-def _cut(text: str, separator: str) -> Cut:
+def _split(text: str, separator: str) -> Split:
     sample: list[Record] = []
     with suppress(BrokenRecordError):  # if this is the separator, reading the rows will report it
         sample.extend(islice(records(text, separator), _SAMPLED_RECORDS))
-    return Cut(separator, sample, _usual_width(sample) if sample else 0)
+    return Split(separator, sample, _usual_width(sample) if sample else 0)
 
 
 def _usual_width(sample: list[Record]) -> int:
     votes: Counter[int] = Counter()
     # Titles may outnumber a few rows of data, but have fewer cells, and no numbers.
     for record in sample:
-        votes[len(record.cells)] += 3 if _has_number(record.cells) else 1
+        votes[len(record.cells)] += 3 if any(map(looks_numeric, record.cells)) else 1
     # A header outvotes as many rows that are cut short.
     if any(map(is_column_name, sample[0].cells)):
         votes[len(sample[0].cells)] += 2
     return max(votes, key=lambda width: votes[width])
 
 
-def _merit(cut: Cut) -> int:
-    if cut.width < 2 or _cuts_one_column(cut):
+def _merit(split: Split) -> int:
+    if split.width < 2 or _splits_one_column(split):
         return 0
-    if cut.separator == " " and not all(map(_has_number, cut.full_rows[1:])):
+    if split.separator == " " and not all(
+        any(map(looks_numeric, row)) for row in split.full_rows[1:]
+    ):
         return 0  # spaces between words
-    cuts_first_line = len(cut.records[0].cells) > 1
-    return len(cut.full_rows) + cuts_first_line
+    splits_first_line = len(split.records[0].cells) > 1
+    return len(split.full_rows) + splits_first_line
 
 
-def _cuts_one_column(cut: Cut) -> bool:
-    """Whether this cuts a single column, of numbers with a decimal comma or labels with a space."""
-    if len(cut.records[0].cells) > 1:
+def _splits_one_column(split: Split) -> bool:
+    """Whether the separator is only the decimal comma, or a label's space, in a single column."""
+    if len(split.records[0].cells) > 1:
         return False
-    lines = [cut.separator.join(record.cells) for record in cut.records[1:]]
-    if cut.separator == ",":
+    lines = [split.separator.join(record.cells) for record in split.records[1:]]
+    if split.separator == ",":
         return all(map(looks_numeric, lines))
-    return cut.separator == " " and not any(re.search(r"\d\.\d", line) for line in lines)
-
-
-def _has_number(cells: list[str]) -> bool:
-    return any(map(looks_numeric, cells))
+    return split.separator == " " and not any(re.search(r"\d\.\d", line) for line in lines)

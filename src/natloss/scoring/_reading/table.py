@@ -1,4 +1,4 @@
-"""Any source of rows, as batches of one sort."""
+"""`Table`, which is what every file, frame or array becomes: a stream of batches of rows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from natloss._reporting.refusal import Refusal
 MOST_COLUMNS = 50_000
 
 
-class Batch(NamedTuple):
+class RowBatch(NamedTuple):
     frame: pl.DataFrame
     #: The line or row at which each of the frame's rows starts.
     places: Array
@@ -30,9 +30,9 @@ class Table:
     unit: Literal["line", "row"]
     #: None if the columns have no names.
     names: list[str] | None
-    head: Batch
-    #: The batches after the head, once. It may spare work on columns that must hold numbers.
-    rest: Callable[[Collection[int]], Iterator[Batch]]
+    head: RowBatch
+    #: Reads the batches after the head, once. It takes the columns to parse straight to numbers.
+    rest: Callable[[Collection[int]], Iterator[RowBatch]]
     #: The share that has been read, if that can be known.
     progress: Callable[[], float | None] = lambda: None
     has_decimal_comma: bool = False
@@ -46,7 +46,7 @@ class Table:
     def width(self) -> int:
         return self.head.frame.width
 
-    def batches(self, numbers: Collection[int]) -> Iterator[Batch]:
+    def batches(self, numbers: Collection[int]) -> Iterator[RowBatch]:
         yield self.head
         yield from (batch for batch in self.rest(numbers) if len(batch.places))
 
@@ -55,6 +55,7 @@ class Table:
         return (self.names[column] if self.names else "") or str(column + 1)
 
     def refuse(self, problem: str, place: int | None = None, column: int | None = None) -> Refusal:
+        """An error that names the source, and the line or row and the column if given."""
         where = [self.source]
         if place is not None:
             where.append(f"{self.unit} {place}")

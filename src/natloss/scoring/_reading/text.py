@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from natloss._kernels.protocol import Array
 from natloss._reporting.refusal import Refusal
 
 LONGEST_LINE = 2**24
@@ -21,30 +19,36 @@ class Chunk(NamedTuple):
     lines: int
 
 
-def chunks(source: str, blocks: Iterator[bytes], *, quoted_lines: bool) -> Iterator[Chunk]:
-    """Cut blocks anew at line ends. With `quoted_lines`, avoid those inside quotes."""
+def chunks(source: str, blocks: Iterator[bytes], *, has_quotes: bool = False) -> Iterator[Chunk]:
+    """Cut blocks of bytes at line ends. With `has_quotes`, avoid those inside quotes."""
     line, pending = 1, b""
-    for block in chain(_terminated(blocks), [None]):
-        if block is None:
-            data, pending = pending, b""
-        else:
-            cut = block.rfind(b"\n") + 1
-            if len(pending) + (block.find(b"\n") if cut else len(block)) > LONGEST_LINE:
-                raise Refusal(
-                    f"{source}, line {line}: it is longer than the limit of {LONGEST_LINE >> 20} "
-                    "MiB. Give each example a line of its own."
-                )
-            if not cut:
-                pending += block
-                continue
-            data, pending = b"".join([pending, memoryview(block)[:cut]]), block[cut:]
-            if quoted_lines and b'"' in data and (cut := _last_cut(data)) < len(data):
-                data, pending = data[:cut], data[cut:] + pending
-        if data:
-            lines = int(np.count_nonzero(_codes(data) == _NEWLINE))
-            _require_text(source, data, line)
-            yield Chunk(data, line, lines)
-            line += lines
+    for block in _terminated(blocks):
+        cut = block.rfind(b"\n") + 1
+        if len(pending) + (block.find(b"\n") if cut else len(block)) > LONGEST_LINE:
+            raise Refusal(
+                f"{source}, line {line}: it is longer than the limit of {LONGEST_LINE >> 20} MiB. "
+                "Give each example a line of its own."
+            )
+        if not cut:
+            pending += block
+            continue
+        data, pending = b"".join([pending, memoryview(block)[:cut]]), block[cut:]
+        if has_quotes and b'"' in data and (cut := _last_cut(data)) < len(data):
+            data, pending = data[:cut], data[cut:] + pending
+        yield (chunk := _checked_chunk(source, data, line))
+        line += chunk.lines
+    if pending:
+        yield _checked_chunk(source, pending, line)
+
+
+def _checked_chunk(source: str, data: bytes, line: int) -> Chunk:
+    if (position := data.find(b"\0")) >= 0:
+        line += data.count(b"\n", 0, position)
+        raise Refusal(
+            f"{source if line == 1 else f'{source}, line {line}'}: this is binary data, or text "
+            "that is damaged. Save the predictions as CSV, Parquet, JSON Lines, .npy or .xlsx."
+        )
+    return Chunk(data, line, int(np.count_nonzero(np.frombuffer(data, np.uint8) == _NEWLINE)))
 
 
 def _terminated(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -57,33 +61,12 @@ def _terminated(blocks: Iterator[bytes]) -> Iterator[bytes]:
     yield block if not block or block.endswith(b"\n") else block + b"\n"
 
 
-def with_line_feeds(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    """The blocks, with the line ends of old Macs replaced."""
-    first = next(blocks, b"")
-    is_mac = first.count(b"\r") > 2 * first.count(b"\n")
-    for block in chain([first], blocks):
-        yield block.replace(b"\r", b"\n") if is_mac else block
-
-
-def _codes(data: bytes) -> Array:
-    return np.frombuffer(data, np.uint8)
-
-
 def _last_cut(data: bytes) -> int:
     """The end of the last line that leaves no quote open, or of the data if none is near."""
-    codes = _codes(data)
+    codes = np.frombuffer(data, np.uint8)
     if np.count_nonzero(codes == _QUOTE) % 2 == 0:
         return len(data)
     ends = np.flatnonzero(codes == _NEWLINE)
     closed = ends[np.searchsorted(np.flatnonzero(codes == _QUOTE), ends) % 2 == 0]
     is_near = len(closed) and len(data) - closed[-1] < LONGEST_LINE // 4
     return int(closed[-1]) + 1 if is_near else len(data)
-
-
-def _require_text(source: str, data: bytes, line: int) -> None:
-    if (position := data.find(b"\0")) >= 0:
-        line += data.count(b"\n", 0, position)
-        raise Refusal(
-            f"{source if line == 1 else f'{source}, line {line}'}: this is binary data, or text "
-            "that is damaged. Save the predictions as CSV, Parquet, JSON Lines, .npy or .xlsx."
-        )

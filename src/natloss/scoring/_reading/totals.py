@@ -9,7 +9,7 @@ import polars as pl
 
 from natloss._reporting.display import quoted
 from natloss.scoring._reading import cells
-from natloss.scoring._reading.table import Batch, Table
+from natloss.scoring._reading.table import RowBatch, Table
 
 _WORDS = (
     r"(sub|grand)?totals?|totale|totaal|sum|summe|somme|suma|summary|overall|gesamt\w*|means?"
@@ -25,13 +25,13 @@ _SAMPLED_ROWS = 1000
 _FIRST_COLUMNS, _COMPARED_COLUMNS = 5, 50
 
 
-def checked(table: Table, batch: Batch) -> Batch:
-    """The batch, if it has no row of totals."""
+def checked(table: Table, batch: RowBatch) -> RowBatch:
+    """Return the batch, or refuse it if it has a row of totals."""
     for column in sorted({*range(min(_FIRST_COLUMNS, table.width)), table.width - 1}):
         texts = batch.frame.to_series(column)
         if texts.dtype != pl.String:
             continue
-        captions = texts.filter(_has_word(texts))
+        captions = texts.filter(_is_caption(texts))
         if len(captions) > max(8, len(texts) // 3):
             continue
         # A word that ordinary rows have too is a class, or a name.
@@ -41,22 +41,19 @@ def checked(table: Table, batch: Batch) -> Batch:
                 rows[0] == len(texts) - 1 > 2 and caption.isalpha() and texts.is_unique().all()
             )
             if is_last_of_names or _are_unlike_others(table, batch.frame[rows], column):
-                raise table.refuse(
-                    f"{quoted(caption)} marks a row of totals, which is no example. Remove it.",
-                    batch.places[rows[0]],
-                    column,
-                )
+                problem = f"{quoted(caption)} marks a row of totals, which is no example."
+                raise table.refuse(f"{problem} Remove it.", batch.places[rows[0]], column)
     return batch
 
 
-def _has_word(texts: pl.Series) -> pl.Series:
+def _is_caption(texts: pl.Series) -> pl.Series:
     return texts.str.contains(_CAPTION).fill_null(False)
 
 
 def _are_unlike_others(table: Table, rows: pl.DataFrame, column: int) -> bool:
     """Whether each row lacks an id, or has a gap or a fraction where the table's others do not."""
     head = table.head.frame.gather_every(-(-len(table.head.places) // _SAMPLED_ROWS))
-    others = head.filter(~_has_word(cells.as_texts(head.to_series(column))))
+    others = head.filter(~_is_caption(cells.as_texts(head.to_series(column))))
     if others.height < 2:
         return False
     ids, caption = cells.as_texts(others.to_series(column)), rows.to_series(column)
@@ -67,14 +64,13 @@ def _are_unlike_others(table: Table, rows: pl.DataFrame, column: int) -> bool:
     for own, usual in islice(zip(rows, others, strict=True), _COMPARED_COLUMNS):
         if not _is_blank(usual).any():
             is_odd |= _is_blank(own).to_numpy()
-        pair = [cells.as_numbers(s.to_frame(), table.has_decimal_comma) for s in (own, usual)]
-        values, usual_values = (numbers[:, 0] for numbers in pair)
+        values, usual_values = (cells.as_numbers(s, table.has_decimal_comma) for s in (own, usual))
         if len(usual) > 3 and (usual_values == np.floor(usual_values)).all():
             is_odd |= values > np.floor(values)
     return bool(is_odd.all())
 
 
 def _is_blank(series: pl.Series) -> pl.Series:
-    return (
-        series.is_null() if series.dtype.is_nested() else cells.as_texts(series).fill_null("") == ""
-    )
+    if series.dtype.is_nested():
+        return series.is_null()
+    return cells.as_texts(series).fill_null("") == ""
