@@ -51,6 +51,7 @@ class Forecasts:
 
     @property
     def number_columns(self) -> list[int]:
+        """The columns that the reader may parse straight to numbers."""
         return [] if self.is_list else self.columns
 
     def read(self, batch: RowBatch) -> Array:
@@ -76,6 +77,7 @@ class Forecasts:
                 raise self.table.refuse(f"the key {quoted(key)} {doubt}. {fix}", place)
 
     def _checked(self, batch: RowBatch, scores: Array) -> Array:
+        """Return the scores, or refuse any that cannot be probabilities or logits."""
         is_single = scores.shape[1] == 1
         if not self.are_logits:
             most = 1 if is_single else 1 + SUM_TOLERANCE

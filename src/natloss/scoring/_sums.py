@@ -20,6 +20,7 @@ class SumCheck:
         self._rescaled, self._worst = 0, 0.0
 
     def sums(self, batch: RowBatch, shares: Array) -> Array:
+        """Each row's sum. Refuses the first that is far from 1."""
         sums: Array = shares.sum(axis=1)
         misses = np.abs(sums - 1)
         if (worst := misses.max()) > SUM_TOLERANCE:

@@ -123,6 +123,7 @@ def is_index(name: str) -> bool:
 
 
 def is_column_name(text: str) -> bool:
+    """Whether a text is a usual name for a column of labels, scores or ids."""
     return (
         len(text) > 1
         and value_of(text) is None

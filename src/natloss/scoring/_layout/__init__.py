@@ -105,12 +105,13 @@ def of_rival(rival: Table, layout: Layout, id_column: int | None, options: Optio
 
 
 def _for_ids(table: Table, columns: list[Column], options: Options) -> Side:
-    """The columns that may be the id. One that has another role may only on request."""
+    """The columns that may be the id. One with another role may be so only through --id."""
     others = [options.weight, options.cluster, options.label, *options.pred]
     return Side(table, columns).without_named([] if options.id else others)
 
 
 def _notice_weights(free: Mapping[Table, list[Column]], found: Forecasts) -> None:
+    """Add a notice for each unused column that is named as weights."""
     for table, columns in free.items():
         for column in columns:
             is_named = _words.fold(column.header) in ("weight", "weights", "sampleweight")

@@ -12,6 +12,7 @@ import polars as pl
 
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._reporting.display import listed, quoted
+from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._options import Options
 from natloss.scoring._reading import cells
@@ -27,11 +28,15 @@ class Column:
         self.position, self.name, self.table = position, table.name_of(position), table
         #: The name as the file has it, which is blank if it has none.
         self.header = table.names[position] if table.names else ""
-        self._whole = table.head.frame.to_series(position)
-        self.is_nested = self._whole.dtype == pl.List
+        self._cells = table.head.frame.to_series(position)
+        self.is_nested = self._cells.dtype == pl.List
         #: The step between the rows that are sampled.
-        self.stride = -(-len(self._whole) // _SAMPLED_ROWS)
-        self._sample = self._whole.gather_every(self.stride)
+        self.stride = -(-len(self._cells) // _SAMPLED_ROWS)
+        self._sample = self._cells.gather_every(self.stride)
+
+    def refuse(self, problem: str) -> Refusal:
+        """An error that names this column and its table."""
+        return self.table.refuse(problem, column=self.position)
 
     @cached_property
     def values(self) -> Array:
@@ -61,20 +66,22 @@ class Column:
     def labels(self) -> list[str]:
         """The distinct texts of the whole head, in order of appearance."""
         is_wrapped = self.is_nested and self.width == 1
-        texts = cells.as_texts(cells.items_of(self._whole) if is_wrapped else self._whole)
+        texts = cells.as_texts(cells.items_of(self._cells) if is_wrapped else self._cells)
         return [text for text in texts.unique(maintain_order=True).to_list() if text]
 
     @cached_property
     def keys(self) -> set[_words.Key]:
+        """The distinct labels, with the spellings of one class counted as one."""
         return set(map(_words.class_key, self.labels))
 
     @cached_property
     def is_unique(self) -> bool:
-        return self._whole.n_unique() == len(self._whole)
+        return self._cells.n_unique() == len(self._cells)
 
     @cached_property
     def lists(self) -> pl.Series | None:
-        lists = cells.as_lists(self._whole)
+        """The head's cells as lists, or None if they are no lists or all empty."""
+        lists = cells.as_lists(self._cells)
         return lists if lists is not None and lists.list.len().max() else None
 
     @cached_property
@@ -164,7 +171,7 @@ def columns_of(table: Table) -> list[Column]:
 
 
 def named(columns: Sequence[Column], name: str) -> list[Column]:
-    """The columns found by exact name, or else by loose spelling, pattern or number."""
+    """The columns that have this exact name, or else its loose spelling, pattern or number."""
     for test in (
         lambda column: column.name == name,
         lambda column: _words.fold(column.name) == _words.fold(name),

@@ -13,7 +13,6 @@ from natloss.scoring._forecasts import Forecasts, PairedForecasts
 from natloss.scoring._layout import class_names, groups, numbering, single_probability, unseen
 from natloss.scoring._layout.columns import Column, Search, names_of, require, sums_to_one, without
 from natloss.scoring._layout.groups import Group
-from natloss.scoring._reading.table import Table
 
 
 def find(search: Search) -> Forecasts:
@@ -22,38 +21,36 @@ def find(search: Search) -> Forecasts:
         named = [c for name in names for c in require(search.table, search.free, name, "--pred")]
         # A pattern passes over the columns of text.
         usable = [c for c in named if c.is_numeric or c.name in names or c.holds_number_lists]
-        return _of_chosen(search, list(dict.fromkeys(usable or named)))
+        return _of_columns(search, list(dict.fromkeys(usable or named)))
     keys = set(map(_words.loose_key, search.labels))
     numeric = [column for column in search.free if _could_hold_scores(column, keys)]
     lists = [column for column in search.free if column.holds_number_lists]
     if not numeric and not lists:
-        _refuse_printed_objects(search.table, search.free)
-        raise search.table.refuse(
-            "no column holds predicted probabilities. Add one for each class."
-        )
+        _refuse_printed_objects(search.free)
+        problem = "no column holds predicted probabilities. Add one for each class."
+        raise search.table.refuse(problem)
     if search.table.names is None and not lists:
-        return _of_chosen(search, _without_labels(search, numeric))
+        return _of_columns(search, _without_labels(search, numeric))
     if found := _groups_in(search, numeric, keys):
-        return _of_columns(search, _widest(search, found))
+        return _of_group(search, _widest(search, found))
     # Whole numbers are ids or one-hot rows, unless there is nothing else.
     likely = [c for c in lists if c.has_fractions_in_lists and not _words.is_truth(c.name)]
     shares = [column for column in numeric if column.is_share and not column.is_whole]
     if likely or (lists and not shares):
-        return _of_chosen(search, [_sole(search, likely or lists)])
+        return _of_columns(search, [_sole(search, likely or lists)])
     if sums_to_one(shares):
-        return _of_chosen(search, shares)  # reading the labels will show which has no column
+        return _of_columns(search, shares)  # reading the labels will show which has no column
     if not any(map(single_probability.sounds_predicted, shares)):
-        _refuse_printed_objects(search.table, search.free)
-    return _of_chosen(search, [_single_among(search, numeric, shares)])
+        _refuse_printed_objects(search.free)
+    return _of_columns(search, [_single_among(search, numeric, shares)])
 
 
-def _refuse_printed_objects(table: Table, columns: Sequence[Column]) -> None:
+def _refuse_printed_objects(columns: Sequence[Column]) -> None:
     for column in columns:
         if column.holds_printed_probabilities:
-            raise table.refuse(
+            raise column.refuse(
                 "its probabilities have been written out as text. Save the table as JSON Lines or "
-                "Parquet, or give each class a column.",
-                column=column.position,
+                "Parquet, or give each class a column."
             )
 
 
@@ -63,13 +60,11 @@ def _without_labels(search: Search, numeric: list[Column]) -> list[Column]:
     rest = without(numeric, whole)
     if all(column.is_whole for column in numeric) or sums_to_one(numeric):
         return numeric
-    if not search.options.logits or (len(rest) > 1 and _of_pairs(search, rest)):
+    if not search.options.logits or (len(rest) > 1 and _with_class_names(search, rest)):
         return rest
     if whole and len(whole[0].values) > 3:
-        raise search.table.refuse(
-            "it holds only whole numbers, so it may be no logit. Choose those with --pred.",
-            column=whole[0].position,
-        )
+        problem = "it holds only whole numbers, so it may be no logit."
+        raise whole[0].refuse(f"{problem} Choose those with --pred.")
     return numeric
 
 
@@ -80,9 +75,10 @@ def _could_hold_scores(column: Column, keys: set[_words.Key]) -> bool:
 
 
 def _groups_in(search: Search, numeric: list[Column], keys: set[_words.Key]) -> list[Group]:
+    """The groups of columns that are named after the labels, and could be the predictions."""
     are_logits, distinct = search.options.logits, dict[tuple[Column, ...], Group]()
     for group in groups.best_for(numeric, search.labels):
-        kept = unseen.trimmed(search.table, group, keys, are_logits=are_logits)
+        kept = unseen.trimmed(group, keys, are_logits=are_logits)
         distinct.setdefault(tuple(kept.columns), kept)
     found = [group for group in distinct.values() if len(group.columns) > 1]
     # One-hot columns beside others are the truth, or the predicted class.
@@ -100,6 +96,7 @@ def _widest(search: Search, found: list[Group]) -> Group:
 
 
 def _single_among(search: Search, numeric: list[Column], shares: list[Column]) -> Column:
+    """The one column that holds the predictions. Refuses if it is not clear which."""
     fractional = [column for column in numeric if not column.is_whole]
     whole = [column for column in numeric if column.is_whole]
     usable = fractional if search.options.logits else shares or fractional
@@ -126,36 +123,36 @@ def _unclear(search: Search, columns: list[Column]) -> Refusal:
     )
 
 
-def _of_chosen(search: Search, columns: list[Column]) -> Forecasts:
+def _of_columns(search: Search, columns: list[Column]) -> Forecasts:
     """The predictions in these columns, whether they are one number, a list, or several."""
     if len(columns) > 1:
         best = groups.best_for(columns, search.labels)
         whole = [group for group in best if len(group.columns) == len(columns)]
-        return _of_columns(search, whole[0] if whole else groups.stripped(columns))
+        return _of_group(search, whole[0] if whole else groups.stripped(columns))
     (column,) = columns
-    _refuse_printed_objects(search.table, columns)
+    _refuse_printed_objects(columns)
     if column.width == 1:
         return single_probability.forecasts_of(search, column)
     if column.width > 3 and _holds_pairs(column):
         problem = "its lists hold classes between the numbers. Give each a list of its own."
-        raise search.table.refuse(problem, column=column.position)
-    numbered = Classes.numbered(column.width)
-    return _of_pairs(search, columns) or _by_position(search, columns, numbered)
+        raise column.refuse(problem)
+    paired = _with_class_names(search, columns)
+    return paired or _by_position(search, columns, Classes.numbered(column.width))
 
 
-def _of_columns(search: Search, group: Group) -> Forecasts:
+def _of_group(search: Search, group: Group) -> Forecasts:
+    """The predictions in several columns, whose classes are in other columns or in the names."""
     columns, values = group.columns, list(map(_words.value_of, group.stems))
     is_numbered = set(values) in ({*range(len(values))}, {*range(1, len(values) + 1)})
     keys = set(map(_words.loose_key, search.labels))
     is_by_name = not is_numbered and not keys.isdisjoint(map(_words.loose_key, group.stems))
-    if not is_by_name and (paired := _of_pairs(search, columns)):
+    if not is_by_name and (paired := _with_class_names(search, columns)):
         return paired
     if search.table.names is None:
         return _by_position(search, columns, Classes.numbered(len(columns)))
     if twice := [stem for stem, count in Counter(group.stems).items() if count > 1]:
-        raise search.table.refuse(
-            f"the class {quoted(twice[0])} has two columns. Rename or remove one."
-        )
+        problem = f"the class {quoted(twice[0])} has two columns. Rename or remove one."
+        raise search.table.refuse(problem)
     if is_numbered and _words.mentions_rank(group.affix_text):
         raise search.table.refuse(
             f"the columns {names_of(columns)} are named as ranks. Put a column with its class "
@@ -167,7 +164,7 @@ def _of_columns(search: Search, group: Group) -> Forecasts:
     return _forecasts(search, Forecasts, columns, Classes(group.stems))
 
 
-def _of_pairs(search: Search, columns: list[Column]) -> Forecasts | None:
+def _with_class_names(search: Search, columns: list[Column]) -> Forecasts | None:
     """The predictions in these columns, if others name their classes row by row."""
     names = class_names.find(search, columns)
     if names is None:

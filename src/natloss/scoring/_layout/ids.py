@@ -47,6 +47,7 @@ def in_both(own: Side, other: Side, name: str | None) -> Pair | None:
 
 
 def _named_ids(columns: Sequence[Column]) -> list[Column]:
+    """The columns that are named as ids. One called "id", or else a unique one, is preferred."""
     found = [column for column in columns if _words.is_id(column.header) and column.is_whole]
     plain = [column for column in found if column.header.casefold() == "id"]
     return plain or [column for column in found if column.is_unique] or found
@@ -104,10 +105,9 @@ def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column])
         if is_shuffled and not first.is_named_as_labels:
             is_shared = first.name == second.name
             name = quoted(first.name) if is_shared else "with a name that both files give it"
-            raise own.table.refuse(
+            raise first.refuse(
                 f"its values are those of {other.table.source} in another order. To join by them, "
-                f"pass --id {name}. To match by position, remove the column.",
-                column=first.position,
+                f"pass --id {name}. To match by position, remove the column."
             )
 
 

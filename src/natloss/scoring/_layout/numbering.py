@@ -38,15 +38,15 @@ def require_agreement(search: Search, found: Forecasts) -> None:
         return
     for column in labelled:
         if _renumbers(column, scores[:: column.stride].argmax(axis=1).tolist(), classes):
-            raise table.refuse(
+            raise column.refuse(
                 "it numbers the likeliest class otherwise than by its position, so the predictions "
                 "are in another order than the labels. Give each class its own column, under a "
-                "name such as 'class_0'.",
-                column=column.position,
+                "name such as 'class_0'."
             )
 
 
 def _codes(column: Column, classes: Classes) -> list[int]:
+    """The position of each sampled row's label among the classes, or -1 if it has none."""
     return [(classes.matches(text) or [-1])[0] for text in column.texts]
 
 

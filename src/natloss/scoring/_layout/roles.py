@@ -49,6 +49,7 @@ def settle(predicted: Side, observed: Side, options: Options) -> tuple[Truth, Fo
 
 
 def _readings(predicted: Side, observed: Side, options: Options) -> list[Reading]:
+    """Try each possible truth, and keep the distinct readings that nothing speaks against."""
     is_together = observed.table is predicted.table
 
     def read(candidate: Candidate) -> Reading:

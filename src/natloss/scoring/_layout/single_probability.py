@@ -23,6 +23,7 @@ def subjects_of(column: Column) -> list[str]:
 
 
 def sounds_predicted(column: Column) -> bool:
+    """Whether a column's name suggests a model's output, and not a feature."""
     name = column.name.casefold()
     return (
         any(word in name for word in ("prob", "score", "logit", "conf", "risk"))
@@ -113,10 +114,9 @@ class _SingleColumn:
         named = [column for column in found if _words.is_predicted(column.header)] or found
         likely = [column for column in named if column.keys <= self._keys] or named
         if len(likely) > 1 and self._may_be_confidence and not self._options.pred:
-            raise self._table.refuse(
+            raise self._column.refuse(
                 f"it may be the confidence in any of {names_of(likely)}. Keep only the predicted "
-                "label. If it is the probability of one class, choose it with --pred.",
-                column=self._column.position,
+                "label. If it is the probability of one class, choose it with --pred."
             )
         return likely[0] if len(likely) == 1 else None
 
@@ -144,6 +144,7 @@ class _SingleColumn:
         return classes
 
     def _of_rival(self, usual: str, polarity: int) -> tuple[OneAgainstOther, bool]:
+        """A rival's classes. Unless its name says otherwise, it is for the first model's class."""
         if self.named:
             return OneAgainstOther(self.named[0]), False
         value = _words.value_of(usual)
@@ -178,9 +179,7 @@ class _SingleColumn:
     def _refuse(self, problem: str) -> Refusal:
         if self._is_first_of_two():
             problem += ". Columns are numbered from 1, so the first is usually for class 0"
-        return self._table.refuse(
-            f"{problem}; the labels are {listed(self._labels)}.", column=self._column.position
-        )
+        return self._column.refuse(f"{problem}; the labels are {listed(self._labels)}.")
 
 
 def _are_zero_and_one(labels: Sequence[str]) -> bool:

@@ -8,29 +8,26 @@ from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss.scoring import _words
 from natloss.scoring._layout.columns import Column, names_of, sum_error
 from natloss.scoring._layout.groups import Group
-from natloss.scoring._reading.table import Table
 
 
-def trimmed(table: Table, group: Group, keys: set[_words.Key], *, are_logits: bool) -> Group:
+def trimmed(group: Group, keys: set[_words.Key], *, are_logits: bool) -> Group:
     """The group without its columns that are not classes. `keys` are those of the labels so far."""
     seen: list[Column] = []
     others: list[Column] = []
     for column, stem in zip(group.columns, group.stems, strict=True):
         (seen if _words.loose_key(stem) in keys else others).append(column)
     if are_logits:
-        return group.keeping(seen + _of_logits(table, seen, others, is_bare=group.is_bare))
+        return group.keeping(seen + _of_logits(seen, others, is_bare=group.is_bare))
     return group.keeping(seen + _of_probabilities(seen, others, is_bare=group.is_bare))
 
 
-def _of_logits(
-    table: Table, seen: list[Column], others: list[Column], *, is_bare: bool
-) -> list[Column]:
+def _of_logits(seen: list[Column], others: list[Column], *, is_bare: bool) -> list[Column]:
     """Those of `others` that are logits of a class, by their affix, place or class number."""
     found = [column for column in others if not column.is_whole]
     span = range(seen[0].position, seen[-1].position)
     doubtful = [c for c in found if c.position not in span and not c.header.isdigit()]
     if doubtful and is_bare:
-        raise table.refuse(
+        raise seen[0].table.refuse(
             f"no label so far is {names_of(doubtful)}, so these may not be classes. Choose the "
             "logits with --pred, or all columns of numbers with --pred '*'."
         )
@@ -38,6 +35,7 @@ def _of_logits(
 
 
 def _of_probabilities(seen: list[Column], others: list[Column], *, is_bare: bool) -> list[Column]:
+    """Those of `others` that are probabilities of a class, as the rows' sums show."""
     zeros = [column for column in others if not _shares(column).any()]
     found = _completing(seen, [c for c in others if c.is_share and _shares(c).any()])
     if sum_error(seen + found) > SUM_TOLERANCE:

@@ -112,6 +112,7 @@ def list_items(table: Table, batch: RowBatch, column: int) -> tuple[pl.Series, A
 
 
 def list_numbers(table: Table, batch: RowBatch, column: int) -> tuple[Array, Array]:
+    """The numbers of a column of lists, end to end, and how many each row has."""
     items, lengths = list_items(table, batch, column)
     values = as_numbers(items)
     if (is_missing := np.isnan(values)).any():
@@ -136,6 +137,7 @@ def _as_text(item: object) -> str | None:
 
 
 def _as_floats(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
+    """Parse numbers as people write them: with a decimal comma, a percent sign, or as true."""
     if series.dtype.is_numeric() or series.dtype in (pl.Boolean, pl.Null):
         return series.cast(pl.Float64)
     text = as_texts(series)

@@ -62,6 +62,7 @@ def _parse(
 
 
 def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> RowBatch | None:
+    """Parse a chunk with Polars. Returns None unless each line is a row of the right width."""
     schema = {str(n): pl.Float64 if n in numbers else pl.String for n in range(heading.width)}
     try:
         frame = pl.read_csv(
@@ -91,6 +92,7 @@ def _parse_plain(chunk: Chunk, heading: Heading, numbers: Collection[int]) -> Ro
 
 
 def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[str]) -> RowBatch:
+    """Parse a chunk with Python's reader, and refuse a bad row by its line."""
     rows, places, width = [], [], heading.width
     try:
         for record in records(chunk.data.decode(), heading.separator):

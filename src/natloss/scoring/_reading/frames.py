@@ -138,6 +138,7 @@ def of_array(source: str, array: Any) -> Table:
 
 
 def series_of(source: str, values: Any) -> pl.Series:
+    """Convert an array or a list to a Polars column of numbers, text or lists."""
     array = _as_array(source, values)
     if array.ndim not in (1, 2) or array.dtype.kind == "c" or array.dtype.type is np.void:
         raise Refusal(

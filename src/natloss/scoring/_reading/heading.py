@@ -36,6 +36,7 @@ class Heading(NamedTuple):
 
 
 def heading_of(source: str, text: str, hints: Hints) -> Heading:
+    """Find the separator, the titles and the header at the start of a text."""
     split = best_split(text)
     if not split.records:
         if text.strip(' \t\r\n,;|"'):
@@ -147,6 +148,7 @@ def _has_row_names(names: Row, body: list[Row]) -> bool:
 
 
 def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> bool:
+    """Whether the first row after the titles names the columns, and is no example."""
     # A cell that comes again in its column is a value, even if it reads like a name.
     once = [cell for n, cell in enumerate(row) if all(below[n : n + 1] != [cell] for below in body)]
     words = filter(_is_word, once)

@@ -53,6 +53,7 @@ def _usual_width(sample: list[Record]) -> int:
 
 
 def _merit(split: Split) -> int:
+    """How many sampled rows a separator splits alike, or 0 if it cannot be the file's."""
     if split.width < 2 or _splits_one_column(split):
         return 0
     if split.separator == " " and not all(

@@ -68,6 +68,7 @@ def _unsaved_formulas(source: str, sheet: Any, blank: set[int]) -> list[str]:
 
 
 def _as_text(sheet: Any, blank: set[int]) -> Iterator[bytes]:
+    """A sheet as blocks of text. Adds to `blank` the number of each row of empty cells."""
     text, width = io.StringIO(), 0
     writer = csv.writer(text, delimiter="\t", lineterminator="\n")
     for number, row in enumerate(sheet.values, 1):
