@@ -1,6 +1,7 @@
 """Files as people save them: each is read rightly, or refused with the place and the fix."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -454,10 +455,19 @@ def test_a_column_of_lists_may_start_with_empty_ones():
     assert scored(write("f", json_lines(*rows)))["log_loss"] == pytest.approx(math.log(2))
 
 
+def test_a_long_cell_is_read_without_raising_the_process_s_csv_limit():
+    limit = csv.field_size_limit(1000)
+    try:
+        report = scored(write("f", f"y,p,text / 1,0.7,{'x' * 200_000} / 0,0.4,y"))
+    finally:
+        left = csv.field_size_limit(limit)
+    assert report["log_loss"] == pytest.approx(LOSS) and left == 1000
+
+
 def test_limits(monkeypatch, small_blocks):
     monkeypatch.setattr("natloss.scoring._reading.text.LONGEST_LINE", 1000)
     monkeypatch.setattr("natloss.scoring._reading.workbook.MOST_UNPACKED", 1000)
-    monkeypatch.setattr("natloss.scoring._reading.MOST_HELD", 100)
+    monkeypatch.setattr("natloss.scoring._reading.MOST_IN_MEMORY", 100)
     assert "line 4: it is longer than the limit" in refusal(
         "score", "-", stdin=BYTES + b"1" * 10**4
     )

@@ -13,6 +13,7 @@ Pair = tuple[Column, Column]
 
 
 def in_one(side: Side, name: str | None) -> Column | None:
+    """The column of ids in a table that is not joined to another, if it has one."""
     if name is not None:
         return require(*side, name, "--id")[0]
     found = [c for c in _named_ids(side.columns) if c.is_unique or c.header.casefold() == "id"]
@@ -46,6 +47,7 @@ def in_both(own: Side, other: Side, name: str | None) -> Pair | None:
 
 
 def _named_ids(columns: Sequence[Column]) -> list[Column]:
+    """The columns that are named as ids. One called "id", or else a unique one, is preferred."""
     found = [column for column in columns if _words.is_id(column.header) and column.is_whole]
     plain = [column for column in found if column.header.casefold() == "id"]
     return plain or [column for column in found if column.is_unique] or found
@@ -82,7 +84,7 @@ def _same_indexes(own: Side, other: Side) -> list[Pair]:
     first, second = own.table.index, other.table.index
     if first is None or second is None or not (first.is_unique and first.equals(second)):
         return []
-    found = [c for side in (own, other) for c in side.columns if c.position == side.table.width - 1]
+    found = [c for side in (own, other) for c in side.columns if c.is_pandas_index]
     is_same = len(found) == 2 and found[0].labels[:1] == found[1].labels[:1]
     return [(found[0], found[1])] if is_same else []
 
@@ -103,10 +105,9 @@ def _require_same_order(own: Side, other: Side, shared: Mapping[Column, Column])
         if is_shuffled and not first.is_named_as_labels:
             is_shared = first.name == second.name
             name = quoted(first.name) if is_shared else "with a name that both files give it"
-            raise own.table.refuse(
+            raise first.refuse(
                 f"its values are those of {other.table.source} in another order. To join by them, "
-                f"pass --id {name}. To match by position, remove the column.",
-                column=first.position,
+                f"pass --id {name}. To match by position, remove the column."
             )
 
 
