@@ -31,13 +31,13 @@ _FITS: list[tuple[str, Callable[[], tasks.Task], float]] = [
 
 
 def objective(model: Any, X: Any, y: np.ndarray) -> float:
-    """In float64, by neither library."""
+    """The objective at the default C of 1, computed in float64 by neither library."""
     coef = model.coef_.astype(np.float64)
     logits = X @ coef.T + model.intercept_
     if len(coef) == 1:
         logits = np.hstack([np.zeros_like(logits), logits])
     losses = special.logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
-    return float((losses.sum() + (coef**2).sum() / (2 * model.C)) / len(y))
+    return float((losses.sum() + (coef**2).sum() / 2) / len(y))
 
 
 def whole_fits() -> list[list[str]]:

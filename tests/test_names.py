@@ -13,8 +13,10 @@ import pytest
 import torch
 import xarray as xr
 from cases import assert_close
+from matplotlib.figure import Figure
 
 import natloss as nl
+from natloss import plot
 from natloss.sklearn import SoftmaxClassifier, log_loss, neg_log_loss
 
 RNG = np.random.default_rng(0)
@@ -446,3 +448,51 @@ def test_the_scorer_warns_of_rows_in_another_order():
     model, X = SoftmaxClassifier().fit(P, Y), pd.DataFrame(P, ROWS)
     with pytest.warns(UserWarning, match="X and y_true label their rows"):
         assert neg_log_loss(model, X, pd.Series(Y, ROWS[MIX])) == neg_log_loss(model, P, Y)
+
+
+@pytest.mark.parametrize("container", [in_xarray, in_pyarrow, in_pandas])
+@pytest.mark.parametrize(
+    "call", ["model.predict_proba(X)", "deepcopy(model).partial_fit(X, y).coef_"]
+)
+def test_features_whose_names_scikit_learn_does_not_read_keep_their_order(call, container):
+    names = np.array([7, 8, 9]) if container is in_pandas else CLASSES
+    X = container(P, {"row": ROWS.tolist(), "feature": names.tolist()})
+    mixed = container(P[:, MIX], {"row": ROWS.tolist(), "feature": names[MIX].tolist()})
+    variables = {"model": SoftmaxClassifier(random_state=0).fit(X, Y), "X": mixed, "y": Y}
+    message = complaint(call, variables)
+    if not hasattr(variables["model"], "feature_names_in_"):  # or scikit-learn has refused them
+        assert_close(run(call, pasted(message, variables)), run(call, variables | {"X": X}))
+
+
+def test_shuffled_default_features_give_a_warning():
+    model = SoftmaxClassifier().fit(pd.DataFrame(P), Y)
+    variables = {"model": model, "X": pd.DataFrame(P)[MIX]}
+    assert_advice_works("model.predict_proba(X)", variables, model.predict_proba(P), UserWarning)
+
+
+@pytest.mark.parametrize(
+    "call", ["log_loss(y_true, X, labels=labels)", "neg_log_loss(model, X, y_true)"]
+)
+def test_one_hot_columns_out_of_the_classes_order_give_a_warning(call):
+    variables = {"model": SoftmaxClassifier().fit(Q, CLASSES[Y]), "X": Q, "labels": CLASSES}
+    expected = run(call, variables | {"y_true": np.eye(3)[Y]})
+    variables["y_true"] = named(in_pandas, np.eye(3)[Y], *TABLE, mixed="class")
+    assert_advice_works(call, variables, expected, UserWarning)
+
+
+@pytest.mark.parametrize("mixed", ["y", "q", "sample_weight"])
+@pytest.mark.parametrize("wrap", ["y, q", "nl.Labels(y), nl.Logits(q)"])
+@pytest.mark.parametrize(("y", "q"), [(Y % 2, Q[0]), (Y, Q)], ids=["binary", "classes"])
+def test_a_reliability_diagram_refuses_rows_in_another_order(y, q, wrap, mixed):
+    call = f"plot.reliability({wrap}, sample_weight=sample_weight, ax=new()).lines[0].get_xydata()"
+    tools = {"plot": plot, "new": lambda: Figure().subplots()}
+    arrays = {"y": y, "q": q, "sample_weight": W}
+    expected = run(call, tools | arrays)
+    for other in arrays.keys() - {mixed}:
+        variables = tools | arrays
+        for name, dim in ((other, None), (mixed, "row")):
+            variables[name] = named(in_pandas, arrays[name], *TABLE[: arrays[name].ndim], mixed=dim)
+        aligned = pasted(complaint(call, variables), variables)
+        (third,) = arrays.keys() - {mixed, other}
+        aligned[third] = arrays[third][np.searchsorted(ROWS, aligned[mixed].index)]
+        assert_close(run(call, aligned), expected)

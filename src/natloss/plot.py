@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import natloss as nl
-from natloss._distributions import Scores, inputs
+from natloss._distributions import Scores, axis_names, inputs
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
 from natloss._reporting import extras
@@ -123,6 +123,7 @@ def loss_curve(losses: ArrayLike, *, ax: Axes | None = None) -> Axes:
 def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
     """Each row's probability, whether it came true, and its weight. The measures check them."""
     shape = q.shape if isinstance(q, Scores) else np.shape(q)
+    axis_names.check_rows(max(len(shape) - 1, 1), y=y, q=q, sample_weight=sample_weight)
     if len(shape) == 1:
         forecast = np.exp(-_flat(nl.binary_cross_entropy(np.ones(shape), q)))
         # Against a fair coin any outcome costs 1 bit, unless it is ignored.

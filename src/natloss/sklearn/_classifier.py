@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from natloss._distributions import Counts, Probs
+from natloss._distributions import Counts, Probs, axis_names
 from natloss._kernels import blas_threads
 from natloss._kernels.protocol import Array
 from natloss._reporting.progress import progress_bar
@@ -68,6 +68,8 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     _stream: dict[str, Any]
     #: The names of the columns of the soft targets that it was fitted to, if they had any.
     _target_names: list[Any] | None = None
+    #: The names of the features, if they had some that `feature_names_in_` does not take.
+    _feature_names: list[Any] | None = None
 
     def __init__(
         self,
@@ -118,7 +120,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             start = self._parameters() if is_warm else first_guess(objective)
             solution, curve = self._solve(objective, start)
             self._keep(data.classes, objective, solution.parameters, curve, None)
-            self._target_names = _names.target_names(y)
+            self._target_names = _names.column_names(y) if is_soft(y) else None
         if solution.complaint:
             message = f"{self.solver} failed to converge after {len(curve)} iteration(s)."
             warnings.warn(f"{message} {solution.complaint}.", ConvergenceWarning, stacklevel=2)
@@ -150,7 +152,8 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             parameters, value = descent.continue_stream(start)
             curve = [*getattr(self, "loss_curve_", []), value]
             self._keep(data.classes, objective, parameters, curve, descent.velocity)
-            self._target_names = self._target_names or _names.target_names(y)
+            if is_soft(y):
+                self._target_names = self._target_names or _names.column_names(y)
         return self
 
     def decision_function(self, X: Any) -> Array:
@@ -177,7 +180,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     ) -> float:
         """The accuracy. For soft targets, the share of their weight on the predicted classes."""
         columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
-        _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+        axis_names.check_rows(X=X, y=y, sample_weight=sample_weight)
         if is_soft(y):
             _names.check_soft_targets(self, y, "y")
         return _prediction.accuracy(columns, self.classes_, y, sample_weight)

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_consistent_length, validate_data
 
+from natloss._distributions import axis_names
 from natloss._engine import listed
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
@@ -36,7 +37,12 @@ def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = Fal
     options = {"accept_sparse": "csr", "dtype": dtype, "ensure_all_finite": check_finite}
     names = _names.polars_columns(X)
     if names is None or not (reset or hasattr(estimator, "feature_names_in_")):
-        return validate_data(estimator, X, reset=reset, **options)
+        features = validate_data(estimator, X, reset=reset, **options)
+        if not reset:
+            _names.check_features(estimator, X)
+        elif not hasattr(estimator, "feature_names_in_"):
+            estimator._feature_names = _names.column_names(X)
+        return features
     # Before 1.9, scikit-learn reads a Polars frame's names by a protocol that Polars 2 dropped.
     if not reset:
         _names.require_features(names, list(estimator.feature_names_in_))
@@ -47,7 +53,7 @@ def features_of(estimator: Any, X: Any, *, reset: bool, check_finite: bool = Fal
 
 
 def for_fit(estimator: Any, X: Any, y: Any, sample_weight: Any, *, reset: bool) -> Data:
-    _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+    axis_names.check_rows(X=X, y=y, sample_weight=sample_weight)
     data = _read(estimator, features_of(estimator, X, reset=reset), y, sample_weight, None)
     if is_soft(y):
         _names.check_columns(y, "y", data.classes, "model.classes_")
@@ -74,7 +80,7 @@ def for_partial_fit(
     features = features_of(estimator, X, reset=known is None)
     if known is None and classes is not None:
         known = given
-    _names.check_rows(X=X, y=y, sample_weight=sample_weight)
+    axis_names.check_rows(X=X, y=y, sample_weight=sample_weight)
     data = _read(estimator, features, y, sample_weight, known)
     if is_soft(y) and hasattr(estimator, "classes_"):
         _names.check_soft_targets(estimator, y, "y")

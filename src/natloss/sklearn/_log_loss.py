@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils import check_array
 
-from natloss._distributions import Labels, inputs
+from natloss._distributions import Labels, axis_names, inputs
 from natloss._engine import listed
 from natloss._kernels import arrays, threads
 from natloss._kernels.protocol import Array
@@ -73,16 +73,19 @@ def loss_by_position(
     proba = _probabilities(y_proba)
     rows, columns, classes = _true_cells(y_true, labels, proba.shape)
     if warn:
-        _names.check_rows(y_true=y_true, y_proba=y_proba, sample_weight=sample_weight, warn=True)
-        if classes is None:
-            _names.check_indicator(y_true, y_proba)
-        else:
-            source = (
-                "np.unique(y_true).tolist()" if labels is None else "np.asarray(labels).tolist()"
-            )
+        axis_names.check_rows(
+            y_true=y_true, y_proba=y_proba, sample_weight=sample_weight, warn=True
+        )
+        source = "np.unique(y_true).tolist()" if labels is None else "np.asarray(labels).tolist()"
+        if classes is not None:
             _names.check_columns(y_proba, "y_proba", classes, source, warn=True)
             if labels is not None:
                 _warn_if_sorting_matters(classes, proba, columns)
+        else:  # y_true is a matrix of 0s and 1s
+            a, b = axis_names.names_of(y_true)[1:], axis_names.names_of(y_proba)[1:]
+            axis_names.check(a, "y_true", b, "y_proba", last="classes", warn=True)
+            if labels is not None:
+                _names.check_columns(y_true, "y_true", _listed_classes(labels), source, warn=True)
     weight = _weights.of_rows(sample_weight, len(proba), signed=True)
     _check_values(proba)
 

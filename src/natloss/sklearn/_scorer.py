@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from natloss._distributions import Counts, Labels, Logits
+from natloss._distributions import Counts, Labels, Logits, axis_names
 from natloss._measures.loss import cross_entropy
 from natloss.sklearn import _labels, _names, _weights
 from natloss.sklearn._classifier import SoftmaxClassifier
@@ -29,12 +29,16 @@ class _NegLogLoss:
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
         is_own = isinstance(_last_step(estimator), SoftmaxClassifier)
         is_labels = not is_soft(y_true)
-        _names.check_rows(X=X, y_true=y_true, sample_weight=sample_weight, warn=is_labels)
+        axis_names.check_rows(X=X, y_true=y_true, sample_weight=sample_weight, warn=is_labels)
         is_indicator = is_labels and np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
         if is_indicator or (is_labels and not is_own):
             proba = estimator.predict_proba(X)
             if isinstance(proba, list):  # one two-class forecast for each label
                 proba = np.column_stack([part[:, -1] for part in proba])
+            if is_indicator and isinstance(
+                classes := getattr(estimator, "classes_", None), np.ndarray
+            ):
+                _names.check_columns(y_true, "y_true", classes, "model.classes_", warn=True)
             labels = None if is_indicator else estimator.classes_
             return -loss_by_position(y_true, proba, labels, sample_weight)
         # A probability can underflow to 0, and cost infinity, where its logarithm is still finite.

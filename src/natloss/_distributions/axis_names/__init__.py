@@ -3,7 +3,22 @@
 Nothing here imports pandas, Polars, xarray or pyarrow: their objects exist only once someone has.
 """
 
-from natloss._distributions.axis_names.axes import Axes, axes_of, indexed, of_index
-from natloss._distributions.axis_names.checks import check, check_classes, check_elements
+from natloss._distributions.axis_names.axes import Axes, axes_of, indexed, names_of, of_index
+from natloss._distributions.axis_names.checks import (
+    check,
+    check_classes,
+    check_elements,
+    check_rows,
+)
 
-__all__ = ["Axes", "axes_of", "check", "check_classes", "check_elements", "indexed", "of_index"]
+__all__ = [
+    "Axes",
+    "axes_of",
+    "check",
+    "check_classes",
+    "check_elements",
+    "check_rows",
+    "indexed",
+    "names_of",
+    "of_index",
+]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from natloss._distributions.inputs import Wrapped
 from natloss._kernels import arrays
 from natloss._kernels.labels import is_missing
 
@@ -17,7 +18,10 @@ _UNNAMED = (np.ndarray, type(None), list, tuple, int, float)
 
 
 class Axis(NamedTuple):
-    """The names along one axis, and enough about their container to say how to reorder it."""
+    """The names along one axis, and enough about their container to say how to reorder it.
+
+    Pickled wrappers hold these, so this module's path and the fields' order are a stored format.
+    """
 
     library: Literal["pandas", "xarray", "polars", "pyarrow", "list"]
     #: Among the container's axes.
@@ -61,6 +65,13 @@ def axes_of(value: Any, variable: str = "", *, strict: bool = False) -> Axes | N
     if _is_instance(value, "pyarrow", "Table", "RecordBatch"):
         return None, Axis("pyarrow", 1, as_names(value.column_names), variable=variable)
     return None
+
+
+def names_of(value: Any) -> Axes:
+    """The names on each axis of a container or a wrapper, with a wrapper's classes last."""
+    if isinstance(value, Wrapped):
+        return getattr(value, "_rows_names", None) or getattr(value, "_names", None) or ()
+    return axes_of(value) or ()
 
 
 def of_index(index: Any, position: int) -> Axis:

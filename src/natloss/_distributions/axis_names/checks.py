@@ -9,12 +9,20 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Collection, Hashable
+from itertools import combinations
 from typing import Any, Literal
 
 import numpy as np
 
 from natloss._distributions.axis_names import advice
-from natloss._distributions.axis_names.axes import Axes, Axis, are_indexes, as_names, keys_of
+from natloss._distributions.axis_names.axes import (
+    Axes,
+    Axis,
+    are_indexes,
+    as_names,
+    keys_of,
+    names_of,
+)
 from natloss._engine import listed
 from natloss._kernels import arrays
 
@@ -67,6 +75,13 @@ def check_elements(a: Axes, a_name: str, b: Axes, b_name: str) -> None:
     check(a, a_name, b, b_name, last="classes" if is_table else "rows")
 
 
+def check_rows(batch_axes: int = 1, *, warn: bool = False, **arguments: Any) -> None:
+    """Check the leading axes of every two arguments, which may be containers or wrappers."""
+    named = [(names_of(value)[:batch_axes], name) for name, value in arguments.items()]
+    for a, b in combinations(named, 2):
+        check(*a, *b, warn=warn)
+
+
 @arrays.untraced
 def check_classes(
     classes: Collection[Hashable] | None,
@@ -74,6 +89,7 @@ def check_classes(
     name: str,
     *,
     source: str = "classes",
+    noun: str = "classes",
     warn: bool = False,
 ) -> None:
     """Check an axis of classes against the list that labels refer to.
@@ -81,6 +97,7 @@ def check_classes(
     Args:
         classes: None if the labels are column numbers.
         source: The code that gives that list.
+        noun: What the message calls its entries.
     """
     if axis is None or axis.names is None or axis.is_default:
         return
@@ -95,7 +112,7 @@ def check_classes(
         return
     expected, found, where = _excerpts(known.names, axis.names)
     _report(
-        f"the classes are {expected}{where}, but {axis.variable} has them in another order, "
+        f"the {noun} are {expected}{where}, but {axis.variable} has them in another order, "
         f"{found}. {fix}",
         warn,
     )
