@@ -119,9 +119,33 @@ def test_a_pickle_holds_only_plain_attributes(y):
         model.partial_fit(X, y)
 
 
+def stored(version):
+    return pickle.loads((ROOT / f"tests/pickles/softmax_classifier_{version}.pickle").read_bytes())
+
+
+def named_iris():
+    """Features whose names are not strings, and soft targets with named columns."""
+    features, y = load("iris", standardised=False)
+    targets = pd.DataFrame(np.eye(3)[y], columns=["setosa", "versicolor", "virginica"])
+    return pd.DataFrame(features, columns=[10, 20, 30, 40]), targets
+
+
+def test_a_pickle_of_the_second_format_keeps_its_names():
+    """It was fitted to `named_iris`, and then given it once more by `partial_fit`."""
+    model, (frame, targets) = stored(2), named_iris()
+    fresh = SoftmaxClassifier(C=2.0, random_state=0).fit(frame, nl.Probs(targets))
+    assert vars(model).keys() == vars(fresh).keys() and model.get_params() == fresh.get_params()
+    assert_same_model(model, fresh.partial_fit(frame, nl.Probs(targets)), 1e-3)
+    assert model.partial_fit(frame, nl.Probs(targets)).score(frame, nl.Probs(targets)) > 0.95
+    with pytest.raises(ValueError, match=r"features are \[10, 20, 30, 40\]"):
+        model.predict(frame.iloc[:, ::-1])
+    with pytest.raises(ValueError, match=r"classes are \['setosa'"):
+        model.score(frame, nl.Probs(targets.iloc[:, ::-1]))
+
+
 def test_a_pickle_of_the_first_format_opens_whole():
     """It was fitted to iris's even rows, and then given those rows once more by `partial_fit`."""
-    model = pickle.loads((ROOT / "tests/pickles/softmax_classifier_1.pickle").read_bytes())
+    model = stored(1)
     features, y = load("iris", standardised=False)
     frame = pd.DataFrame(features, columns=model.feature_names_in_)
     names = np.array(["setosa", "versicolor", "virginica"])[y]
@@ -217,7 +241,7 @@ def test_a_bad_call_leaves_the_model_as_it_was(words):
 @pytest.mark.parametrize("solver", ["lbfgs", "sgd"])
 def test_targets_that_go_bad_during_a_fit_are_named(solver, monkeypatch):
     targets = ONE_HOT.copy()
-    monkeypatch.setattr("natloss.sklearn._solution.Progress.record", lambda *_: targets.fill(1))
+    monkeypatch.setattr("natloss.sklearn._progress.Progress.record", lambda *_: targets.fill(1))
     with pytest.raises(ValueError, match="y is no longer a distribution"):
         SoftmaxClassifier(solver=solver).fit(X, nl.Probs(targets))
 
@@ -243,6 +267,12 @@ def test_a_warm_start_needs_the_same_shape():
 def test_every_parameter_is_checked(name, value):
     with pytest.raises(ValueError, match=f"The '{name}' parameter of SoftmaxClassifier must be"):
         SoftmaxClassifier(**{name: value}).fit(X, Y)
+
+
+@pytest.mark.parametrize("name", ["C", "label_smoothing", "tol", "max_iter", "learning_rate"])
+def test_a_boolean_is_not_a_number(name):
+    with pytest.raises(ValueError, match=f"The '{name}' parameter"):
+        SoftmaxClassifier(**{name: True}).fit(X, Y)
 
 
 @pytest.mark.parametrize("solver", ["lbfgs", "sgd"])

@@ -1,8 +1,8 @@
 """Wrappers, results, scorers and loss modules that were pickled by a release still load whole.
 
 `pickles/*_1.pickle` hold what the functions below made at commit 9a3ab87, under NumPy 2.0 and
-torch 2.8 so that every supported version can read them. Never write them again: a new format gets
-files of its own.
+torch 2.8 so that every supported version can read them. `wrappers_2.pickle` is of the format
+that keeps the names of every axis. Never write them again: a new format gets files of its own.
 """
 
 import pickle
@@ -75,8 +75,19 @@ LABELS = {
 }
 
 
-def wrappers():
+def named_rows():
+    """Wrappers of pandas objects that name their rows too, which format 1 did not keep."""
+    rows = pd.Index(["r1", "r2", "r3", "r4"], dtype=object)
     return {
+        "labels": nl.Labels(pd.Series(Y, rows)),
+        "probs": nl.Probs(in_pandas(Q).set_axis(rows)),
+        "logits": nl.Logits(in_pandas(Z).set_axis(rows).T, axis=0),
+        "linear": nl.Linear(pd.DataFrame(FEATURES, rows), in_pandas(WEIGHT), in_pandas(BIAS)),
+    }
+
+
+def wrappers():
+    return {(name, "named rows"): wrapper for name, wrapper in named_rows().items()} | {
         (name, sort): make(container)
         for name, (make, _) in (SCORES | LABELS).items()
         for sort, container in CONTAINERS.items()
@@ -126,8 +137,8 @@ def functions():
 
 
 @cache
-def stored(make):
-    path = Path(__file__).with_name("pickles") / f"{make.__name__}_1.pickle"
+def stored(make, version=1):
+    path = Path(__file__).with_name("pickles") / f"{make.__name__}_{version}.pickle"
     return pickle.loads(path.read_bytes())
 
 
@@ -137,9 +148,10 @@ def assert_close(found, expected):
 
 @pytest.mark.parametrize("sort", CONTAINERS)
 @pytest.mark.parametrize("name", SCORES | LABELS)
-def test_a_wrapper_keeps_its_array_and_its_options(name, sort):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_wrapper_keeps_its_array_and_its_options(name, sort, version):
     make, values = (SCORES | LABELS)[name]
-    loaded, fresh = stored(wrappers)[name, sort], make(CONTAINERS[sort])
+    loaded, fresh = stored(wrappers, version)[name, sort], make(CONTAINERS[sort])
     assert type(loaded) is type(fresh) and repr(loaded) == repr(fresh)
     if name in LABELS:
         p, q, expected = loaded, nl.Logits(Z), -(values * LOG_Q).sum(axis=1)
@@ -153,17 +165,31 @@ def test_a_wrapper_keeps_its_array_and_its_options(name, sort):
 
 
 @pytest.mark.parametrize("name", SCORES)
-def test_a_wrapper_of_a_list_still_takes_its_partner_s_type(name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_wrapper_of_a_list_still_takes_its_partner_s_type(name, version):
     partner = Q[0].astype(np.float32)
-    assert nl.kl_divergence(nl.Probs(partner), stored(wrappers)[name, "list"]).dtype == np.float32
+    assert (
+        nl.kl_divergence(nl.Probs(partner), stored(wrappers, version)[name, "list"]).dtype
+        == np.float32
+    )
 
 
 @pytest.mark.parametrize("name", SCORES)
-def test_a_wrapper_keeps_pandas_names_for_its_classes(name):
-    loaded, counts = stored(wrappers)[name, "pandas"], pd.Series([1, 1, 1], CLASSES)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_wrapper_keeps_pandas_names_for_its_classes(name, version):
+    loaded, counts = stored(wrappers, version)[name, "pandas"], pd.Series([1, 1, 1], CLASSES)
     assert_close(nl.cross_entropy(nl.Counts(counts), loaded), -SCORES[name][1].mean(axis=-1))
     with pytest.raises(ValueError, match="pear"):
         nl.cross_entropy(nl.Counts(counts[::-1]), loaded)
+
+
+@pytest.mark.parametrize("name", named_rows())
+def test_a_wrapper_keeps_pandas_names_for_its_rows(name):
+    loaded, weight = stored(wrappers, 2)[name, "named rows"], pd.Series(2, ["r1", "r2", "r3", "r4"])
+    p, q = (loaded, nl.Logits(Z)) if name == "labels" else (Y, loaded)
+    assert_close(nl.cross_entropy(p, q, sample_weight=weight), -2 * (ONE_HOT * LOG_Q).sum(axis=1))
+    with pytest.raises(ValueError, match="label their rows differently"):
+        nl.cross_entropy(p, q, sample_weight=weight[::-1])
 
 
 def test_a_result_keeps_its_type_and_its_fields():

@@ -24,7 +24,7 @@ __all__ = ["binary_entropy", "decomposition", "loss_curve", "reliability", "surp
 
 
 def surprisal(*, base: float | None = None, ax: Axes | None = None) -> Axes:
-    """-log u against an event's probability u."""
+    """Plot the surprisal -log u against an event's probability u."""
     probability = np.geomspace(0.004, 1, 300)
     values, ax = nl.surprisal(probability, base=base), _axes(ax)
     ax.plot(probability, values)
@@ -33,21 +33,17 @@ def surprisal(*, base: float | None = None, ax: Axes | None = None) -> Axes:
 
 
 def binary_entropy(*, base: float | None = None, ax: Axes | None = None) -> Axes:
-    """A coin's entropy against its probability of heads."""
+    """Plot a coin's entropy against its probability of heads."""
     heads = np.linspace(0, 1, 401)
     values, ax = nl.binary_entropy(heads, base=base), _axes(ax)
     ax.plot(heads, values)
-    ax.set(
-        xlabel="probability of heads",
-        ylabel=f"entropy ({_unit(base)})",
-        xlim=(0, 1),
-        ylim=(0, None),
-    )
+    ax.set(xlabel="probability of heads", ylabel=f"entropy ({_unit(base)})")
+    ax.set(xlim=(0, 1), ylim=(0, None))
     return ax
 
 
 def decomposition(p: Any, q: Any, *, base: float | None = None, ax: Axes | None = None) -> Axes:
-    """H(p, q) as a bar of H(p) with KL(p‖q) stacked on it: one for each row, as in `decompose`."""
+    """Plot each row's cross-entropy as a bar of H(p), with KL(p‖q) stacked on it."""
     total, entropy, kl = (arrays.as_numpy(part).ravel() for part in nl.decompose(p, q, base=base))
     ax, rows, is_finite = _axes(ax), np.arange(len(total)), np.isfinite(total)
     # An infinite divergence is a bar that runs off the top.
@@ -76,7 +72,7 @@ def reliability(
     bins: int = 10,
     ax: Axes | None = None,
 ) -> Axes:
-    """How often a forecast came true, against the probability that it was given.
+    """Plot how often a forecast came true, against the probability that it was given.
 
     A q of one axis holds the probability of class 1, or its log-odds in `Logits`. With more, the
     forecast is each row's likeliest class. Each of the `bins` equal ranges is a dot, whose area
@@ -89,26 +85,20 @@ def reliability(
     forecast, happened, weight = forecast[is_shown], happened[is_shown], weight[is_shown]
     slots = np.minimum(forecast * bins, bins - 1).astype(int)
     totals = np.bincount(slots, weight, bins)
-    x, height = (
-        np.bincount(slots, weight * v, bins)[totals > 0] / totals[totals > 0]
-        for v in (forecast, happened)
-    )
+    used = totals > 0
+    x = np.bincount(slots, weight * forecast, bins)[used] / totals[used]
+    height = np.bincount(slots, weight * happened, bins)[used] / totals[used]
+    areas = 8 + 120 * totals[used] / (totals.max() or 1)
     ax = _axes(ax)
     (line,) = ax.plot(x, height, linewidth=1)
-    ax.scatter(
-        x,
-        height,
-        8 + 120 * totals[totals > 0] / (totals.max() or 1),
-        color=line.get_color(),
-        clip_on=False,
-    )
+    ax.scatter(x, height, areas, color=line.get_color(), clip_on=False)
     ax.plot([0, 1], [0, 1], ":", color="grey", zorder=0)
     ax.set(xlabel="predicted probability", ylabel="observed frequency", xlim=(0, 1), ylim=(0, 1))
     return ax
 
 
 def loss_curve(losses: ArrayLike, *, ax: Axes | None = None) -> Axes:
-    """The loss after each step of training, counted from 1."""
+    """Plot the loss after each step of training, counted from 1."""
     if isinstance(losses, list | tuple):
         losses = [arrays.as_numpy(loss) for loss in losses]
     values = arrays.as_numpy(inputs.as_numbers(losses, "losses"))

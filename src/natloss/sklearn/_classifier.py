@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
@@ -15,14 +15,17 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from natloss._distributions import Counts, Probs, axis_names
+from natloss._engine import listed
 from natloss._kernels import blas_threads
 from natloss._kernels.protocol import Array
+from natloss._measures.arrays import log_softmax, softmax
 from natloss._reporting.progress import progress_bar
-from natloss.sklearn import _data, _lbfgs, _names, _prediction, _settings, _sgd
+from natloss.sklearn import _labels, _lbfgs, _prediction, _settings, _sgd
+from natloss.sklearn._features import read_features
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._soft import is_soft
-from natloss.sklearn._solution import Progress, Solution, first_guess
+from natloss.sklearn._progress import Progress
+from natloss.sklearn._targets import is_soft, read_targets
 
 
 class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -58,6 +61,8 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     >>> print(model.predict([[0.5], [4.5]]), model.predict_proba([[2.5]]).round(3))
     ['no' 'yes'] [[0.5 0.5]]
     """
+
+    _parameter_constraints = _settings.CONSTRAINTS
 
     classes_: Array
     coef_: Array
@@ -109,21 +114,28 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """
         with self._fitting():
             is_warm = self.warm_start and hasattr(self, "coef_")
-            data = _data.for_fit(self, X, y, sample_weight, reset=not is_warm)
-            if is_warm and len(data.classes) != len(self.classes_):
+            objective = self._objective(X, y, sample_weight, reset=not is_warm)
+            classes = objective.targets.classes
+            if is_warm and len(classes) != len(self.classes_):
                 raise ValueError(
-                    f"y has {len(data.classes)} classes, but the last fit had "
+                    f"y has {len(classes)} classes, but the last fit had "
                     f"{len(self.classes_)}. Set warm_start=False to start afresh."
                 )
-            moments = moments_of(data.features, data.targets.weight)
-            objective = self._objective(data, moments)
-            start = self._parameters() if is_warm else first_guess(objective)
-            solution, curve = self._solve(objective, start)
-            self._keep(data.classes, objective, solution.parameters, curve, None)
-            self._target_names = _names.column_names(y) if is_soft(y) else None
-        if solution.complaint:
-            message = f"{self.solver} failed to converge after {len(curve)} iteration(s)."
-            warnings.warn(f"{message} {solution.complaint}.", ConvergenceWarning, stacklevel=2)
+            self._target_names = None
+            if is_soft(y):
+                _labels.check_columns(y, "y", classes, "model.classes_")
+                self._target_names = axis_names.column_names(y)
+            start = self._parameters() if is_warm else objective.first_guess()
+            with progress_bar(self.solver, shown=bool(self.verbose)) as show:
+                progress = Progress(float(self.tol), int(self.max_iter), show)
+                if self.solver == "sgd":
+                    parameters, advice = self._descent(objective).solve(start, progress)
+                else:
+                    parameters, advice = _lbfgs.solve(objective, start, progress)
+            self._store(objective, parameters, progress.curve)
+        if advice:
+            message = f"{self.solver} failed to converge after {self.n_iter_[0]} iteration(s)."
+            warnings.warn(f"{message} {advice}.", ConvergenceWarning, stacklevel=2)
         return self
 
     def partial_fit(
@@ -139,50 +151,55 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         that of a fit to all rows seen so far. A call that fails leaves the model as it was.
         """
         with self._fitting():
-            is_first = not hasattr(self, "coef_")
-            known = None if is_first else self.classes_
-            data = _data.for_partial_fit(self, X, y, sample_weight, classes, known)
-            stream = getattr(self, "_stream", {})
-            moments = moments_of(data.features, data.targets.weight)
-            if stream:
-                moments = Moments(*(stream[key] for key in Moments._fields)).joined(moments)
-            objective = self._objective(data, moments)
+            if isinstance(self.class_weight, str):
+                raise ValueError(
+                    "class_weight 'balanced' is not supported for partial_fit, which sees only "
+                    "part of y. Pass a dict, made by "
+                    "sklearn.utils.class_weight.compute_class_weight from a sample."
+                )
+            is_first, stream = not hasattr(self, "coef_"), getattr(self, "_stream", {})
+            known = self._classes_of_stream(classes, y)
+            seen = Moments(*(stream[key] for key in Moments._fields)) if stream else None
+            objective = self._objective(X, y, sample_weight, is_first, known, seen)
+            if is_soft(y):
+                if is_first:
+                    _labels.check_columns(y, "y", objective.targets.classes, "sorted(classes)")
+                _labels.check_fitted_columns(self, y, "y")
+                self._target_names = self._target_names or axis_names.column_names(y)
             descent = self._descent(objective, stream.get("velocity"))
             start = np.zeros(objective.shape) if is_first else self._parameters()
             parameters, value = descent.continue_stream(start)
             curve = [*getattr(self, "loss_curve_", []), value]
-            self._keep(data.classes, objective, parameters, curve, descent.velocity)
-            if is_soft(y):
-                self._target_names = self._target_names or _names.column_names(y)
+            self._store(objective, parameters, curve, descent.velocity)
         return self
 
     def decision_function(self, X: Any) -> Array:
         """The logits, of shape (rows, classes); for two classes, the second's log-odds."""
-        logits = _prediction.logits(self._features(X), self.coef_, self.intercept_)
+        logits = self._map_logits(np.asarray, X)
         return logits[:, 0] if len(self.coef_) == 1 else logits
 
     def predict(self, X: Any) -> Array:
         """The likeliest class of each row, the first on a tie."""
-        columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
+        columns = self._map_logits(_prediction.top_columns, X)
         labels: Array = self.classes_[columns]
         return labels
 
     def predict_proba(self, X: Any) -> Array:
-        """Of shape (rows, classes), in the order of `classes_`."""
-        return _prediction.probabilities(self._features(X), self.coef_, self.intercept_, log=False)
+        """The probabilities, of shape (rows, classes), in the order of `classes_`."""
+        return self._map_logits(lambda z: softmax(_prediction.for_each_class(z)), X)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """Made from the logits, so that it stays exact where a probability rounds to 0 or 1."""
-        return _prediction.probabilities(self._features(X), self.coef_, self.intercept_, log=True)
+        """The log-probabilities, which stay exact where a probability rounds to 0 or 1."""
+        return self._map_logits(lambda z: log_softmax(_prediction.for_each_class(z)), X)
 
     def score(
         self, X: Any, y: ArrayLike | Probs | Counts, sample_weight: ArrayLike | None = None
     ) -> float:
         """The accuracy. For soft targets, the share of their weight on the predicted classes."""
-        columns = _prediction.top_columns(self._features(X), self.coef_, self.intercept_)
+        columns = self._map_logits(_prediction.top_columns, X)
         axis_names.check_rows(X=X, y=y, sample_weight=sample_weight)
         if is_soft(y):
-            _names.check_soft_targets(self, y, "y")
+            _labels.check_fitted_columns(self, y, "y")
         return _prediction.accuracy(columns, self.classes_, y, sample_weight)
 
     def __sklearn_tags__(self) -> Any:
@@ -193,7 +210,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     @contextmanager
     def _fitting(self) -> Iterator[None]:
         """Check the parameters, and restore the attributes if the fit inside raises."""
-        _settings.check(self)
+        self._validate_params()
         before = dict(vars(self))  # a fit replaces attributes, and changes none in place
         try:
             # After the solvers' small products, BLAS's threads would spin on the workers' cores.
@@ -203,57 +220,71 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             self.__dict__ = before
             raise
 
-    def _features(self, X: Any) -> Any:
+    def _map_logits(self, function: Callable[[Array], Any], X: Any) -> Array:
         check_is_fitted(self)
-        return _data.features_of(self, X, reset=False, check_finite=True)
+        features = read_features(self, X, reset=False, check_finite=True)
+        return _prediction.map_logits(function, features, self.coef_, self.intercept_)
 
-    def _objective(self, data: _data.Data, moments: Moments) -> Objective:
-        return Objective(
-            data.features,
-            data.targets,
-            moments,
-            C=float(self.C),
-            smoothing=float(self.label_smoothing),
-            has_intercept=bool(self.fit_intercept),
-        )
+    def _classes_of_stream(self, classes: Any, y: Any) -> Array | None:
+        """The classes for `partial_fit`, or None if soft targets are to give their number."""
+        known = self.classes_ if hasattr(self, "coef_") else None
+        if classes is None:
+            if known is None and not is_soft(y):
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+            return known
+        given, _ = _labels.unique(_labels.as_labels(classes, "classes"), "classes")
+        if known is not None and _labels.as_list(given) != _labels.as_list(known):
+            raise ValueError(
+                f"classes={listed(_labels.as_list(given))} is not the same as on the last "
+                f"call, {listed(_labels.as_list(known))}. To change them, start afresh."
+            )
+        return given if known is None else known
+
+    def _objective(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        reset: bool,
+        classes: Array | None = None,
+        seen: Moments | None = None,
+    ) -> Objective:
+        """Check the data, and make what a fit minimises. `seen` is of a stream's earlier rows."""
+        axis_names.check_rows(X=X, y=y, sample_weight=sample_weight)
+        features = read_features(self, X, reset=reset)
+        if y is None:
+            name = type(self).__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        targets = read_targets(features, y, sample_weight, self.class_weight, classes)
+        if not targets.totals.any():
+            raise ValueError("class_weight leaves every row with a weight of zero.")
+        moments = moments_of(features, targets.weight)
+        moments = moments if seen is None else seen.joined(moments)
+        C, smoothing = float(self.C), float(self.label_smoothing)
+        return Objective(features, targets, moments, C, smoothing, bool(self.fit_intercept))
 
     def _descent(self, objective: Objective, velocity: Array | None = None) -> _sgd.Descent:
         seed = check_random_state(self.random_state).randint(2**31)
-        return _sgd.Descent(
-            objective,
-            batch_size=self.batch_size,
-            learning_rate=self.learning_rate,
-            rng=np.random.default_rng([seed, objective.moments.rows]),
-            velocity=velocity,
-        )
-
-    def _solve(self, objective: Objective, start: Array) -> tuple[Solution, list[float]]:
-        with progress_bar(self.solver, shown=bool(self.verbose)) as show:
-            progress = Progress(float(self.tol), int(self.max_iter), show)
-            if self.solver == "sgd":
-                return self._descent(objective).solve(start, progress), progress.curve
-            return _lbfgs.solve(objective, start, progress), progress.curve
+        rng = np.random.default_rng([seed, objective.moments.rows])
+        return _sgd.Descent(objective, self.batch_size, self.learning_rate, rng, velocity)
 
     def _parameters(self) -> Array:
+        """The fitted coefficients and intercepts, as the solvers' one matrix."""
         parameters = np.empty((self.coef_.shape[1] + 1, len(self.coef_)))
         parameters[:-1], parameters[-1] = self.coef_.T, self.intercept_ * self.fit_intercept
         if len(self.coef_) > 1:  # the solvers leave any part that all classes share as it is
             parameters -= parameters.mean(axis=1, keepdims=True)
         return parameters
 
-    def _keep(
-        self,
-        classes: Array,
-        objective: Objective,
-        parameters: Array,
-        curve: list[float],
-        velocity: Array | None,
+    def _store(
+        self, objective: Objective, parameters: Array, curve: list[float], velocity: Any = None
     ) -> None:
+        """Set the fitted attributes."""
         with np.errstate(all="ignore"):
             parameters = parameters.astype(objective.dtype)
         if not np.isfinite(parameters).all():
             raise ValueError(f"the coefficients overflowed {objective.dtype}: scale the features.")
-        self.classes_ = classes
+        self.classes_ = objective.targets.classes
         self.coef_, self.intercept_ = parameters[:-1].T, parameters[-1].copy()
         self.loss_curve_, self.n_iter_ = curve, np.array([len(curve)], np.int32)
         self._stream = objective.moments._asdict() | {"velocity": velocity}

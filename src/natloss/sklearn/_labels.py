@@ -1,4 +1,4 @@
-"""Labels of any type, as column numbers."""
+"""Turns labels of any type into column numbers, and checks columns that name classes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import DataConversionWarning
 
+from natloss._distributions import axis_names
 from natloss._engine import listed
 from natloss._kernels import arrays
 from natloss._kernels.labels import is_missing
@@ -25,7 +26,7 @@ def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
         raise ValueError(f"{name} is a sparse matrix, but must list one label for each row.")
     if arrays.is_tensor(y):
         y = arrays.as_numpy(y)
-    labels = np.asarray(y, None if is_uniform(y) else object)
+    labels = np.asarray(y, dtype_for(y))
     if labels.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} must hold class labels.")
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -41,17 +42,16 @@ def as_labels(y: Any, name: str, *, warn: bool = False) -> Array:
     return labels
 
 
-def is_uniform(y: Any) -> bool:
-    """False for a list of text and other values, all of which NumPy would turn into text."""
-    return (
-        not isinstance(y, list | tuple) or len({issubclass(t, str) for t in set(map(type, y))}) < 2
-    )
+def dtype_for(y: Any) -> type | None:
+    """`object` for a list of text and other values, all of which NumPy would turn into text."""
+    types = set(map(type, y)) if isinstance(y, list | tuple) else ()
+    return object if len({issubclass(kind, str) for kind in types}) == 2 else None
 
 
-def distinct(labels: Array, name: str) -> tuple[Array, Array]:
+def unique(labels: Array, name: str) -> tuple[Array, Array]:
     """The classes, sorted if they can be, and the position of each label among them."""
     if labels.dtype.kind == "O":
-        classes, positions = _distinct_objects(labels, name)
+        classes, positions = _unique_objects(labels, name)
     elif labels.dtype.kind in "iu" and _is_compact(labels):
         offsets = np.subtract(labels, labels.min(), dtype=np.int64)
         is_present = np.bincount(offsets) > 0
@@ -74,10 +74,11 @@ def distinct(labels: Array, name: str) -> tuple[Array, Array]:
     return classes, positions
 
 
-def columns_of(labels: Array, classes: Array, name: str, classes_name: str) -> Array:
-    found, positions = distinct(labels, name)
-    columns = {key: column for column, key in enumerate(keys_of(classes))}
-    keys = keys_of(found)
+def encode(labels: Array, classes: Array, name: str, classes_name: str) -> Array:
+    """The position of each label among `classes`. The two names are for the error's message."""
+    found, positions = unique(labels, name)
+    columns = {key: column for column, key in enumerate(as_list(classes))}
+    keys = as_list(found)
     if unknown := [key for key in keys if key not in columns]:
         raise ValueError(
             f"{name} contains values {listed(unknown)} not belonging to {classes_name} "
@@ -86,18 +87,37 @@ def columns_of(labels: Array, classes: Array, name: str, classes_name: str) -> A
     return np.array([columns[key] for key in keys], np.int64)[positions]
 
 
-def keys_of(classes: Array) -> list[Any]:
-    """As Python's values, but for times, which `tolist` may turn into integers."""
+def as_list(classes: Array) -> list[Any]:
+    """The classes as Python's values, but for times, which `tolist` may turn into integers."""
     return list(classes) if classes.dtype.kind in "mM" else list(classes.tolist())
 
 
+def check_columns(table: Any, name: str, classes: Any, source: str, *, warn: bool = False) -> None:
+    """Refuse, or warn of, a table whose columns name these classes in another order.
+
+    `source` is the code that gives the classes, for the message.
+    """
+    if len(axes := axis_names.names_of(table)) == 2:
+        keys = as_list(np.asarray(classes))
+        names = None if keys == list(range(len(keys))) else keys
+        axis_names.check_classes(names, axes[1], name, source=source, warn=warn)
+
+
+def check_fitted_columns(model: Any, y: Any, name: str) -> None:
+    """Refuse soft targets whose columns are not in the order of those that were fitted."""
+    if hasattr(model, "classes_"):
+        check_columns(y, name, model.classes_, "model.classes_")
+    if (fitted := getattr(model, "_target_names", None)) and (axes := axis_names.names_of(y)):
+        axis_names.check_classes(fitted, axes[-1], name, source=repr(fitted))
+
+
 def _is_compact(labels: Array) -> bool:
-    """Whether counting is quicker than sorting."""
+    """Whether integer labels span so short a range that counting is quicker than sorting."""
     low, high = (int(labels.min()), int(labels.max())) if labels.size else (0, 2**63)
     return high < 2**63 and high - low <= labels.size
 
 
-def _distinct_objects(labels: Array, name: str) -> tuple[Array, Array]:
+def _unique_objects(labels: Array, name: str) -> tuple[Array, Array]:
     numbers: dict[Any, int] = {}
     try:
         arrivals = np.array([numbers.setdefault(label, len(numbers)) for label in labels], np.int64)

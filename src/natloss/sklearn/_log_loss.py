@@ -15,7 +15,7 @@ from natloss._engine import listed
 from natloss._kernels import arrays, threads
 from natloss._kernels.protocol import Array
 from natloss._measures.binary import binary_cross_entropy
-from natloss.sklearn import _labels, _names, _weights
+from natloss.sklearn import _labels, _weights
 
 # Small enough to stay in cache between the two looks at it.
 _CHECKED_AT_ONCE = 2**19
@@ -78,15 +78,15 @@ def loss_by_position(
         )
         source = "np.unique(y_true).tolist()" if labels is None else "np.asarray(labels).tolist()"
         if classes is not None:
-            _names.check_columns(y_proba, "y_proba", classes, source, warn=True)
+            _labels.check_columns(y_proba, "y_proba", classes, source, warn=True)
             if labels is not None:
                 _warn_if_sorting_matters(classes, proba, columns)
         else:  # y_true is a matrix of 0s and 1s
             a, b = axis_names.names_of(y_true)[1:], axis_names.names_of(y_proba)[1:]
             axis_names.check(a, "y_true", b, "y_proba", last="classes", warn=True)
             if labels is not None:
-                _names.check_columns(y_true, "y_true", _listed_classes(labels), source, warn=True)
-    weight = _weights.of_rows(sample_weight, len(proba), signed=True)
+                _labels.check_columns(y_true, "y_true", _listed_classes(labels), source, warn=True)
+    weight = _weights.sample_weights(sample_weight, len(proba), signed=True)
     _check_values(proba)
 
     if proba.shape[1] == 1:
@@ -114,7 +114,7 @@ def loss_by_position(
 
 def _warn_if_sorting_matters(classes: Array, proba: Array, columns: Array) -> None:
     """Warn if scikit-learn, which takes the columns to be in sorted order, reads other cells."""
-    keys, rows = _labels.keys_of(classes), np.arange(len(proba))
+    keys, rows = _labels.as_list(classes), np.arange(len(proba))
     try:
         order = sorted(range(len(keys)), key=keys.__getitem__)
     except TypeError:  # scikit-learn refuses such labels
@@ -138,6 +138,7 @@ def _warn_if_sorting_matters(classes: Array, proba: Array, columns: Array) -> No
 
 
 def _probabilities(y_proba: Any) -> Array:
+    """y_proba as a matrix of floats, with one column for a binary forecast."""
     proba: Array = check_array(
         _unwrapped(y_proba, "y_proba"),
         ensure_2d=False,
@@ -163,7 +164,7 @@ def _true_cells(
     y_true, width = _unwrapped(y_true, "y_true"), max(shape[1], 2)
     classes = None if labels is None else _listed_classes(labels)
     if not hasattr(y_true, "shape"):
-        y_true = np.asarray(y_true, None if _labels.is_uniform(y_true) else object)
+        y_true = np.asarray(y_true, _labels.dtype_for(y_true))
     if len(y_true.shape) and y_true.shape[0] != shape[0]:
         raise ValueError(
             "Found input variables with inconsistent numbers of samples: y_true has "
@@ -175,10 +176,10 @@ def _true_cells(
     else:
         given, rows = _labels.as_labels(y_true, "y_true"), np.arange(shape[0])
         if classes is None:
-            classes, columns = _labels.distinct(given, "y_true")
-            found, described = len(classes), listed(_labels.keys_of(classes))
+            classes, columns = _labels.unique(given, "y_true")
+            found, described = len(classes), listed(_labels.as_list(classes))
         else:
-            found, columns = width, _labels.columns_of(given, classes, "y_true", "the labels")
+            found, columns = width, _labels.encode(given, classes, "y_true", "the labels")
     if labels is not None and classes is not None and len(classes) != width:
         raise ValueError(
             f"The number of classes in labels is different from that in y_proba: {len(classes)} vs "
@@ -199,7 +200,7 @@ def _listed_classes(labels: Any) -> Array:
     if isinstance(labels, set | frozenset):
         raise TypeError("labels must list the classes in the order of the columns: a set has none.")
     classes = _labels.as_labels(labels, "labels")
-    if len(_labels.distinct(classes, "labels")[0]) != len(classes):
+    if len(_labels.unique(classes, "labels")[0]) != len(classes):
         raise ValueError("labels holds a class twice: name each column once, in order.")
     if len(classes) < 2:
         raise ValueError("The labels array needs to contain at least two labels, one a column.")
@@ -207,6 +208,7 @@ def _listed_classes(labels: Any) -> Array:
 
 
 def _indicated(y_true: Any) -> tuple[Array, Array]:
+    """The row and column of each 1 in a matrix of 0s and 1s."""
     matrix = check_array(y_true, accept_sparse="csr", input_name="y_true")
     rows, columns = matrix.nonzero()
     if not np.all(matrix[rows, columns] == 1):

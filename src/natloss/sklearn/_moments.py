@@ -11,7 +11,7 @@ from natloss._kernels import threads
 from natloss._kernels.cpu import column_powers
 from natloss._kernels.protocol import Array
 from natloss._kernels.thread_count import get_num_threads
-from natloss.sklearn._data import working_type
+from natloss.sklearn._features import working_type
 
 _DENSE_BLOCK, _SPARSE_BLOCK, _SMALLEST_SHARE = 2**19, 2**20, 2**21
 # Column-major features are read a cache line at a time.
@@ -19,7 +19,7 @@ _FEWEST_ROWS = 16
 
 
 class Moments(NamedTuple):
-    """Pickles hold these by name."""
+    """The size of some rows, and their features' mean and variance. Pickles hold the fields."""
 
     rows: int
     weight: float
@@ -29,6 +29,7 @@ class Moments(NamedTuple):
     variance: Array
 
     def joined(self, other: Moments) -> Moments:
+        """The moments of both sets of rows together."""
         rows, weight = self.rows + other.rows, self.weight + other.weight
         squares = (
             part.unevenness / part.rows * (part.weight / weight) ** 2 for part in (self, other)
@@ -39,7 +40,7 @@ class Moments(NamedTuple):
 
 
 def moments_of(features: Any, weight: Array | None) -> Moments:
-    """It also refuses features that are not finite, which spares a pass over them."""
+    """The moments of weighted rows. It refuses NaN and infinity, which spares a pass for that."""
     rows, width = features.shape
     total = float(rows if weight is None else weight.sum())
     shares = np.full(rows, 1 / rows) if weight is None else weight / total
@@ -52,12 +53,12 @@ def moments_of(features: Any, weight: Array | None) -> Moments:
     with np.errstate(all="ignore"):
         is_finite = np.isfinite(second + origin**2)
     if not is_finite.all():
-        _explain(features, int(is_finite.argmin()))
+        _refuse_column(features, int(is_finite.argmin()))
     variance = np.maximum(second - first**2, 0)
     return Moments(rows, total, float(rows * (shares @ shares)), origin + first, variance)
 
 
-def _explain(features: Any, column: int) -> NoReturn:
+def _refuse_column(features: Any, column: int) -> NoReturn:
     values = features[:, [column]]
     values = (values.toarray() if sparse.issparse(values) else values).ravel()
     if (is_finite := np.isfinite(values)).all():

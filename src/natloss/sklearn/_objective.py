@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from natloss import _engine
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Array, Operands, Options, Reduction, Result, Spec
 from natloss._kernels.thread_count import get_num_threads
-from natloss.sklearn._data import working_type
+from natloss.sklearn._features import working_type
 from natloss.sklearn._moments import Moments
 from natloss.sklearn._targets import Targets
 
@@ -27,76 +28,92 @@ from natloss.sklearn._targets import Targets
 Loop = Callable[[], tuple[Result, dict[str, Array]]]
 
 
+@dataclass
 class Objective:
     """The weighted mean cross-entropy, plus `penalty` / 2 times the squared coefficients."""
 
-    def __init__(
-        self,
-        features: Any,
-        targets: Targets,
-        moments: Moments,
-        *,
-        C: float,
-        smoothing: float,
-        has_intercept: bool,
-    ) -> None:
-        """In a stream, the moments are those of all rows so far, and these rows are a sample."""
-        if not (C * moments.weight > 1e-300 and moments.weight < math.inf):
+    #: An array, or a CSR matrix.
+    features: Any
+    targets: Targets
+    #: In a stream, these are of all rows so far, and `features` are a sample.
+    moments: Moments
+    C: float
+    smoothing: float
+    has_intercept: bool
+
+    def __post_init__(self) -> None:
+        weight, classes = self.moments.weight, len(self.targets.classes)
+        if not (self.C * weight > 1e-300 and weight < math.inf):
             raise ValueError(
-                f"C is {C} and the weights sum to {moments.weight:.3g}, which is beyond the range "
+                f"C is {self.C} and the weights sum to {weight:.3g}, which is beyond the range "
                 "of floats. Scale them towards 1."
             )
-        self.moments, self.penalty = moments, 1 / (C * moments.weight)
-        self.features, self.targets, self.dtype = features, targets, working_type(features)
-        self.smoothing, self.has_intercept = smoothing, has_intercept
-        self.rows, self.width = features.shape
-        self.shape = (self.width + 1, targets.logits)
-        self._mean_weight = moments.weight / moments.rows
-        self._threads = get_num_threads()
+        self.penalty, self.dtype = 1 / (self.C * weight), working_type(self.features)
+        self.rows, self.width = self.features.shape
+        self.logits = 1 if classes == 2 else classes
+        self.shape = (self.width + 1, self.logits)
+        self._mean_weight, self._threads = weight / self.moments.rows, get_num_threads()
         #: The parameters in the working type, where the loops read them.
         self._layer = np.zeros(self.shape, self.dtype)
 
-    @property
-    def counted_rows(self) -> int:
-        weight = self.targets.weight
-        return self.rows if weight is None else int(np.count_nonzero(weight))
+    def class_frequencies(self) -> Array:
+        """Each class's share of the smoothed targets. One with no weight counts as very rare."""
+        totals, smoothing = self.targets.totals, self.smoothing
+        frequencies: Array = (1 - smoothing) * totals / totals.sum() + smoothing / len(totals)
+        frequencies[frequencies == 0] = 1e-3 * frequencies[frequencies > 0].min()
+        frequencies /= frequencies.sum()
+        return frequencies
+
+    def first_guess(self) -> Array:
+        """The parameters of the best model that ignores the features."""
+        parameters = np.zeros(self.shape)
+        if self.has_intercept:
+            logits = np.log(self.class_frequencies())
+            parameters[-1] = np.diff(logits) if len(logits) == 2 else logits - logits.mean()
+        return parameters
 
     def value(self, parameters: Array) -> float:
         loop = self._loop(self.features, self.targets, with_gradient=False)
-        return self._mean_loss(parameters, loop, self.rows)[0] + self._extra(parameters)
+        return self._mean_loss(parameters, loop, self.rows)[0] + self._regulariser(parameters)
 
     def row_losses(self, parameters: Array) -> Array:
-        """Weighted, and without smoothing or penalty."""
-        self._layer[...] = parameters
+        """Each row's weighted loss, without smoothing or penalty."""
         loop = self._loop(self.features, self.targets, with_gradient=False, reduction="none")
-        return np.asarray(_run(loop)[0].rows[0], np.float64).ravel()
+        return np.asarray(self._run(loop, parameters)[0].rows[0], np.float64).ravel()
 
     def with_gradient(self, parameters: Array) -> tuple[float, Array]:
         loss, gradient = self._mean_loss(parameters, self._whole_loop, self.rows)
-        return loss + self._extra(parameters), self._add_extra_gradient(parameters, gradient)
+        gradient = self._add_regulariser_gradient(parameters, gradient)
+        return loss + self._regulariser(parameters), gradient
 
-    def gradient_from(self, parameters: Array, rows: Array) -> Array:
-        """An unbiased estimate, if the rows are drawn at random."""
+    def batch_gradient(self, parameters: Array, rows: Array) -> Array:
+        """The gradient as these rows estimate it: without bias, if they are drawn at random."""
         loop = self._loop(self.features[rows], self.targets.take(rows))
-        return self._add_extra_gradient(parameters, self._mean_loss(parameters, loop, len(rows))[1])
+        _, gradient = self._mean_loss(parameters, loop, len(rows))
+        return self._add_regulariser_gradient(parameters, gradient)
 
-    def _extra(self, parameters: Array) -> float:
+    def _regulariser(self, parameters: Array) -> float:
+        """What the L2 penalty and label smoothing add to the mean loss."""
         coefficients = parameters[:-1]
         extra = self.penalty / 2 * np.vdot(coefficients, coefficients) if self.penalty else 0
-        return float(extra + np.vdot(self._tilt, parameters) if self.smoothing else extra)
+        return float(
+            extra + np.vdot(self._smoothing_slope, parameters) if self.smoothing else extra
+        )
 
-    def _add_extra_gradient(self, parameters: Array, gradient: Array) -> Array:
+    def _add_regulariser_gradient(self, parameters: Array, gradient: Array) -> Array:
         if self.penalty:
             # In one pass. The gradient is our own, and contiguous, so BLAS adds in place.
             blas.daxpy(parameters[:-1].ravel(), gradient[:-1].ravel(), a=self.penalty)
         if self.smoothing:
-            gradient += self._tilt
+            gradient += self._smoothing_slope
         return gradient
 
     @cached_property
-    def _tilt(self) -> Array:
-        """Smoothing adds ε (target - uniform) · logits to a row's loss, which is linear in the
-        parameters. At zero the model is uniform, so the plain gradient there gives the slope.
+    def _smoothing_slope(self) -> Array:
+        """The constant gradient of what label smoothing adds.
+
+        That is ε (target - uniform) · logits for each row, which is linear in the parameters. At
+        zero the model is uniform, so the plain gradient there gives the slope.
         """
         _, gradient = self._mean_loss(np.zeros(self.shape), self._whole_loop, self.rows)
         return -self.smoothing * gradient
@@ -105,9 +122,17 @@ class Objective:
     def _whole_loop(self) -> Loop:
         return self._loop(self.features, self.targets)
 
-    def _mean_loss(self, parameters: Array, loop: Loop, rows: int) -> tuple[float, Array]:
+    def _run(self, loop: Loop, parameters: Array) -> tuple[Result, dict[str, Array]]:
         self._layer[...] = parameters
-        result, found = _run(loop)
+        result, gradients = loop()
+        if result.bad_row is not None:  # soft targets are checked beforehand, but not copied
+            raise ValueError(
+                "a row of y is no longer a distribution: leave y as it is during a fit."
+            )
+        return result, gradients
+
+    def _mean_loss(self, parameters: Array, loop: Loop, rows: int) -> tuple[float, Array]:
+        result, found = self._run(loop, parameters)
         gradient = np.zeros(self.shape)
         if "q_weight" in found:
             np.multiply(found["q_weight"].T, 1 / rows, out=gradient[:-1], dtype=np.float64)
@@ -124,12 +149,12 @@ class Objective:
         reduction: Reduction = "sum",
     ) -> Loop:
         rows = SparseRows.of(features, self.dtype) if sparse.issparse(features) else features
-        is_binary, weight = targets.logits == 1, targets.kernel_weight
+        is_binary, weight = self.logits == 1, targets.kernel_weight
         measure = "binary_cross_entropy" if is_binary else "cross_entropy"
         spec = Spec(measure, targets.kind, "logits", self.dtype == np.float64, reduction)
         operands = Operands(
             (len(rows), 1) if is_binary else (len(rows),),
-            None if is_binary else targets.logits,
+            None if is_binary else self.logits,
             Options(),
             p=targets.array,
             q=rows,
@@ -141,10 +166,3 @@ class Objective:
         )
         wanted = ("q_weight", "q_bias")[: 1 + self.has_intercept] if with_gradient else ()
         return _engine.prepare_repeated(spec, operands, wanted, 1 / self._mean_weight)
-
-
-def _run(loop: Loop) -> tuple[Result, dict[str, Array]]:
-    result, gradients = loop()
-    if result.bad_row is not None:  # soft targets are checked beforehand, but not copied
-        raise ValueError("a row of y is no longer a distribution: leave y as it is during a fit.")
-    return result, gradients

@@ -14,7 +14,6 @@ from scipy import linalg, sparse
 from natloss._kernels.protocol import Array
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._solution import class_frequencies
 
 # A fitted model is more confident than the first guess, and so its loss is less curved. Iteration
 # counts are about the same for any value from 10 to 30.
@@ -24,47 +23,46 @@ _SHRINKAGE = 1e-3
 _SAMPLED_ROWS, _ROWS_PER_FEATURE, _MOST_DECORRELATED, _BLOCK_ROWS = 2048, 16, 2048, 512
 
 
-class Focus(NamedTuple):
-    """The rows whose features set the scale."""
+class RowWeighting(NamedTuple):
+    """How much each row counts in scaling the features, and the moments under those weights."""
 
     moments: Moments
     weight: Array | None
 
-    @classmethod
-    def on_all(cls, objective: Objective) -> Focus:
-        return cls(objective.moments, objective.targets.weight)
 
-    @classmethod
-    def on_unsettled(cls, objective: Objective, parameters: Array) -> Focus:
-        """An outlier can swamp a feature's variance, yet no longer matter once it is fitted.
+def reweight_by_loss(objective: Objective, parameters: Array) -> RowWeighting:
+    """Weights that leave out the rows which are already fitted.
 
-        Its loss then falls at least as its size grows, so the squared loss cancels its square.
-        """
-        weight = objective.targets.weight
-        weight = np.ones(objective.rows) if weight is None else weight
-        losses = objective.row_losses(parameters) / np.where(weight > 0, weight, 1)
-        weight = weight * np.minimum(losses, 1) ** 2
-        if not weight.sum() > 1e-100 * objective.moments.weight:
-            return cls.on_all(objective)
-        return cls(moments_of(objective.features, weight), weight)
+    An outlier can swamp a feature's variance, yet no longer matter once it is fitted. Its loss
+    then falls at least as its size grows, so the squared loss cancels its square.
+    """
+    given = objective.targets.weight
+    weight = np.ones(objective.rows) if given is None else given
+    losses = objective.row_losses(parameters) / np.where(weight > 0, weight, 1)
+    weight = weight * np.minimum(losses, 1) ** 2
+    if not weight.sum() > 1e-100 * objective.moments.weight:
+        return RowWeighting(objective.moments, given)
+    return RowWeighting(moments_of(objective.features, weight), weight)
 
 
 class Preconditioner:
+    """The linear map from the new variables to the parameters, and its transpose."""
+
     def __init__(
         self,
         objective: Objective,
-        focus: Focus,
+        weighting: RowWeighting,
         curvature: float | None = None,
         *,
         decorrelate: bool = True,
     ) -> None:
-        """`curvature` is the loss's by any logit. The default is each one's at the first guess."""
+        """`curvature` is the second derivative by a logit. It defaults to the first guess's."""
         by_logit = _first_curvature(objective) if curvature is None else np.array([curvature])
-        self.centre = focus.moments.mean * objective.has_intercept
+        self.centre = weighting.moments.mean * objective.has_intercept
         self._centre_of_all = np.append(self.centre, 0)  # the intercepts' row has none
-        self._ones = np.ones(objective.targets.logits)
+        self._ones = np.ones(objective.logits)
         self._shares = self._ones / len(self._ones)
-        variance, typical = _spread(objective, focus.moments), float(by_logit.mean())
+        variance, typical = _spread(objective, weighting.moments), float(by_logit.mean())
         floor = _penalty_floor(objective, typical * variance)
         diagonal = np.outer(np.append(variance, 1), by_logit)
         diagonal[:-1] += floor
@@ -72,9 +70,9 @@ class Preconditioner:
         self.scale = 1 / np.sqrt(diagonal)
         self.scale[-1] *= objective.has_intercept
         self.mixing: Array | None = None
-        if decorrelate and _pays_to_decorrelate(objective):
+        if decorrelate and _should_decorrelate(objective):
             self.mixing = _decorrelation(
-                objective, focus.weight, self.centre, variance + floor / typical
+                objective, weighting.weight, self.centre, variance + floor / typical
             )
 
     def step(self, variables: Array) -> Array:
@@ -82,27 +80,28 @@ class Preconditioner:
         step: Array = (variables if self.mixing is None else self.mixing @ variables) * self.scale
         # Adding one vector to every class changes no probability, and only raises the penalty.
         if step.shape[1] > 1:
-            step = _less_outer(step, step @ self._shares, self._ones)
+            step = _subtract_outer(step, step @ self._shares, self._ones)
         step[-1] -= self.centre @ step[:-1]
         return step
 
-    def slope(self, gradient: Array) -> Array:
-        """The gradient by the new variables, in place of that by the parameters.
+    def transform_gradient(self, gradient: Array) -> Array:
+        """The gradient by the new variables, from that by the parameters, which it overwrites.
 
         That has no part common to all classes, as long as the parameters have none.
         """
-        gradient = _less_outer(gradient, self._centre_of_all, gradient[-1].copy())
+        gradient = _subtract_outer(gradient, self._centre_of_all, gradient[-1].copy())
         gradient *= self.scale
         return gradient if self.mixing is None else self.mixing.T @ gradient
 
 
-def gain_left(objective: Objective, focus: Focus, parameters: Array) -> float:
+def gain_left(objective: Objective, weighting: RowWeighting, parameters: Array) -> float:
     """What Newton's step would gain, by the model of the Hessian. It is seldom too high."""
-    slope = Preconditioner(objective, focus).slope(objective.with_gradient(parameters)[1])
+    _, gradient = objective.with_gradient(parameters)
+    slope = Preconditioner(objective, weighting).transform_gradient(gradient)
     return float(np.vdot(slope, slope)) / 2
 
 
-def _less_outer(matrix: Array, column: Array, row: Array) -> Array:
+def _subtract_outer(matrix: Array, column: Array, row: Array) -> Array:
     """matrix - outer(column, row), in its place. NumPy is slow to broadcast along short rows."""
     if len(row) == 1:  # and BLAS is slow on a single column
         matrix -= column[:, np.newaxis] * row
@@ -112,7 +111,7 @@ def _less_outer(matrix: Array, column: Array, row: Array) -> Array:
 
 
 def _first_curvature(objective: Objective) -> Array:
-    frequencies = class_frequencies(objective)
+    frequencies = objective.class_frequencies()
     if not objective.has_intercept:
         frequencies = np.full(len(frequencies), 1 / len(frequencies))
     return frequencies.prod(keepdims=True) if len(frequencies) == 2 else frequencies
@@ -138,16 +137,18 @@ def _penalty_floor(objective: Objective, curvature: Array) -> float:
     # With more features than rows the classes separate, and little but the penalty is left. Of the
     # powers 0 to 3, the square took the fewest iterations on a range of such data.
     features = float((curvature / (curvature + floor)).sum())
-    return floor * max(features / max(objective.moments.weight, objective.counted_rows), 1) ** 2
+    weight = objective.targets.weight
+    rows = objective.rows if weight is None else int(np.count_nonzero(weight))
+    return floor * max(features / max(objective.moments.weight, rows), 1) ** 2
 
 
-def _pays_to_decorrelate(objective: Objective) -> bool:
-    """Whether it costs no more than a few iterations, of the many that it saves."""
+def _should_decorrelate(objective: Objective) -> bool:
+    """Whether decorrelating costs no more than a few iterations, of the many that it saves."""
     rows, width = objective.rows, objective.width
     return bool(
         not sparse.issparse(objective.features)
         and 1 < width <= min(rows // 8, _MOST_DECORRELATED)
-        and width**2 <= 4 * rows * max(objective.targets.logits, 8)
+        and width**2 <= 4 * rows * max(objective.logits, 8)
     )
 
 

@@ -10,10 +10,10 @@ from sklearn.utils.metadata_routing import MetadataRequest
 
 from natloss._distributions import Counts, Labels, Logits, axis_names
 from natloss._measures.loss import cross_entropy
-from natloss.sklearn import _labels, _names, _weights
+from natloss.sklearn import _labels, _weights
 from natloss.sklearn._classifier import SoftmaxClassifier
 from natloss.sklearn._log_loss import loss_by_position
-from natloss.sklearn._soft import SoftTargets, is_soft
+from natloss.sklearn._targets import SoftTargets, is_soft
 
 
 class _NegLogLoss:
@@ -35,23 +35,21 @@ class _NegLogLoss:
             proba = estimator.predict_proba(X)
             if isinstance(proba, list):  # one two-class forecast for each label
                 proba = np.column_stack([part[:, -1] for part in proba])
-            if is_indicator and isinstance(
-                classes := getattr(estimator, "classes_", None), np.ndarray
-            ):
-                _names.check_columns(y_true, "y_true", classes, "model.classes_", warn=True)
+            classes = getattr(estimator, "classes_", None)
+            if is_indicator and isinstance(classes, np.ndarray):
+                _labels.check_columns(y_true, "y_true", classes, "model.classes_", warn=True)
             labels = None if is_indicator else estimator.classes_
             return -loss_by_position(y_true, proba, labels, sample_weight)
         # A probability can underflow to 0, and cost infinity, where its logarithm is still finite.
         q = Logits(estimator.predict_log_proba(X)) if is_own else estimator.predict_proba(X)
-        weight = _weights.of_rows(sample_weight, len(q))
+        weight = _weights.sample_weights(sample_weight, len(q))
         truth: Labels | Counts
         if is_labels:
             given = _labels.as_labels(y_true, "y_true")
-            truth = Labels(_labels.columns_of(given, estimator.classes_, "y_true", "the classes"))
+            truth = Labels(_labels.encode(given, estimator.classes_, "y_true", "the classes"))
         else:
-            soft = SoftTargets(y_true, len(q), weight)
-            soft.require_classes(q.shape[1])
-            _names.check_soft_targets(_last_step(estimator), y_true, "y_true")
+            soft = SoftTargets(y_true, len(q), weight, q.shape[1])
+            _labels.check_fitted_columns(_last_step(estimator), y_true, "y_true")
             truth, weight = Counts(soft.array), soft.row_weight
         return -float(cross_entropy(truth, q, sample_weight=weight, reduction="mean"))
 
@@ -73,13 +71,11 @@ class _NegLogLoss:
 
 
 def _last_step(estimator: Any) -> Any:
+    """The classifier inside any pipelines and searches."""
     if isinstance(estimator, Pipeline):
         return _last_step(estimator[-1])
-    return (
-        _last_step(estimator.best_estimator_)
-        if hasattr(estimator, "best_estimator_")
-        else estimator
-    )
+    best = getattr(estimator, "best_estimator_", None)
+    return estimator if best is None else _last_step(best)
 
 
 neg_log_loss = _NegLogLoss()

@@ -14,8 +14,13 @@ import numpy as np
 from natloss._kernels.protocol import Array
 from natloss.sklearn import _step_size
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._preconditioner import Focus, Preconditioner, gain_left
-from natloss.sklearn._solution import ROUNDS, Progress, Solution
+from natloss.sklearn._preconditioner import (
+    Preconditioner,
+    RowWeighting,
+    gain_left,
+    reweight_by_loss,
+)
+from natloss.sklearn._progress import ROUNDS, Progress
 
 _MOMENTUM = 0.9
 # After so many epochs without progress the step is halved, and after so many halvings the fit ends.
@@ -29,69 +34,72 @@ _MOST_DECORRELATED = 256
 
 
 class Descent:
+    """SGD on one objective. `velocity` is the momentum, which a stream carries between calls."""
+
     def __init__(
         self,
         objective: Objective,
-        *,
         batch_size: int | str,
         learning_rate: float | str,
         rng: np.random.Generator,
         velocity: Array | None = None,
     ) -> None:
         self._objective, self._rng = objective, rng
-        size = _step_size.usual_batch(objective) if isinstance(batch_size, str) else batch_size
+        size = _step_size.auto_batch_size(objective) if isinstance(batch_size, str) else batch_size
         self._batches = math.ceil(objective.rows / size)
         self._given_rate = None if isinstance(learning_rate, str) else float(learning_rate)
+        self._weighting = RowWeighting(objective.moments, objective.targets.weight)
         self._variables: Preconditioner | None = None
         self.velocity = np.zeros(objective.shape) if velocity is None else velocity.copy()
         self.velocity[-1] *= objective.has_intercept
 
-    def solve(self, start: Array, progress: Progress) -> Solution:
-        objective, focus = self._objective, Focus.on_all(self._objective)
+    def solve(self, start: Array, progress: Progress) -> tuple[Array, str | None]:
+        """The fitted parameters, and advice for the user if they have not converged."""
+        objective = self._objective
         for _ in range(1 if self._given_rate else ROUNDS):
             decorrelate = objective.width <= _MOST_DECORRELATED
-            rate = self._given_rate or self._prepare(focus, decorrelate).in_fit
+            rate = self._given_rate or self._precondition(decorrelate).in_fit
             start, value, has_ended = self._descend(start, rate, progress)
             if not has_ended:
-                return Solution(start, "Increase max_iter, or tol")
-            focus = Focus.on_unsettled(objective, start)
-            left = gain_left(objective, focus, start)
-            if not progress.is_worth(left, value, max(_SHORTFALL, 100 * progress.tol)):
-                return Solution(start)
-        fix = (
-            'Try learning_rate="auto"'
-            if self._given_rate
-            else 'Clip outliers, or use solver="lbfgs"'
-        )
-        return Solution(start, f"It stalled short of the minimum. {fix}")
+                return start, "Increase max_iter, or tol"
+            self._weighting = reweight_by_loss(objective, start)
+            left = gain_left(objective, self._weighting, start)
+            if not progress.is_significant(left, value, max(_SHORTFALL, 100 * progress.tol)):
+                return start, None
+        if self._given_rate:
+            return start, 'It stalled short of the minimum. Try learning_rate="auto"'
+        return start, 'It stalled short of the minimum. Clip outliers, or use solver="lbfgs"'
 
     def continue_stream(self, start: Array) -> tuple[Array, float]:
-        """One epoch, and the objective after it."""
+        """Run one epoch for `partial_fit`. Returns the parameters and their objective."""
         objective = self._objective
         if self._given_rate:
             rates = [self._given_rate] * self._batches
         else:
-            step, seen = self._prepare(Focus.on_all(objective), False), objective.moments.rows
+            step, seen = self._precondition(False), objective.moments.rows
             ends = np.linspace(seen - objective.rows, seen, self._batches + 1)[1:]
             rates = [step.in_stream(end) for end in ends]
         parameters, value = self._epoch(start, rates)
         self._check_divergence(value, lambda: objective.value(start))
         return parameters, value
 
-    def _prepare(self, focus: Focus, decorrelate: bool) -> _step_size.SafeStep:
-        bound = _step_size.curvature_bound(self._objective)
-        self._variables = Preconditioner(self._objective, focus, bound, decorrelate=decorrelate)
-        return _step_size.safe_step(
-            self._objective, focus, self._variables, self._batches, self._rng
-        )
+    def _precondition(self, decorrelate: bool) -> _step_size.SafeStep:
+        """Choose the variables in which to descend, and return the step that is safe in them."""
+        objective, weighting = self._objective, self._weighting
+        bound = _step_size.curvature_bound(objective)
+        self._variables = Preconditioner(objective, weighting, bound, decorrelate=decorrelate)
+        return _step_size.safe_step(objective, weighting, self._variables, self._batches, self._rng)
 
     def _descend(self, start: Array, rate: float, progress: Progress) -> tuple[Array, float, bool]:
-        """The best parameters, their objective, and whether the step has been halved to the end."""
+        """Run epochs, and halve the step whenever the objective has stopped falling.
+
+        Returns the best parameters, their objective, and whether the last halving was reached.
+        """
         best = parameters = start
-        first = lowest = last = self._objective.value(start)
-        schedule = _Halving(first, progress)
-        while progress.iterations_left and not schedule.has_ended:
-            parameters, value = self._epoch(parameters, [rate * schedule.factor] * self._batches)
+        first = lowest = last = to_beat = self._objective.value(start)
+        stalls = halvings = 0
+        while progress.iterations_left and halvings < _HALVINGS:
+            parameters, value = self._epoch(parameters, [rate * 0.5**halvings] * self._batches)
             if not value <= last:  # it has overshot
                 self.velocity[...] = 0
             if self._check_divergence(value, lambda: first):
@@ -99,18 +107,21 @@ class Descent:
                 rate /= _DIVERGENCE
             elif value < lowest:
                 best, lowest = parameters, value
-            schedule.observe(last := value)
-            progress.record(value)
-        return best, lowest, schedule.has_ended
+            if progress.is_significant(to_beat - value, value):
+                to_beat, stalls = value, 0
+            elif (stalls := stalls + 1) == _PATIENCE:
+                to_beat, stalls, halvings = value, 0, halvings + 1
+            progress.record(last := value)
+        return best, lowest, halvings == _HALVINGS
 
     def _epoch(self, start: Array, rates: list[float]) -> tuple[Array, float]:
         parameters, order = start.copy(), self._rng.permutation(self._objective.rows)
         with np.errstate(all="ignore"):
             for rate, rows in zip(rates, np.array_split(order, self._batches), strict=True):
                 rows.sort()  # a file is read faster in order
-                change = rate * self._objective.gradient_from(parameters, rows)
+                change = rate * self._objective.batch_gradient(parameters, rows)
                 if self._variables is not None:  # with Nesterov's momentum
-                    change = self._variables.step(self._variables.slope(change))
+                    change = self._variables.step(self._variables.transform_gradient(change))
                     self.velocity += change
                     self.velocity *= _MOMENTUM
                     change += self.velocity
@@ -128,22 +139,3 @@ class Descent:
                 f'{value:.3g}. Lower it, scale the features, or use learning_rate="auto".'
             )
         return True
-
-
-class _Halving:
-    """Halves the step whenever the objective has stopped falling."""
-
-    def __init__(self, first: float, progress: Progress) -> None:
-        self._mark, self._progress, self._stalls, self.factor = first, progress, 0, 1.0
-
-    @property
-    def has_ended(self) -> bool:
-        return self.factor <= 0.5**_HALVINGS
-
-    def observe(self, value: float) -> None:
-        if self._progress.is_worth(self._mark - value, value):
-            self._mark, self._stalls = value, 0
-            return
-        self._stalls += 1
-        if self._stalls == _PATIENCE:
-            self._mark, self._stalls, self.factor = value, 0, self.factor / 2

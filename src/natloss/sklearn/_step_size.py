@@ -11,19 +11,19 @@ from scipy import sparse
 from natloss._kernels.protocol import Array
 from natloss.sklearn._moments import Moments, moments_of
 from natloss.sklearn._objective import Objective
-from natloss.sklearn._preconditioner import Focus, Preconditioner
+from natloss.sklearn._preconditioner import Preconditioner, RowWeighting
 
 _FEWEST_BATCHES, _SMALLEST_BATCH, _USUAL_BATCH = 8, 32, 256
 _SAMPLED_ROWS, _POWER_ITERATIONS = 512, 5
 # Momentum adds up the noise of many batches.
 _NOISE_MARGIN = 3.0
-# It would be 1, but for the errors of the sample that the correlations come from.
+# Decorrelated features would have a curvature of 1, but for the errors of their sample.
 _DECORRELATED_CURVATURE = 2.0
 # A stream's first rows may be far off the features' true scale.
 _WARM_UP_ROWS = 100
 
 
-def usual_batch(objective: Objective) -> int:
+def auto_batch_size(objective: Objective) -> int:
     largest = objective.rows // _FEWEST_BATCHES
     size = min(max(largest, _SMALLEST_BATCH), _USUAL_BATCH)
     if not sparse.issparse(objective.features):
@@ -35,13 +35,13 @@ def usual_batch(objective: Objective) -> int:
 
 def curvature_bound(objective: Objective) -> float:
     """No row's loss is more curved than this, in any direction of its logits."""
-    return 0.25 if objective.targets.logits == 1 else 0.5
+    return 0.25 if objective.logits == 1 else 0.5
 
 
 class SafeStep(NamedTuple):
-    """One over the curvature of a batch's loss, in the preconditioner's variables."""
+    """A learning rate of one over the curvature of a batch's loss, after preconditioning."""
 
-    #: That of all rows, in their steepest direction.
+    #: The curvature of all rows, in their steepest direction.
     steepest: float
     #: What taking so few rows adds to it.
     noise: float
@@ -53,22 +53,23 @@ class SafeStep(NamedTuple):
         return 1 / (self.steepest + self.noise)
 
     def in_stream(self, rows_seen: float) -> float:
-        """No stream can be checked for progress, so its noise is damped more as it goes on."""
+        """The rate for `partial_fit`, which cannot check progress, so damps noise ever more."""
         damping = math.sqrt(1 + rows_seen / max(self.dimensions, 1))
         return min(rows_seen / _WARM_UP_ROWS, 1) / (self.steepest + damping * self.noise)
 
 
 def safe_step(
     objective: Objective,
-    focus: Focus,
-    variables: Preconditioner,
+    weighting: RowWeighting,
+    preconditioner: Preconditioner,
     batches: int,
     rng: np.random.Generator,
 ) -> SafeStep:
-    weight, count = focus.weight, min(objective.rows, _SAMPLED_ROWS)
+    weight, count = weighting.weight, min(objective.rows, _SAMPLED_ROWS)
     shares = None if weight is None else weight / weight.sum()
     rows = np.sort(rng.choice(objective.rows, count, replace=weight is not None, p=shares))
-    sample, centre, scale = objective.features[rows], variables.centre, variables.scale[:, 0]
+    sample = objective.features[rows]
+    centre, scale = preconditioner.centre, preconditioner.scale[:, 0]
 
     def trace(moments: Moments) -> float:
         return float(np.append(moments.variance + (moments.mean - centre) ** 2, 1) @ scale**2)
@@ -77,8 +78,8 @@ def safe_step(
     # each chunk's own features or weights, it would undo their effect.
     moments, bound = objective.moments, curvature_bound(objective)
     share = _top_eigenvalue(sample, centre, scale, rng) / (trace(moments_of(sample, None)) or 1)
-    dimensions = bound * trace(focus.moments)
-    if variables.mixing is not None:
+    dimensions = bound * trace(weighting.moments)
+    if preconditioner.mixing is not None:
         share = min(share, _DECORRELATED_CURVATURE / max(dimensions, 1))
     # Each variable alone has a curvature of about 1, even if the sample missed it.
     steepest = max(dimensions * share + objective.penalty * scale[:-1].max() ** 2, 1)
@@ -87,7 +88,7 @@ def safe_step(
 
 
 def _top_eigenvalue(sample: Any, centre: Array, scale: Array, rng: np.random.Generator) -> float:
-    """Of the second moment of the rows, once they are centred, given a 1 and scaled."""
+    """The top eigenvalue of the rows' second moment, once centred, given a 1 and scaled."""
     direction = rng.standard_normal(len(scale))
     for _ in range(_POWER_ITERATIONS):
         unit = direction * scale / (np.linalg.norm(direction) or 1)

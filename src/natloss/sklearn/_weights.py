@@ -12,10 +12,10 @@ from sklearn.utils import check_array
 from natloss._engine import listed
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
-from natloss.sklearn._labels import keys_of
+from natloss.sklearn._labels import as_list
 
 
-def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | None:
+def sample_weights(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | None:
     """The checked weight of each row, in float64. `signed` allows negative ones."""
     if sample_weight is None:
         return None
@@ -42,7 +42,7 @@ def of_rows(sample_weight: Any, rows: int, *, signed: bool = False) -> Array | N
     return weights
 
 
-def of_classes(class_weight: Any, classes: Array, totals: Array) -> Array | None:
+def class_weights(class_weight: Any, classes: Array, totals: Array) -> Array | None:
     """The checked weight of each class. `totals` is the sample weight that each one has."""
     if class_weight is None:
         return None
@@ -50,7 +50,7 @@ def of_classes(class_weight: Any, classes: Array, totals: Array) -> Array | None
         shares = totals * (len(classes) / totals.sum())
         balanced: Array = np.divide(1, shares, out=np.zeros(len(classes)), where=shares > 0)
         return balanced
-    keys = keys_of(classes)
+    keys = as_list(classes)
     # A split may lack a class, so a key that matches none is a mistake only beside a gap.
     known = set(keys)
     strays = [key for key in class_weight if key not in known]

@@ -73,7 +73,7 @@ def _align(weight: Tensor, model: nn.Module) -> None:
 
 
 def _is_wrapped(model: Any) -> bool:
-    """A pickled model comes back with its state, but with its class's own method."""
+    """Whether our wrapper is in the model's `forward`. Pickling keeps the state but drops it."""
     function = getattr(model.forward, "__func__", None)
     return _STATE in vars(model) and function is not type(model).forward
 
@@ -94,6 +94,11 @@ def _replicate_for_data_parallel(model: Any) -> Any:
 
 
 def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
+    """The model's scale and cap, once a trial has shown that the fused loss equals its own."""
+
+    def nan_logits(features: Tensor, classes: int) -> Tensor:
+        return features.new_full((*features.shape[:-1], classes), math.nan)
+
     model, run = probe.model, partial(probe.run, with_labels=True)
     model.training = True  # its own branches for training, without its parts' dropout
     tail = _probe.tail_of_loss(probe)
@@ -101,7 +106,7 @@ def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
     own = run()
     if not torch.isfinite(own.loss):
         raise _layer.InexactError("its own loss on a few tokens is not finite")
-    if fused_call(model, tail, run, _not_numbers).loss.isnan():
+    if fused_call(model, tail, run, nan_logits).loss.isnan():
         raise _layer.InexactError("its loss makes a second use of the logits")
     found, expected = float(fused_call(model, tail, run).loss), float(own.loss)
     rounding = _probe.rounding_of(probe.layer.weight.dtype, own.logits.device)
@@ -111,12 +116,8 @@ def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
     return tail
 
 
-def _not_numbers(features: Tensor, classes: int) -> Tensor:
-    return features.new_full((*features.shape[:-1], classes), math.nan)
-
-
 def _wrapper_for(model: Any) -> MethodType:
-    """A method, which `deepcopy` binds to the copy, with the signature that `Trainer` reads."""
+    """The fused `forward`, as a method that `deepcopy` rebinds and `Trainer` can inspect."""
     forward = _new_wrapper()
     forward.__signature__ = inspect.signature(type(model).forward)
     forward.__doc__ = type(model).forward.__doc__

@@ -43,6 +43,7 @@ def head(model: nn.Module, hidden_states: Tensor) -> Linear:
 
 @arrays.untraced
 def _examined(wrapped: nn.Module) -> tuple[nn.Linear, float, _probe.Tail]:
+    """The output layer, its input's scale and its tail. A change of settings probes again."""
     model = _layer.language_model(wrapped)
     opening = f"The head of this {type(model).__name__} is not a Linear"
     if any(map(_layer.is_fully_sharded, wrapped.modules())):

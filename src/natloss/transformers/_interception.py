@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from natloss.transformers._layer import InexactError, place_of
+from natloss.transformers._layer import InexactError
 
 
 @contextmanager
 def patched(entries: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    """Set one entry of a dict for the length of a block."""
     before = {name: entries[name]} if name in entries else {}
     entries[name] = value
     try:
@@ -24,7 +25,7 @@ def patched(entries: dict[str, Any], name: str, value: Any) -> Iterator[None]:
 
 
 class StandIn(nn.Module):
-    """Keeps what the output layer is given, and answers with made-up logits."""
+    """A fake output layer, which keeps its input and answers with made-up logits."""
 
     def __init__(self, layer: nn.Linear, answer: Callable[[Tensor, int], Tensor]) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class StandIn(nn.Module):
 
 
 def no_logits(features: Tensor, classes: int) -> Tensor:
-    """For no positions, so that whatever follows the layer costs nothing."""
+    """Logits for no positions, so that whatever follows the layer costs nothing."""
     return features.new_empty((*features.shape[:-2], 0, classes))
 
 
@@ -53,14 +54,19 @@ def no_logits(features: Tensor, classes: int) -> Tensor:
 def standing_in(
     model: nn.Module, layer: nn.Linear, answer: Callable[[Tensor, int], Tensor] = no_logits
 ) -> Iterator[StandIn]:
-    parent, name = place_of(layer, model)
-    stand_in = StandIn(layer, answer)
-    with patched(parent._modules, name, stand_in):
-        yield stand_in
+    """Replace the model's output layer by a `StandIn` for the length of a block."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if child is layer:
+                with patched(parent._modules, name, stand_in := StandIn(layer, answer)):
+                    yield stand_in
+                return
+    raise InexactError("its output layer is not one of its modules")
 
 
 @contextmanager
 def replacing_loss(model: nn.Module, loss_function: Callable[..., Tensor]) -> Iterator[None]:
+    """Replace the model's `loss_function` for a block, which must call it exactly once."""
     calls = 0
 
     def counting(*arguments: Any, **options: Any) -> Tensor:

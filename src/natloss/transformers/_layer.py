@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ class InexactError(ValueError):
 
 @contextmanager
 def explaining(opening: str, fix: str) -> Iterator[None]:
+    """Turn an `InexactError` into a `ValueError` that puts its reason between these two texts."""
     try:
         yield
     except InexactError as reason:
@@ -38,7 +39,7 @@ def language_model(model: Any) -> Any:
 
 
 def input_device(model: Any) -> torch.device:
-    """Where the first weights are offloaded, their hook moves the input."""
+    """The device for the model's input: the CPU if its first weights are offloaded."""
     device: torch.device = model.device
     return torch.device("cpu") if device.type == "meta" else device
 
@@ -49,7 +50,10 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def output_layer(model: Any) -> nn.Linear:
-    """Under FSDP2, its weight is whole only while the layer is being called."""
+    """The model's output layer, which must be a plain `nn.Linear`.
+
+    Under FSDP2, its weight is whole only while the layer is being called.
+    """
     layer = model.get_output_embeddings()
     if layer is None:
         raise InexactError("it has no output layer over a vocabulary")
@@ -59,12 +63,12 @@ def output_layer(model: Any) -> nn.Linear:
     if "forward" in vars(layer) and not _only_moves_tensors(layer):
         raise InexactError("its output layer's forward has been replaced")
     for hook in (hook for kind in _HOOKS for hook in getattr(layer, kind).values()):
-        if not _is_fsdp_hook(hook):
+        if not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp."):
             name = getattr(hook, "__qualname__", type(hook).__name__)
             raise InexactError(f"its output layer has a hook ({name}), which would see no logits")
     if layer.weight.is_meta:
         raise InexactError("its output layer's weight is offloaded or not yet loaded")
-    if not any(map(is_fully_sharded, _enclosing(model, layer))):
+    if not any(is_fully_sharded(part) and layer in part.modules() for part in model.modules()):
         require_plain_weight(layer)
     return layer
 
@@ -78,35 +82,15 @@ def require_plain_weight(layer: nn.Linear) -> None:
 
 
 def is_misaligned(weight: torch.Tensor) -> bool:
-    """As weights are that are mapped from an older safetensors file. Each product would copy it."""
+    """Whether each product would copy a weight, as one mapped from an older safetensors file."""
     return type(weight) is nn.Parameter and weight.data_ptr() % weight.itemsize != 0
 
 
-def _enclosing(model: nn.Module, layer: nn.Module) -> Iterator[nn.Module]:
-    yield layer
-    while layer is not model:
-        layer = place_of(layer, model)[0]
-        yield layer
-
-
-def place_of(layer: nn.Module, model: nn.Module) -> tuple[nn.Module, str]:
-    """The layer's parent, and its name there."""
-    for parent in model.modules():
-        for name, child in parent.named_children():
-            if child is layer:
-                return parent, name
-    raise InexactError("its output layer is not one of its modules")
-
-
 def _only_moves_tensors(layer: Any) -> bool:
-    """As the `forward` does that accelerate gives a layer under `device_map`."""
+    """Whether the layer's `forward` is accelerate's for `device_map`, which changes no value."""
     wrapper = getattr(layer.forward, "func", None)
     return (
         getattr(wrapper, "__module__", None) == "accelerate.hooks"
         and type(layer._hf_hook).__name__ == "AlignDevicesHook"
         and getattr(layer._old_forward, "__func__", None) is nn.Linear.forward
     )
-
-
-def _is_fsdp_hook(hook: Callable[..., Any]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")

@@ -27,7 +27,7 @@ def fused_call(
     call: Callable[[], Any],
     answer: Callable[[Tensor, int], Tensor] = no_logits,
 ) -> Any:
-    """What `call` returns, with None for the logits."""
+    """Run `call` with the model's loss taken through `Linear`. Its output has None for logits."""
     require_usual_loss(model)
     layer = _layer.output_layer(model)
 
@@ -60,7 +60,7 @@ def fused_call(
 def _layer_loss(
     layer: nn.Linear, features: Tensor, tail: Tail, labels: Tensor, ignore: int, is_mean: bool
 ) -> Tensor:
-    """The loss is the output of a call of the layer, so FSDP2 gathers the weight in both passes."""
+    """The loss, made inside a call of the layer so that FSDP2 gathers its weight both ways."""
     if labels.numel() != features.shape[:-1].numel():
         raise ValueError(
             f"labels have shape {tuple(labels.shape)}, but the model predicts "

@@ -45,7 +45,7 @@ class Tail(NamedTuple):
 
 
 def trial_tokens(model: Any, rows: int, positions: int) -> Tensor:
-    """Unlike each other, and from the start of the vocabulary, where no image's token is."""
+    """Tokens for a trial call: all unlike, and early in the vocabulary, where no image's is."""
     count = min(getattr(model.get_input_embeddings(), "num_embeddings", 256), 1000)
     tokens = torch.arange(3, 3 + rows * positions, device=input_device(model)) * 37 % count
     return tokens.view(rows, positions)
@@ -89,7 +89,7 @@ class Probe:
 
 @contextmanager
 def probing(wrapped: nn.Module) -> Iterator[Probe]:
-    """Without dropout, and leaving no trace in the model or the random number generators."""
+    """Yield a `Probe`, without dropout, that leaves no trace in the model or the random state."""
     probe = Probe(wrapped)
     device = input_device(probe.model)
     others = [] if device.type == "cpu" else [device]
@@ -147,7 +147,10 @@ def tail_of_loss(probe: Probe) -> Tail:
 
 
 def _fit_tail(probe: Probe, logits_of: Callable[[], Tensor]) -> Tail:
-    """Natural logits are too small to show a cap, so a ramp takes their place."""
+    """Find the scale and cap from what `logits_of` returns when the layer gives a ramp.
+
+    A model's natural logits are too small to show a cap.
+    """
 
     def answer(features: Tensor, classes: int) -> Tensor:
         torch.set_grad_enabled(True)  # from here on, to show any parameter that the ramp meets
@@ -172,13 +175,14 @@ def _fit_tail(probe: Probe, logits_of: Callable[[], Tensor]) -> Tail:
 
 
 def _ramp(features: Tensor, classes: int) -> Tensor:
+    """Made-up logits that sweep a wide range, after one tiny value and one huge one."""
     shape = (*features.shape[:-1], classes)
     ramp = torch.linspace(-8, 8.5, math.prod(shape), dtype=torch.float64).sinh()
     ramp[0], ramp[1] = _TINY, _HUGE
-    return _widest(ramp.view(shape), features.device)
+    return _in_widest_float(ramp.view(shape), features.device)
 
 
-def _widest(values: Tensor, device: torch.device) -> Tensor:
+def _in_widest_float(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device, devices.widest_float(device))
 
 
@@ -198,11 +202,11 @@ def scale_of_features(probe: Probe) -> float:
 
 
 def _scale_of_ones(probe: Probe) -> float:
-    """Half-precision states would give the factor to two or three digits only."""
+    """Measure `scale_of_features` on states of 1: half-precision ones give only three digits."""
 
     def give_ones(body: nn.Module, inputs: Any, output: Any) -> None:
         states = output["last_hidden_state"]
-        output["last_hidden_state"] = _widest(torch.ones(states.shape), states.device)
+        output["last_hidden_state"] = _in_widest_float(torch.ones(states.shape), states.device)
 
     with (
         probe.model.base_model.register_forward_hook(give_ones),

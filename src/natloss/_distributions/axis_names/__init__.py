@@ -3,7 +3,14 @@
 Nothing here imports pandas, Polars, xarray or pyarrow: their objects exist only once someone has.
 """
 
-from natloss._distributions.axis_names.axes import Axes, axes_of, indexed, names_of, of_index
+from natloss._distributions.axis_names.axes import (
+    Axes,
+    axes_of,
+    column_names,
+    indexed,
+    names_of,
+    of_index,
+)
 from natloss._distributions.axis_names.checks import (
     check,
     check_classes,
@@ -18,6 +25,7 @@ __all__ = [
     "check_classes",
     "check_elements",
     "check_rows",
+    "column_names",
     "indexed",
     "names_of",
     "of_index",

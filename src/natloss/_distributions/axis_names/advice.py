@@ -64,7 +64,10 @@ def _transposed(pairs: list[tuple[Axis, Axis]]) -> str:
 
 
 def _fixed_and_moved(a: Axis, b: Axis) -> tuple[Axis, Axis]:
-    """The second argument moves, unless the first is a weight or the second a layer's classes."""
+    """The axis that keeps its order, and the axis that the advice reorders.
+
+    The second moves, unless the first is a weight or the second a layer's classes.
+    """
     is_layer = b.variable in _PARTS_OF_LINEAR and a.variable not in _PARTS_OF_LINEAR
     return (b, a) if is_layer or a.variable.endswith("_weight") else (a, b)
 
@@ -98,6 +101,7 @@ def _literal_order(fixed: Axis, moved: Axis) -> str:
 
 
 def _can_use_align(a: Axis, b: Axis) -> bool:
+    """Whether pandas' `align` can put both axes in one order."""
     return all(
         x.library == "pandas" and x.position == a.position and x.names.nlevels == 1 for x in (a, b)
     )

@@ -74,6 +74,13 @@ def names_of(value: Any) -> Axes:
     return axes_of(value) or ()
 
 
+def column_names(table: Any) -> list[Any] | None:
+    """The names of a table's columns, unless it has none or only default ones."""
+    axes = names_of(table)
+    axis = axes[1] if len(axes) == 2 else None
+    return None if axis is None or axis.names is None or axis.is_default else axis.names.tolist()
+
+
 def of_index(index: Any, position: int) -> Axis:
     """The axis that a pandas index names."""
     is_default = (

@@ -7,6 +7,7 @@ by position.
 from __future__ import annotations
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Collection, Hashable
 from itertools import combinations
@@ -200,9 +201,7 @@ def _report(message: str, warn: bool) -> None:
     if not warn:
         raise ValueError(message)
     # The warning points at the code that called natloss, however deep in it this is.
-    frame, depth, level = inspect.currentframe(), 1, 1
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] == "natloss":
-            level = depth + 1
-        frame, depth = frame.f_back, depth + 1
-    warnings.warn(f"Pairing by position, though {message}", stacklevel=level)
+    stack = traceback.walk_stack(inspect.currentframe())
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in stack]
+    outermost = max(level for level, name in enumerate(packages, 1) if name == "natloss")
+    warnings.warn(f"Pairing by position, though {message}", stacklevel=outermost + 1)
