@@ -8,12 +8,12 @@ import numpy as np
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import MetadataRequest
 
-from natloss._distributions import Counts, Labels, Logits
+from natloss._distributions import Counts, Labels, Logits, axis_names
 from natloss._measures.loss import cross_entropy
-from natloss.sklearn import _labels, _names, _weights
+from natloss.sklearn import _labels, _weights
 from natloss.sklearn._classifier import SoftmaxClassifier
 from natloss.sklearn._log_loss import loss_by_position
-from natloss.sklearn._soft import SoftTargets, is_soft
+from natloss.sklearn._targets import SoftTargets, is_soft
 
 
 class _NegLogLoss:
@@ -29,25 +29,27 @@ class _NegLogLoss:
     def __call__(self, estimator: Any, X: Any, y_true: Any, sample_weight: Any = None) -> float:
         is_own = isinstance(_last_step(estimator), SoftmaxClassifier)
         is_labels = not is_soft(y_true)
-        _names.check_rows(X=X, y_true=y_true, sample_weight=sample_weight, warn=is_labels)
+        axis_names.check_rows(X=X, y_true=y_true, sample_weight=sample_weight, warn=is_labels)
         is_indicator = is_labels and np.ndim(y_true) == 2 and np.shape(y_true)[1] > 1
         if is_indicator or (is_labels and not is_own):
             proba = estimator.predict_proba(X)
             if isinstance(proba, list):  # one two-class forecast for each label
                 proba = np.column_stack([part[:, -1] for part in proba])
+            classes = getattr(estimator, "classes_", None)
+            if is_indicator and isinstance(classes, np.ndarray):
+                _labels.check_columns(y_true, "y_true", classes, "model.classes_", warn=True)
             labels = None if is_indicator else estimator.classes_
             return -loss_by_position(y_true, proba, labels, sample_weight)
         # A probability can underflow to 0, and cost infinity, where its logarithm is still finite.
         q = Logits(estimator.predict_log_proba(X)) if is_own else estimator.predict_proba(X)
-        weight = _weights.of_rows(sample_weight, len(q))
+        weight = _weights.sample_weights(sample_weight, len(q))
         truth: Labels | Counts
         if is_labels:
             given = _labels.as_labels(y_true, "y_true")
-            truth = Labels(_labels.columns_of(given, estimator.classes_, "y_true", "the classes"))
+            truth = Labels(_labels.encode(given, estimator.classes_, "y_true", "the classes"))
         else:
-            soft = SoftTargets(y_true, len(q), weight)
-            soft.require_classes(q.shape[1])
-            _names.check_soft_targets(_last_step(estimator), y_true, "y_true")
+            soft = SoftTargets(y_true, len(q), weight, q.shape[1])
+            _labels.check_fitted_columns(_last_step(estimator), y_true, "y_true")
             truth, weight = Counts(soft.array), soft.row_weight
         return -float(cross_entropy(truth, q, sample_weight=weight, reduction="mean"))
 
@@ -69,13 +71,11 @@ class _NegLogLoss:
 
 
 def _last_step(estimator: Any) -> Any:
+    """The classifier inside any pipelines and searches."""
     if isinstance(estimator, Pipeline):
         return _last_step(estimator[-1])
-    return (
-        _last_step(estimator.best_estimator_)
-        if hasattr(estimator, "best_estimator_")
-        else estimator
-    )
+    best = getattr(estimator, "best_estimator_", None)
+    return estimator if best is None else _last_step(best)
 
 
 neg_log_loss = _NegLogLoss()
