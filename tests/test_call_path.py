@@ -1,6 +1,7 @@
 """A small call's short way gives the bits of the general way, and plans are made once."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -126,6 +127,14 @@ def test_a_hook_may_give_back_saved_tensors_in_another_form():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
         loss = nl.kl_divergence(nl.Logits(a), nl.Logits(b), reduction="sum")
     assert torch.equal(torch.autograd.grad(loss, b)[0], expected[0])
+
+
+def test_a_program_may_put_a_dict_in_the_place_of_the_environment(monkeypatch):
+    _, z, y = inputs(5)
+    expected = natloss.torch.cross_entropy(z[0], y[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {})
+        assert natloss.torch.cross_entropy(z[0], y[0]) == expected
 
 
 def test_sizes_and_numbers_that_change_with_every_call_make_no_new_plan():

@@ -200,6 +200,14 @@ def test_a_rank_whose_classes_all_weigh_0_still_adds_its_z_loss():
     assert_as_one_process(*MESHES["rows in 3"], call, tensors, ["z"])
 
 
+@pytest.mark.parametrize("mesh", ["classes in 2", "rows in 3"])
+def test_the_drop_in_takes_negative_class_weights(mesh):
+    tensors = inputs()
+    tensors["w"] -= 0.25
+    call = "drop_ins.cross_entropy(z.movedim(-1, 1), y, w, label_smoothing=0.1)"
+    check(*MESHES[mesh], call, tensors)
+
+
 def test_a_row_whose_upstream_gradient_is_0_gets_0():
     tensors = inputs()
     tensors["z"][0] = math.nan

@@ -28,7 +28,8 @@ __all__ = [
     "cross_entropy",
 ]
 
-_NAMES = ("target", "input", "If it marks padding, pass ignore_index={}.")
+#: The fields of a `Spec` from `p_name` to `allows_any_class_weight`.
+_CONVENTIONS = ("target", "input", "If it marks padding, pass ignore_index={}.", True)
 
 
 def cross_entropy(
@@ -48,10 +49,9 @@ def cross_entropy(
     """
     how = _reduction(size_average, reduce, reduction)
     logits, target = _scores(input, "input"), _tensor(target, "target")
-    # torch reads a negative one as none.
-    smoothing = (
-        max(inputs.real_option(label_smoothing, "label_smoothing"), 0.0) if label_smoothing else 0.0
-    )
+    smoothing = 0.0
+    if label_smoothing:  # torch reads a negative one as none
+        smoothing = max(inputs.real_option(label_smoothing, "label_smoothing"), 0.0)
     if not isinstance(ignore_index, int):
         if not hasattr(ignore_index, "__index__"):
             raise TypeError(f"ignore_index must be an integer, not {ignore_index!r:.60}.")
@@ -83,10 +83,8 @@ def cross_entropy(
     else:
         target = _class_indices(target, input, batch)
         kind, dtype = "smoothed" if smoothing else "labels", logits.dtype
-    by_label = kind == "smoothed" and weight is not None
-    spec = Spec(
-        "cross_entropy", kind, "logits", dtype is torch.float64, how, *_NAMES, True, by_label
-    )
+    in_float64, by_label = dtype is torch.float64, kind == "smoothed" and weight is not None
+    spec = Spec("cross_entropy", kind, "logits", in_float64, how, *_CONVENTIONS, by_label)
     options = Options(smoothing=smoothing, ignore=None if is_soft else ignore_index)
     operands = Operands(batch, classes, options, target, logits, class_weight=weight)
     return _as_result(_engine.evaluate(spec, operands)[0], dtype)
@@ -118,7 +116,7 @@ def binary_cross_entropy_with_logits(
     # torch's mean is over the number of elements, whatever their weights.
     is_divided_here = how == "mean" and weight is not None
     is_wide, how = _promoted(logits, target) is torch.float64, "sum" if is_divided_here else how
-    spec = Spec("binary_cross_entropy", "values", "logits", is_wide, how, *_NAMES, True)
+    spec = Spec("binary_cross_entropy", "values", "logits", is_wide, how, *_CONVENTIONS)
     operands = Operands(
         batch,
         None,

@@ -25,7 +25,7 @@ class Wrapped:
 
 
 def is_untyped(value: Any) -> bool:
-    """Python's numbers and lists have no precision of their own."""
+    """Whether a value is a Python number or sequence, which has no precision of its own."""
     return isinstance(value, _PYTHON_VALUES) and not isinstance(value, np.generic)
 
 
@@ -86,7 +86,7 @@ def as_numbers(value: Any, name: str) -> AnyArray:
 
 
 def as_constants(value: Any, name: str) -> AnyArray:
-    """Numbers that have no gradient."""
+    """Read an array of numbers, and refuse one that requires a gradient."""
     return refuse_gradient(as_numbers(value, name), name)
 
 
@@ -131,13 +131,12 @@ def checked_tensor(tensor: Any, name: str) -> AnyArray:
 
 
 def _names_hint(name: str, is_text: bool) -> str:
-    return (
-        " Wrap class names in Labels(y, classes=[...])." if is_text and name in ("p", "y") else ""
-    )
+    could_be_names = is_text and name in ("p", "y")
+    return " Wrap class names in Labels(y, classes=[...])." if could_be_names else ""
 
 
 def _without_nullable_columns(value: Any) -> Any:
-    """NumPy would read a data frame of pandas' nullable numbers as Python objects."""
+    """Convert a frame of pandas' nullable numbers, which NumPy would read as objects, to floats."""
     pandas = sys.modules.get("pandas")
     if pandas is None or not isinstance(value, pandas.DataFrame):
         return value

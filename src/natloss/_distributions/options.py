@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss._distributions import axis_names, inputs
-from natloss._distributions.pairing import Pair
+from natloss._distributions.pairing import Pairing
 from natloss._distributions.wrappers import Labels, Scores
 from natloss._kernels import arrays
 from natloss._kernels.arrays import broadcast_shapes, shape_of
@@ -21,14 +21,17 @@ _ABSENT: tuple[AnyArray, AnyArray, AnyArray] = (None, None, None)
 
 def call_of(
     measure: str,
-    pair: Pair,
+    pair: Pairing,
     sample_weight: Any = None,
     reduction: Reduction = "none",
     base: float | None = None,
     class_weight: AnyArray = None,
     **numbers: Any,
 ) -> tuple[Spec, Operands]:
-    """The call of a measure. Its own `class_weight` and other `Options` are already checked."""
+    """Check the shared options, and turn paired arguments into a `Spec` and `Operands`.
+
+    `class_weight` and `numbers`, which are fields of `Options`, have been checked by the caller.
+    """
     p, q, batch, classes, p_name, q_name, p_kind = pair
     checked_reduction(reduction)
     if base is not None:
@@ -40,7 +43,7 @@ def call_of(
     if isinstance(p, Scores) and p_kind != "values":
         size = max(size, p._float_size)
     in_float64 = not 0 < size < 8
-    first = second = _ABSENT
+    first, second, q_kind = _ABSENT, _ABSENT, None
     if isinstance(p, Labels):
         first, p_kind = (p._array, None, None), "smoothed" if p._smoothing else "labels"
         if not p._smoothing:
@@ -48,23 +51,16 @@ def call_of(
         if p._smoothing or p._ignore is not None or p._columns is not None:
             numbers["smoothing"], numbers["ignore"] = p._smoothing, p._ignore
             numbers["columns"] = p._columns
+    elif p is not None and p_kind is not None:
+        first = p._classes_last(), None, None
     elif p is not None:
-        first = (
-            (p._classes_last(), None, None)
-            if p_kind
-            else _arrays(p, "p", classes, in_float64, numbers)
-        )
-        p_kind = p_kind or p._kind
+        first, p_kind = _arrays(p, "p", classes, in_float64, numbers), p._kind
     if q is not None:
-        second = _arrays(q, "q", classes, in_float64, numbers)
-    spec = Spec(
-        measure, p_kind, None if q is None else q._kind, in_float64, reduction, p_name, q_name
-    )
+        second, q_kind = _arrays(q, "q", classes, in_float64, numbers), q._kind
     options = Options(**numbers) if numbers else _DEFAULTS
-    heads = first[1:] + second[1:]
-    return spec, Operands(
-        batch, classes, options, first[0], second[0], *heads, sample_weight, class_weight
-    )
+    heads, weights = first[1:] + second[1:], (sample_weight, class_weight)
+    spec = Spec(measure, p_kind, q_kind, in_float64, reduction, p_name, q_name)
+    return spec, Operands(batch, classes, options, first[0], second[0], *heads, *weights)
 
 
 def checked_reduction(reduction: Reduction) -> Reduction:
@@ -73,7 +69,7 @@ def checked_reduction(reduction: Reduction) -> Reduction:
     return reduction
 
 
-def checked_class_weight(class_weight: Any, pair: Pair) -> AnyArray:
+def checked_class_weight(class_weight: Any, pair: Pairing) -> AnyArray:
     if isinstance(class_weight, (dict, str)):
         raise TypeError(
             f"class_weight must list one weight for each class, in order, not {class_weight!r:.60}."
@@ -93,7 +89,7 @@ def checked_class_weight(class_weight: Any, pair: Pair) -> AnyArray:
     return weights
 
 
-def checked_pos_weight(pos_weight: Any, pair: Pair) -> AnyArray:
+def checked_pos_weight(pos_weight: Any, pair: Pairing) -> AnyArray:
     weights = inputs.as_constants(pos_weight, "pos_weight")
     if broadcast_shapes(shape_of(weights), pair.batch) != pair.batch:
         raise ValueError(
@@ -106,7 +102,7 @@ def checked_pos_weight(pos_weight: Any, pair: Pair) -> AnyArray:
     return weights
 
 
-def checked_z_loss(z_loss: float, pair: Pair, base: float | None) -> float:
+def checked_z_loss(z_loss: float, pair: Pairing, base: float | None) -> float:
     factor = inputs.real_option(z_loss, "z_loss")
     if factor < 0:
         raise ValueError(f"z_loss must be at least 0, not {z_loss}.")
@@ -120,7 +116,7 @@ def checked_z_loss(z_loss: float, pair: Pair, base: float | None) -> float:
 def _arrays(
     scores: Scores, side: Side, classes: int | None, in_float64: bool, numbers: dict[str, Any]
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
-    """A wrapper's array with its classes last, weight and bias. Its options join `numbers`."""
+    """Unwrap the scores, classes last, and any weight and bias. Add its options to `numbers`."""
     array = scores._array if classes is None or scores._axis == -1 else scores._classes_last()
     # Counts keep their digits and range: the back end reads them in float64 where that matters.
     if scores._untyped and scores._kind != "counts" and not arrays.is_in_dynamo():
@@ -142,7 +138,7 @@ def _unit(base: float) -> float:
     return math.log(base)
 
 
-def _sample_weight(sample_weight: Any, pair: Pair) -> AnyArray:
+def _sample_weight(sample_weight: Any, pair: Pairing) -> AnyArray:
     weights, batch = inputs.as_constants(sample_weight, "sample_weight"), pair.batch
     if weights.shape != batch and (
         weights.ndim != len(batch) or broadcast_shapes(shape_of(weights), batch) != batch

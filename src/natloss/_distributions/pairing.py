@@ -13,8 +13,8 @@ from natloss._kernels.protocol import UNLIMITED_CLASSES, AnyArray, Kind, Shape
 _NO_MASS = {"probs": "0", "counts": "0", "logits": 'float("-inf")'}
 
 
-class Pair(NamedTuple):
-    """A measure's arguments as wrappers that agree. One alone is q, unless it is labels."""
+class Pairing(NamedTuple):
+    """A measure's arguments, wrapped and checked. A lone one is q, or p if it is labels."""
 
     p: Scores | Labels | None
     q: Scores | None
@@ -31,21 +31,21 @@ class Pair(NamedTuple):
         return [(name, side) for name, side in sides if side is not None]
 
 
-def of_one(given: Any, name: str) -> Pair:
-    """One distribution, or labels."""
+def of_one(given: Any, name: str) -> Pairing:
+    """Read the one argument of a measure: a distribution, or labels."""
     if isinstance(given, Labels):
         if given._classes is None and given._smoothing:
             raise ValueError(
                 f"{name} is smoothed over an unknown number of classes: give Labels its classes."
             )
-        return Pair(given, None, given.shape, given._classes or UNLIMITED_CLASSES, name)
+        return Pairing(given, None, given.shape, given._classes or UNLIMITED_CLASSES, name)
     scores = as_scores(given, name)
     shape = _rows_shape(scores, name)
-    return Pair(None, scores, shape[:-1], shape[-1], q_name=name)
+    return Pairing(None, scores, shape[:-1], shape[-1], q_name=name)
 
 
-def of_two(p: Any, q: Any) -> Pair:
-    """A truth and a prediction. A bare truth is read by its partner's shape."""
+def of_two(p: Any, q: Any) -> Pairing:
+    """Pair a truth with a prediction. A bare truth is labels if it has one axis fewer."""
     if not isinstance(q, Scores):
         q = as_scores(q, "q", partner=p)
     if not isinstance(p, (Scores, Labels)):
@@ -55,8 +55,8 @@ def of_two(p: Any, q: Any) -> Pair:
     return _with_labels(p, "p", q) if isinstance(p, Labels) else _with_scores(p, "p", q, "q")
 
 
-def of_observed(measure: str, y: Any, q: Any) -> Pair:
-    """Observed classes and a prediction."""
+def of_observed(measure: str, y: Any, q: Any) -> Pairing:
+    """Pair observed classes, as labels or one-hot rows, with a prediction."""
     q = as_scores(q, "q", partner=y)
     if isinstance(y, Probs):
         inputs.refuse_gradient(y._array, "y")
@@ -76,26 +76,25 @@ def of_observed(measure: str, y: Any, q: Any) -> Pair:
     return _with_labels(y, "y", q)
 
 
-def of_values(values: Any, p: Any) -> Pair:
-    """A value for each outcome, and a distribution over them."""
+def of_values(values: Any, p: Any) -> Pairing:
+    """Pair a value for each outcome with a distribution over the outcomes."""
     scores = as_scores(p, "p")
     if isinstance(values, (Scores, Labels)):
         raise TypeError("values must be a plain array: the distribution is the second argument.")
-    return _with_scores(
-        as_scores(values, "values", partner=scores), "values", scores, "p", "values"
-    )
+    wrapped = as_scores(values, "values", partner=scores)
+    return _with_scores(wrapped, "values", scores, "p", "values")
 
 
-def of_one_event(given: Any, name: str, *, takes_labels: bool = False) -> Pair:
-    """Yes-or-no forecasts, for an element-wise measure."""
+def of_one_event(given: Any, name: str, *, takes_labels: bool = False) -> Pairing:
+    """Read the one argument of an element-wise measure: yes-or-no forecasts, or labels."""
     if takes_labels and isinstance(given, Labels):
-        return Pair(_binary_labels(given), None, given.shape, None)
+        return Pairing(_binary_labels(given), None, given.shape, None)
     forecast = _forecast(given, name)
-    return Pair(None, forecast, forecast.shape, None, q_name=name)
+    return Pairing(None, forecast, forecast.shape, None, q_name=name)
 
 
-def of_two_events(p: Any, q: Any) -> Pair:
-    """Yes-or-no truths and their forecasts, one to one."""
+def of_two_events(p: Any, q: Any) -> Pairing:
+    """Pair yes-or-no truths with their forecasts, one to one."""
     forecast = _forecast(q, "q")
     truth = _binary_labels(p) if isinstance(p, Labels) else _forecast(p, "p")
     shape = truth.shape
@@ -108,7 +107,7 @@ def of_two_events(p: Any, q: Any) -> Pair:
         )
     if truth._names and forecast._names:
         axis_names.check_elements(truth._names, "p", forecast._names, "q")
-    return Pair(truth, forecast, shape, None)
+    return Pairing(truth, forecast, shape, None)
 
 
 def as_scores(given: Any, name: str, partner: Any = None) -> Scores:
@@ -211,7 +210,7 @@ def _order_hint(p: Scores, q: Scores) -> str:
     return ""
 
 
-def _with_labels(labels: Labels, name: str, q: Scores) -> Pair:
+def _with_labels(labels: Labels, name: str, q: Scores) -> Pairing:
     shape = _rows_shape(q, "q")
     classes, batch = shape[-1], labels.shape
     if len(shape) > 1 and batch != shape[:-1]:
@@ -232,12 +231,12 @@ def _with_labels(labels: Labels, name: str, q: Scores) -> Pair:
         *rows, named_classes = q._rows_names
         axis_names.check(labels._names or (), name, tuple(rows), "q")
         axis_names.check_classes(labels._columns, named_classes, "q")
-    return Pair(labels, q, batch, classes, name)
+    return Pairing(labels, q, batch, classes, name)
 
 
 def _with_scores(
     p: Scores, p_name: str, q: Scores, q_name: str, p_kind: Kind | None = None
-) -> Pair:
+) -> Pairing:
     p_shape, q_shape = _rows_shape(p, p_name), _rows_shape(q, q_name)
     if p._axis != q._axis and len(p_shape) > 1 and len(q_shape) > 1:
         raise ValueError(
@@ -250,16 +249,12 @@ def _with_scores(
         axis_names.check(p._rows_names, p_name, q._rows_names, q_name, last="classes", fills=fills)
     classes = q_shape[-1]
     if p_shape[-1] != classes:
-        could_be_labels = p_kind is None and p._kind != "logits"
+        fix = "" if p_kind else _order_hint(p, q) or _binary_hint(q)
+        if p_kind is None and p._kind != "logits":
+            fix = " Wrap observed classes in Labels, with one for each row and no class axis." + fix
         raise ValueError(
             f"{p_name}, of shape {p.shape}, has {p_shape[-1]} classes, but {q_name}, of shape "
-            f"{q.shape}, has {classes}."
-            + (
-                " Wrap observed classes in Labels, with one for each row and no class axis."
-                if could_be_labels
-                else ""
-            )
-            + (_order_hint(p, q) or _binary_hint(q) if p_kind is None else "")
+            f"{q.shape}, has {classes}.{fix}"
         )
     batch = arrays.broadcast_shapes(p_shape[:-1], q_shape[:-1])
     if batch is None:
@@ -267,4 +262,4 @@ def _with_scores(
             f"the rows of {p_name}, of shape {p.shape}, do not broadcast with those of "
             f"{q_name}, of shape {q.shape}. Give each batch axis the same size, or size 1."
         )
-    return Pair(p, q, batch, classes, p_name, q_name, p_kind)
+    return Pairing(p, q, batch, classes, p_name, q_name, p_kind)

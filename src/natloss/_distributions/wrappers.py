@@ -14,12 +14,14 @@ from natloss._distributions.axis_names import Axes
 from natloss._kernels import arrays
 from natloss._kernels.protocol import AnyArray, Array, Head, Kind, Shape
 
+_DEFAULTS = {"axis": -1, "temperature": 1, "round_logits": False, "smoothing": 0}
+
 
 class _Wrapper(inputs.Wrapped):
     """An immutable array with its options. Its attributes are the format of its pickles."""
 
     #: The names of its attributes. In torch 2.11, `torch.compile` cannot read them from `vars`.
-    _FIELDS: ClassVar[tuple[str, ...]]
+    _FIELDS: ClassVar[tuple[str, ...]] = ("_array", "_names")
     _array: AnyArray
     #: The names along each axis of `shape`, if the array came in a container that has some.
     _names: Axes | None = None
@@ -48,38 +50,30 @@ class _Wrapper(inputs.Wrapped):
         names = self._names and axis_names.indexed(self._names, key)
         return self._changed(_array=array, _names=names)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
 
-    def __delattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{type(self).__name__} is immutable: make a new one.")
+    __delattr__ = __setattr__
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         self._refuse_unwrapping()
 
-    def _describe(self, options: Mapping[str, tuple[Any, Any]]) -> str:
+    def _describe(self, **options: Any) -> str:
+        """The wrapper as its `repr` shows it, with the options that differ from their defaults."""
         given = "".join(
             f", {name}={value!r}"
-            for name, (value, default) in options.items()
-            if value is not default and (default is None or value != default)
+            for name, value in options.items()
+            if value is not None and (name not in _DEFAULTS or value != _DEFAULTS[name])
         )
         sort = "tensor" if arrays.is_tensor(self._array) else "array"
-        held = f"{arrays.type_of(self._array)} {sort} of shape {self.shape}"
-        return f"{type(self).__name__}(<{held}>{given})"
+        contents = f"{arrays.type_of(self._array)} {sort} of shape {self.shape}"
+        return f"{type(self).__name__}(<{contents}>{given})"
 
 
 class Scores(_Wrapper):
     """A distribution that is written as a number for each class."""
 
-    _FIELDS: ClassVar[tuple[str, ...]] = (
-        "_array",
-        "_axis",
-        "_untyped",
-        "_names",
-        "_temperature",
-        "_softcap",
-        "_head",
-    )
+    _FIELDS = (*_Wrapper._FIELDS, "_axis", "_untyped", "_temperature", "_softcap", "_head")
     _kind: ClassVar[Kind]
     _temperature: float = 1.0
     _softcap: float | None = None
@@ -101,9 +95,7 @@ class Scores(_Wrapper):
         self._set(**state)
         if not self.shape:
             self._set(_names=None)
-        elif not isinstance(
-            self._names, (tuple, type(None))
-        ):  # 0.1.0 kept pandas' index of the classes
+        elif not isinstance(self._names, (tuple, type(None))):  # 0.1.0 kept a pandas index
             names: list[Any] = [None] * len(self.shape)
             position = 0 if self._head else min(self._axis % len(names), 1)
             names[self._axis] = axis_names.of_index(self._names, position)._replace(
@@ -116,22 +108,22 @@ class Scores(_Wrapper):
 
     @property
     def _rows_shape(self) -> Shape:
-        """The batch axes, then the classes."""
+        """The shape with the class axis moved last."""
         return self.shape if self._axis == -1 else _moved_last(self.shape, self._axis)
 
     @property
     def _rows_names(self) -> Axes:
-        """The names of the batch axes, then those of the classes. Empty if there are none."""
+        """The names along each axis, with the class axis moved last. Empty if there are none."""
         return _moved_last(self._names, self._axis) if self._names else ()
 
     @property
     def _float_types(self) -> list[Any]:
-        """The type of each array, or None for integers and Python's numbers, which have no say."""
+        """The float type of each array, or None if it holds integers or Python's numbers."""
         return [None if self._untyped else arrays.float_type(self._array)]
 
     @property
     def _float_size(self) -> int:
-        """The bytes in its widest float, or 0 if it has none with a say."""
+        """The size in bytes of the widest of `_float_types`, or 0 if all are None."""
         dtype = None if self._untyped else arrays.float_type(self._array)
         return 0 if dtype is None else dtype.itemsize
 
@@ -168,18 +160,13 @@ class Scores(_Wrapper):
         return self._changed(_array=arrays.move_axis(array, -1, axis), _axis=axis, _names=names)
 
     def __repr__(self) -> str:
-        return self._describe(
-            {
-                "axis": (self._axis, -1),
-                "temperature": (self._temperature, 1.0),
-                "softcap": (self._softcap, None),
-                "round_logits": (self._head is not None and self._head.round_logits, False),
-            }
-        )
+        rounds = self._head is not None and self._head.round_logits
+        logits = {"temperature": self._temperature, "softcap": self._softcap}
+        return self._describe(axis=self._axis, **logits, round_logits=rounds)
 
 
 class _Masses(Scores):
-    """Non-negative numbers, which are read as divided by their sum."""
+    """A distribution that is written as non-negative numbers, to be divided by their sum."""
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         """The wrapped array, which scikit-learn looks at to choose how to split a target."""
@@ -251,7 +238,7 @@ class Labels(_Wrapper):
     array([2., 0.])
     """
 
-    _FIELDS = ("_array", "_names", "_columns", "_classes", "_smoothing", "_ignore")
+    _FIELDS = (*_Wrapper._FIELDS, "_columns", "_classes", "_smoothing", "_ignore")
     _columns: Mapping[Hashable, int] | None = None
     _classes: int | None = None
     _smoothing: float = 0.0
@@ -299,17 +286,11 @@ class Labels(_Wrapper):
 
     def __repr__(self) -> str:
         classes = self._classes if self._columns is None else list(self._columns)
-        return self._describe(
-            {
-                "classes": (classes, None),
-                "smoothing": (self._smoothing, 0.0),
-                "ignore": (self._ignore, None),
-            }
-        )
+        return self._describe(classes=classes, smoothing=self._smoothing, ignore=self._ignore)
 
 
 def _moved_last(items: tuple[Any, ...], axis: int) -> tuple[Any, ...]:
-    """The items of each axis, with one that is counted from the end moved there."""
+    """Move the item at a negative index to the end of a tuple."""
     return items if axis == -1 else (*items[:axis], *items[axis + 1 :], items[axis])
 
 
@@ -324,7 +305,7 @@ def _axis_from_end(axis: Any, array: AnyArray, name: str) -> int:
 
 
 def _as_python(value: Any) -> Any:
-    """The Python value in an array of no axes. Times stay: they could become integers."""
+    """Unwrap an array of no axes to its Python value, unless it is a date or a duration."""
     if isinstance(value, (int, float)) or getattr(value, "shape", None) != ():
         return value.item() if isinstance(value, np.float64) else value
     is_time = not arrays.is_tensor(value) and np.asarray(value).dtype.kind in "mM"

@@ -38,7 +38,9 @@ def evaluate(spec: Spec, operands: Operands) -> tuple[Any, ...]:
     if results := tensors.direct.apply(spec, operands):
         return results
     if arrays.any_distributed(operands.arrays()):
-        return _evaluate_shards(spec, operands)
+        from natloss._engine import sharded
+
+        return sharded.evaluate(spec, operands)
     return tensors.evaluate(spec, operands)
 
 
@@ -50,15 +52,8 @@ def _evaluate_arrays(spec: Spec, operands: Operands) -> tuple[Any, ...]:
     return _rounded(evaluation.values(plan_for(spec, "numba"), operands), spec)
 
 
-@arrays.untraced
-def _evaluate_shards(spec: Spec, operands: Operands) -> tuple[Any, ...]:
-    from natloss._engine import sharded
-
-    return sharded.evaluate(spec, operands)
-
-
 def evaluate_with_gradient(spec: Spec, operands: Operands) -> tuple[Any, list[Array]]:
-    """For NumPy: the loss, and the gradients of its sum by q and by any weight and bias."""
+    """The loss of a NumPy call, and the gradients of its sum by q and by any weight and bias."""
     short = direct.plan_for(spec, operands, direct.NUMPY)
     if short and "q" in short.gradients and (found := short.run(operands, "q")):
         return found[0][0], [found[1]]
@@ -85,7 +80,7 @@ def _exponential_of_arrays(spec: Spec, operands: Operands) -> Any:
 
 
 def one_hot(spec: Spec, operands: Operands) -> AnyArray:
-    """The labels of a call for their entropy, as rows."""
+    """A one-hot row for each label of a call whose only argument is labels."""
     if arrays.any_distributed(operands.arrays()):
         raise NotImplementedError("one_hot does not take a DTensor. Pass y.to_local().")
     if arrays.is_tensor(operands.p):
@@ -109,7 +104,7 @@ def _one_hot_array(spec: Spec, operands: Operands) -> Array:
 def prepare_repeated(
     spec: Spec, operands: Operands, wanted: Collection[str], scale: float
 ) -> Callable[[], tuple[Result, dict[str, Array]]]:
-    """For a solver: a function that gives a head's sums and `scale` times their gradients.
+    """Make a function that gives a head's sums and `scale` times their gradients, for a solver.
 
     The weight and bias may be changed in place between its calls, which reuse their memory. All
     features must be finite, as no row is dropped.
@@ -121,7 +116,7 @@ def prepare_repeated(
 def visit_logits(
     operands: Operands, dtype: np.dtype[Any], visit: Callable[[Array, list[Any]], None]
 ) -> None:
-    """Give `visit` some rows' numbers and their logits, p's first, perhaps on several threads.
+    """Call `visit` with each block's row numbers and logits, p's first, from any thread.
 
     The operands are tensors whose rows lie along one axis. Each head's product is made once, and
     two heads may differ in their classes. No gradient is recorded.

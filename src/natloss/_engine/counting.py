@@ -25,7 +25,7 @@ class Counted(NamedTuple):
 
 
 def weighs_classes(spec: Spec, operands: Operands) -> bool:
-    """Whether class weights enter a mean's denominator. `pos_weight` and given targets' do not."""
+    """Whether class weights enter a mean's denominator, as they do if p is a distribution."""
     has_classes = operands.classes is not None and spec.p not in (None, "values")
     return operands.class_weight is not None and has_classes
 
@@ -39,11 +39,12 @@ def denominator(plan: Plan, operands: Operands) -> Scalar:
         kind, class_weight = "labels" if ignores else None, None
         if not ignores and operands.sample_weight is None:
             return math.prod(operands.batch)
-    return plan.denominator[kind](_without_q(operands, kind, class_weight)).denominator
+    counter = plan_for(spec._replace(measure="denominator", p=kind, q=None), plan.backend_name)
+    return counter.values(_without_q(operands, kind, class_weight)).denominator
 
 
 def of_labels(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:
-    """The call that gives each counted row's weight, and 0 for the others."""
+    """Strip a call down to the one that gives each counted row's weight, and 0 for the others."""
     kind: Kind | None = "labels" if spec.p in CLASS_NUMBERS else None
     class_weight = operands.class_weight if operands.classes and spec.p == "labels" else None
     # No weight rounds to 0 in float64.
@@ -83,11 +84,9 @@ def of_mask(mask: AnyArray) -> Counted:
     """The rows at which a flat mask is true."""
     algebra = algebra_for(mask)
     positions = algebra.true_positions(mask)
-    return (
-        Counted(algebra.positions(len(mask), mask), mask)
-        if positions is None
-        else Counted(positions)
-    )
+    if positions is None:
+        return Counted(algebra.positions(len(mask), mask), mask)
+    return Counted(positions)
 
 
 def _without_q(operands: Operands, kind: Kind | None, class_weight: AnyArray) -> Operands:

@@ -1,4 +1,4 @@
-"""Values and gradients of a call whose arrays are all of one sort. It finishes means, and raises.
+"""Runs a plan's passes on a back end's own arrays, finishes means, and raises for bad rows.
 
 A reduced value is left in the widest type, for the caller to round.
 """
@@ -37,7 +37,7 @@ def gradients(
     with_values: bool = False,
     in_halves: bool = False,
 ) -> tuple[tuple[Any, ...], dict[str, AnyArray]]:
-    """The values if they are asked for, and the gradient by each wanted array.
+    """Run a backward pass. It gives the values if asked, and each wanted gradient by name.
 
     `factors` is each output's upstream gradient, or empty for those of the one output's sum. With a
     head, gradients have the working type, and otherwise that of each array. `in_halves` lets a GPU
@@ -83,7 +83,7 @@ def gradients(
 
 
 def to_working_type(number: float, spec: Spec) -> Any:
-    """A reduced value as a NumPy scalar."""
+    """Round a reduced value to a NumPy scalar of the working type, without a warning."""
     if spec.in_float64:
         return np.float64(number)
     if 1e-30 < abs(number) < 1e30:  # spares the usual case the cost of `errstate`
@@ -109,6 +109,6 @@ def _finished(plan: Plan, given: Operands, result: Result) -> tuple[Any, ...]:
 
 
 def _p_moves_denominator(spec: Spec, operands: Operands, wanted: Collection[str]) -> bool:
-    """Whether the gradient needs the mean itself, or the denominator needs a product."""
+    """Whether a mean's denominator depends on a p that is differentiated, or is a head."""
     is_moving = operands.p_weight is not None or "p" in wanted
     return is_moving and counting.weighs_classes(spec, operands)

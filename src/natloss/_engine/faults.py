@@ -50,7 +50,7 @@ def check_class_weight(spec: Spec, operands: Operands) -> None:
 
 
 def explain(spec: Spec, given: Operands, flat_row: int) -> str:
-    """The error for a bad row, at a position in the flattened batch. `given` is not broadcast."""
+    """Word the error for the bad row at a flat position. `given` has not been broadcast."""
     operands = rows.changed(rows.broadcast(spec, given), given.batch, arrays.as_numpy)
     index, weights = _index_of(given, flat_row), operands.sample_weight
     if weights is not None and spec.reduction == "mean" and weights[index] < 0:
@@ -151,6 +151,7 @@ def _explain_label(spec: Spec, operands: Operands, given: Array, place: str) -> 
 
 
 def place_of(operands: Operands, flat_row: int, name: str) -> str:
+    """Name a row of an argument for an error, as in "row (2, 5) of q"."""
     return _place(operands, _index_of(operands, flat_row), name)
 
 
@@ -172,5 +173,6 @@ def _show(value: Any) -> str:
 
 
 def listed(values: list[Any]) -> str:
+    """Write the first few values as a list, for an error."""
     more = ", ..." if len(values) > _SHOWN else ""
     return f"[{', '.join(map(_show, values[:_SHOWN]))}{more}]"

@@ -5,22 +5,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import Literal
 
 from natloss._kernels import arrays, forks
 from natloss._kernels.measures import Side
-from natloss._kernels.protocol import (
-    Algebra,
-    AnyArray,
-    Backend,
-    Kind,
-    Operands,
-    Pass,
-    Result,
-    Spec,
-    Upstream,
-)
+from natloss._kernels.protocol import Algebra, AnyArray, Backend, Operands, Result, Spec, Upstream
 
 BackendName = Literal["numba", "triton", "portable"]
 
@@ -41,7 +31,7 @@ class Plan:
         upstream: Upstream,
         with_values: bool,
     ) -> Result:
-        """Write each side's gradient to its out. Only the last may overwrite its scores."""
+        """Write each side's gradient to its array in `outs`. The last may overwrite its scores."""
         is_fused = self.facts.has_fused_gradient and "q" in outs
         result = self.values(operands) if with_values and not is_fused else _NO_VALUES
         for side, out in outs.items():
@@ -51,14 +41,9 @@ class Plan:
                     result = found
         return result
 
-    @cached_property
-    def denominator(self) -> dict[Kind | None, Pass]:
-        """The pass for a mean's denominator, by what it has to read of p."""
-        counting = self.spec._replace(measure="denominator", q=None)
-        kinds: set[Kind | None] = {None, "labels", self.spec.p}
-        return {kind: self.backend.plan(counting._replace(p=kind)) for kind in kinds}
 
-
+# Bound once, as a program's tests may put a plain dict in the place of `os.environ`.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _SETTING = os.environ.encodekey("NATLOSS_BACKEND")
 _NO_VALUES = Result((), [], 0.0)
 
@@ -68,7 +53,7 @@ plan_for = cache(Plan)
 
 def is_backend_chosen() -> bool:
     """Whether NATLOSS_BACKEND is set. `os.environ.get` would take a tenth of a small call."""
-    return bool(os.environ._data.get(_SETTING))  # type: ignore[attr-defined]
+    return bool(_ENVIRONMENT.get(_SETTING))
 
 
 def backend_for(array: AnyArray) -> BackendName:
@@ -91,6 +76,7 @@ def backend_for(array: AnyArray) -> BackendName:
 
 
 def algebra_for(array: AnyArray) -> Algebra:
+    """The matrix products and reductions for NumPy's arrays or torch's, whichever this is."""
     return _algebra(arrays.is_tensor(array))
 
 

@@ -30,7 +30,7 @@ def broadcast(spec: Spec, operands: Operands) -> Operands:
 
 
 def changed(operands: Operands, batch: Shape, change: Callable[[AnyArray], AnyArray]) -> Operands:
-    """Apply a change, which gives them this batch, to all arrays of broadcast operands."""
+    """Apply `change` to each array that has an entry for every row, giving a new batch shape."""
     names = ["p", "q", "sample_weight"] + ["class_weight"] * (operands.classes is None)
     found = {name: change(a) for name in names if (a := operands.array(name)) is not None}
     return operands._replace(batch=batch, **found)
@@ -51,11 +51,11 @@ def index_of(operands: Operands, positions: AnyArray) -> Index:
 
 
 def take(operands: Operands, index: Index, count: int) -> Operands:
-    """So many of a head's rows, as operands of their own."""
+    """Gather the `count` rows of a head that an index picks, as operands of their own."""
     return changed(operands, (count, *split_batch(operands)[1]), lambda array: array[None][index])
 
 
 def in_whole_batch(operands: Operands, positions: AnyArray, bad_row: int) -> int:
-    """Where a bad row lies that was found among those at these positions."""
+    """Convert a bad row's position among the rows at `positions` to its position in the batch."""
     width = math.prod(split_batch(operands)[1])
     return int(positions[bad_row // width]) * width + bad_row % width

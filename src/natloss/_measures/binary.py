@@ -72,9 +72,8 @@ def binary_kl_divergence(
     >>> binary_kl_divergence([1, 0.5], [0.25, 0.5], base=2).round(12)
     array([2., 0.])
     """
-    call = call_of(
-        "binary_kl_divergence", pairing.of_two_events(p, q), sample_weight, reduction, base
-    )
+    pair = pairing.of_two_events(p, q)
+    call = call_of("binary_kl_divergence", pair, sample_weight, reduction, base)
     return _engine.evaluate(*call)[0]
 
 

@@ -1,4 +1,4 @@
-"""For several measures of the same distributions, from one product of each `Linear`."""
+"""Hands out logits a block at a time, so that several measures share a `Linear`'s product."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from natloss._kernels.protocol import FLOAT32, FLOAT64, Array, Operands, Options
 def for_each_block(
     by_name: Mapping[str, Scores], visit: Callable[[Array, list[Logits]], None]
 ) -> None:
-    """Give `visit` some rows' numbers and each side's logits there, perhaps on several threads.
+    """Call `visit` with each block's row numbers and each side's logits, from any thread.
 
     There are one or two sides, which are `Logits` or `Linear` of tensors, with the
     same rows along one axis. They may differ in their classes. No gradient is recorded.

@@ -16,7 +16,7 @@ from natloss._measures.arguments import Distribution, Observed
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """Four figures for each row. In an ignored row the first three are 0."""
+    """What `summarize` gives for each row. An ignored row has 0 in the first three fields."""
 
     #: log q[y]
     log_prob: Any

@@ -53,9 +53,8 @@ def cross_entropy(
     >>> cross_entropy([0, 1], nl.Logits([[2.0, 0.0], [2.0, 0.0]])).round(6)
     array([0.126928, 2.126928])
     """
-    spec, operands = _call(
-        pairing.of_two(p, q), class_weight, z_loss, sample_weight, reduction, base
-    )
+    pair = pairing.of_two(p, q)
+    spec, operands = _call(pair, class_weight, z_loss, sample_weight, reduction, base)
     return _engine.evaluate(spec, operands)[0]
 
 
@@ -115,7 +114,7 @@ def _cast(gradient: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _call(
-    pair: pairing.Pair,
+    pair: pairing.Pairing,
     class_weight: Any,
     z_loss: float,
     sample_weight: Any,

@@ -1,14 +1,15 @@
-"""All that passes between ranks. `dims` are dimensions of the mesh."""
+"""All communication between ranks. Throughout, `dims` lists dimensions of the mesh."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from natloss._engine.tensors import execution
@@ -27,7 +28,7 @@ def gathered(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
 
 
 def add_up(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
-    """In place, if the tensor is contiguous."""
+    """Sum a tensor over ranks, outside autograd. A contiguous one is overwritten."""
     tensor = tensor.contiguous()
     for dim in dims if tensor.numel() else ():
         dist.all_reduce(tensor, group=mesh.get_group(dim))
@@ -36,51 +37,54 @@ def add_up(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
 
 def total(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
     """The sum over ranks, all of which go on to differentiate the same function of it."""
-    summed: Tensor = _Total.apply(tensor, mesh, dims) if dims else tensor
-    return summed
+    return _step(tensor, lambda own: add_up(own.clone(), mesh, dims)) if dims else tensor
 
 
-def shared(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
-    """A tensor that each rank puts to a different use, so that its gradient is their sum."""
-    marked: Tensor = _Shared.apply(tensor, mesh, dims) if dims and tensor.requires_grad else tensor
-    return marked
+def with_summed_gradient(tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
+    """A view of a tensor that each rank puts to its own use, so that their gradients are added."""
+
+    def backward(gradient: Tensor) -> Tensor:
+        refuse_create_graph()
+        return add_up(gradient, mesh, dims)  # natloss has just made it, so nobody else holds it
+
+    is_shared = dims and tensor.requires_grad
+    return _step(tensor, lambda own: own.view_as(own), backward) if is_shared else tensor
 
 
-def refuse_second_derivative() -> None:
-    """For a backward pass, which records a graph only under `create_graph`."""
+def awaited(array: Any) -> Any:
+    """Wait for a collective's result, if tensor parallelism has handed on one still in flight."""
+    is_pending = isinstance(array, AsyncCollectiveTensor)
+    return _step(array, lambda pending: pending.wait().detach()) if is_pending else array
+
+
+def refuse_create_graph() -> None:
+    """Raise if the running backward pass records a graph, as it does for a second derivative."""
     if torch.is_grad_enabled():
-        raise NotImplementedError(execution.SECOND_DERIVATIVE)
+        execution.refuse_second_derivative()
 
 
-class _Total(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
-        return add_up(tensor.clone(), mesh, dims)
+class _Step(torch.autograd.Function):
+    """Applies one given function to a tensor, and another, if there is one, to its gradient."""
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream, None, None
-
-
-class _Shared(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, mesh: DeviceMesh, dims: Sequence[int]) -> Tensor:
-        ctx.mesh, ctx.dims = mesh, dims
-        return tensor.view_as(tensor)
+    def forward(ctx: Any, tensor: Tensor, forward: Any, backward: Any = None) -> Any:
+        ctx.change = backward
+        return forward(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        refuse_second_derivative()
-        # natloss has just made this gradient, so nobody else holds it.
-        return add_up(gradient, ctx.mesh, ctx.dims), None, None
+        return gradient if ctx.change is None else ctx.change(gradient), None, None
+
+
+_step: Callable[..., Tensor] = _Step.apply
 
 
 @contextmanager
 def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
-    """If the body, which must not communicate, raises on one rank, all raise a `ValueError`.
+    """Raise a `ValueError` on every rank if the body raises on one, or their shapes differ.
 
-    They also raise if their shapes differ. An accelerator would have to be waited on to find out,
-    so there this does nothing, and bad data gives NaN.
+    The body must not communicate. On an accelerator this does nothing, as finding out would mean
+    waiting on it, and bad data gives NaN.
     """
     if not devices.is_host(torch.device(mesh.device_type)):
         yield
@@ -98,6 +102,7 @@ def raising_together(mesh: DeviceMesh, shape: Shape) -> Iterator[None]:
 
 
 def _explain(mesh: DeviceMesh, shape: Shape, fault: str | None) -> str:
+    """Gather every rank's shape and error, and word the first that is wrong."""
     reports = [(mesh.get_rank(), shape, fault)]
     for dim in reversed(range(mesh.ndim)):
         lists: list[Any] = [None] * mesh.size(dim)

@@ -1,6 +1,6 @@
-"""Whole rows from their shards' figures, by the chain rule, in float64.
+"""Whole rows from their shards' statistics, by the chain rule, in float64.
 
-With P and Q the masses of the shards under p and q, and s marking a shard's own figure:
+With P and Q the masses of the shards under p and q, and s marking a shard's own value:
 H = Σ Q·(H_s - log Q), and KL = Σ P·KL_s + KL(P‖Q). No term is negative, so nothing cancels.
 """
 
@@ -12,18 +12,19 @@ from functools import cached_property
 import torch
 from torch import Tensor, where
 
-from natloss._engine.sharded.figures import Figures, Task
+from natloss._engine.sharded.local_call import LocalCall
+from natloss._engine.sharded.statistics import LOGSUMEXP_DIFFERENCE, Statistics
 from natloss._kernels.measures import Side
 from natloss._kernels.portable.elementary import Mass, exp_excess, row_sum, weighted
 from natloss._kernels.portable.rows import LogitRows
 
 
-class Shards:
-    """One side's distribution over the shards."""
+class ShardMasses:
+    """One side's distribution over the shards, with a column for each shard."""
 
-    def __init__(self, figures: Figures, side: Side) -> None:
-        self._figures, self._side = figures, side
-        self.tops, self.surprisals = figures[f"{side}_top"], figures[f"{side}_surprisal"]
+    def __init__(self, statistics: Statistics, side: Side) -> None:
+        self._statistics, self._side = statistics, side
+        self.tops, self.surprisals = statistics[f"{side}_top"], statistics[f"{side}_surprisal"]
         self.top = self.tops.amax(1, keepdim=True)
         shards = LogitRows((self.tops - self.top) + self.surprisals)
         self.top_surprisal = shards.logsumexp
@@ -33,23 +34,24 @@ class Shards:
 
     @cached_property
     def entropy(self) -> Tensor:
-        return row_sum(self.mass.times(self._figures[f"{self._side}_entropy"] - self.log_mass))
+        return row_sum(self.mass.times(self._statistics[f"{self._side}_entropy"] - self.log_mass))
 
 
-class Joined:
-    """The quantities that `Measure.joined_as` names, each as a column."""
+class JoinedRows:
+    """The quantities of whole rows that `Measure.joined_as` can name, each as a column."""
 
-    def __init__(self, task: Task, figures: Figures) -> None:
-        self._task, self.figures, self.q = task, figures, Shards(figures, "q")
+    def __init__(self, call: LocalCall, statistics: Statistics) -> None:
+        self.call, self.statistics, self.q = call, statistics, ShardMasses(statistics, "q")
+        #: The rows whose results are NaN.
         self.undefined = ~self.q.top.isfinite()
-        if task.has_soft_p:
-            self.p = Shards(figures, "p")
+        if call.has_soft_p:
+            self.p = ShardMasses(statistics, "p")
             self.undefined |= ~self.p.top.isfinite()
 
     def results(self) -> list[Tensor]:
         """Each output of the measure that is a float."""
-        results = [getattr(self, name) for name in self._task.spec.facts.joined_as]
-        if z_loss := self._task.operands.options.z_loss:
+        results = [getattr(self, name) for name in self.call.spec.facts.joined_as]
+        if z_loss := self.call.operands.options.z_loss:
             results[0] = results[0] + z_loss * self.logsumexp * self.logsumexp
         return results
 
@@ -59,7 +61,7 @@ class Joined:
 
     @property
     def p_entropy(self) -> Tensor:
-        return self.p.entropy if self._task.has_soft_p else torch.zeros_like(self.q.top)
+        return self.p.entropy if self.call.has_soft_p else torch.zeros_like(self.q.top)
 
     @property
     def logsumexp(self) -> Tensor:
@@ -71,58 +73,54 @@ class Joined:
 
     @property
     def top_class(self) -> Tensor:
-        tied = where(self.q.tops == self.q.top, self.figures["top_class"], math.inf)
+        tied = where(self.q.tops == self.q.top, self.statistics["top_class"], math.inf)
         return tied.amin(1, keepdim=True)
 
     @cached_property
     def log_prob(self) -> Tensor:
-        logit = self.figures["label_logit"].amax(1, keepdim=True)
+        logit = self.statistics["label_logit"].amax(1, keepdim=True)
         return (logit - self.q.top) - self.q.top_surprisal
 
     @cached_property
     def label_share(self) -> Tensor:
         """The class weight of each label, times what smoothing leaves it."""
-        task = self._task
-        share = self.q.top.new_full(self.q.top.shape, 1 - task.smoothing)
-        return (
-            share
-            if task.operands.class_weight is None
-            else share * task.operands.class_weight[task.label]
-        )
+        call, weights = self.call, self.call.operands.class_weight
+        share = torch.full_like(self.q.top, 1 - call.smoothing)
+        return share if weights is None else share * weights[call.label]
 
     @cached_property
     def soft_share(self) -> Tensor:
-        """Σ p·class_weight, without the label's share."""
-        task, top = self._task, self.q.top
-        if task.operands.class_weight is not None and "share" in self.figures:
-            return self._over_p(self.figures["share"])
-        return top.new_full(top.shape, 1 if task.has_soft_p else task.smoothing)
+        """Each row's Σ p·class_weight, without the part of any label."""
+        call, top = self.call, self.q.top
+        if call.operands.class_weight is not None and "share" in self.statistics:
+            return self._over_p(self.statistics["share"])
+        return top.new_full(top.shape, 1 if call.has_soft_p else call.smoothing)
 
     @cached_property
     def cross_entropy(self) -> Tensor:
         parts = []
-        if self._task.has_labels:
+        if self.call.has_labels:
             parts.append(weighted(-self.log_prob, self.label_share))
-        if "share" in self.figures:
-            between = weighted(-self.q.log_mass, self.figures["share"])
-            parts.append(self._over_p(self.figures["cross_entropy"] + between))
+        if "share" in self.statistics:
+            between = weighted(-self.q.log_mass, self.statistics["share"])
+            parts.append(self._over_p(self.statistics["cross_entropy"] + between))
         return sum(parts[1:], parts[0])
 
     @cached_property
     def kl(self) -> Tensor:
-        if self._task.has_labels:
+        if self.call.has_labels:
             return self.cross_entropy
         p, q, log = self.p.mass, self.q.mass, self.log_ratio
         far = q.value - p.value - p.times(log)
         between = where(log.abs() < 1, p.value * exp_excess(log), far)
-        return row_sum(p.times(self.figures["kl"]) + between)
+        return row_sum(p.times(self.statistics["kl"]) + between)
 
     @cached_property
     def log_ratio(self) -> Tensor:
-        """log(Q / P). Where that is small, it comes from differences that were found directly."""
+        """Each shard's log(Q / P). A small one comes from differences that were found directly."""
         p, q = self.p, self.q
         plain, heaviest = q.log_mass - p.log_mass, p.log_mass.argmax(1, keepdim=True)
-        high, low, past = (self.figures[k] for k in ("centre_high", "centre_low", "past_centre"))
+        high, low, past = (self.statistics[name] for name in LOGSUMEXP_DIFFERENCE)
         step = ((high - high.gather(1, heaviest)) + low) - low.gather(1, heaviest)
         step = step + (past - past.gather(1, heaviest))
         rough = plain.gather(1, heaviest)
@@ -132,6 +130,7 @@ class Joined:
         return where(is_near, step - surplus.log1p(), plain)
 
     def _over_p(self, by_shard: Tensor) -> Tensor:
-        if self._task.has_soft_p:
+        """Sum a value for each shard, weighted by the part of p that is not on a label."""
+        if self.call.has_soft_p:
             return row_sum(self.p.mass.times(by_shard))
-        return self._task.smoothing * row_sum(by_shard)
+        return self.call.smoothing * row_sum(by_shard)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from natloss._engine import linear
 from natloss._engine.plans import backend_for
-from natloss._engine.tensors import conversion, direct, eager, operators
+from natloss._engine.tensors import conversion, direct, eager, means, operators
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array, Operands, Spec
 
@@ -20,10 +19,11 @@ __all__ = ["direct", "evaluate", "one_hot", "visit_logits"]
 
 
 def evaluate(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    """Each output of the measure as a tensor, recorded for autograd."""
     spec, operands = conversion.on_one_device(spec, operands)
     if spec.weighs_mean_by_label and spec.reduction == "mean":
         (total,) = _apply(spec.summed(), operands)
-        return (_over_label_weights(total, operands),)
+        return (means.divide(total, _label_weights(operands, total.dtype).sum()),)
     return _apply(spec, operands)
 
 
@@ -51,6 +51,7 @@ def visit_logits(
 
 
 def _apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    """Run a call eagerly, or through an operator if a compiler or transform has to see it."""
     if not torch.compiler.is_compiling():
         if arrays.is_plain_eager(operands.arrays()):
             return eager.apply(spec, operands)
@@ -62,9 +63,8 @@ def _apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
     return operators.apply(spec, operands, torch.ops.natloss.measure.default)
 
 
-def _over_label_weights(total: Tensor, operands: Operands) -> Tensor:
-    """A sum over the class weights of the labels that are not ignored."""
-    indices, weight = operands.p.long(), operands.class_weight
-    of_rows = weight[indices.clamp(0, len(weight) - 1)].to(total.dtype)
-    count = torch.where(indices == operands.options.ignore, 0, of_rows).sum()
-    return torch.where(count == 0, math.nan, total / torch.where(count == 0, 1, count))
+def _label_weights(operands: Operands, dtype: torch.dtype) -> Tensor:
+    """The class weight of each label, or 0 where it is ignored."""
+    labels, weight = operands.p.long(), operands.class_weight
+    of_rows = weight[labels.clamp(0, len(weight) - 1)].to(dtype)
+    return torch.where(labels == operands.options.ignore, 0, of_rows)

@@ -19,6 +19,7 @@ _Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]
 
 
 def measure(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
+    """The `vmap` rule of `natloss::measure`."""
     operator, size = torch.ops.natloss.measure.default, info.batch_size
     spec, operands, _ = schema.unpacked(arguments)
     if (folded := _folded(spec, operands, size, axes)) is None:
@@ -32,6 +33,7 @@ def measure(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
 
 
 def gradients(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
+    """The `vmap` rule of `natloss::gradients`."""
     operator, size = torch.ops.natloss.gradients.default, info.batch_size
     spec, operands, wanted = schema.unpacked(arguments[len(BEFORE_CALL) :])
     own_axes = axes[len(BEFORE_CALL) :]
@@ -86,7 +88,7 @@ def _folded(spec: Spec, operands: Operands, size: int, axes: _Axes) -> Operands 
 
 
 def _denominators(spec: Spec, folded: Operands) -> Tensor:
-    """What divides each mapped call's sum, where no weights enter."""
+    """The denominator of each mapped call's unweighted mean, or 1 for a sum."""
     one: Tensor = folded.scores().new_ones((), dtype=torch.float32)
     if spec.reduction == "sum":
         return one
@@ -106,7 +108,7 @@ def _mapped_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
 
 
 def _padded(tensor: Tensor, rank: int) -> Tensor:
-    """The tensor with `rank` axes after its first."""
+    """Insert axes of size 1 after a tensor's first, until `rank` axes follow it."""
     return tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]
 
 

@@ -1,4 +1,4 @@
-"""For `torch.func` inside `torch.compile`. It is apart because importing the compiler is slow."""
+"""Lets `torch.func` run inside `torch.compile`. It is apart, as the compiler is slow to import."""
 
 import torch
 

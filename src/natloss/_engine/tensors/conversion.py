@@ -17,8 +17,13 @@ from natloss._kernels.protocol import AnyArray, Operands, Spec
 _INT64_LIMIT = 2**63
 
 
+def working_type(spec: Spec) -> torch.dtype:
+    """The type of a call's results, as torch names it."""
+    return torch.float64 if spec.in_float64 else torch.float32
+
+
 def on_one_device(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:
-    """The same call with nothing but tensors and plain numbers. Refuses tensors on two devices."""
+    """Move a call's arrays to the device of its tensors. Refuses tensors on two devices."""
     device, has_others = None, False
     for array in operands.arrays():
         if array is None:
@@ -49,7 +54,7 @@ def by_name(operands: Operands) -> dict[str, AnyArray]:
 
 
 def name_of(spec: Spec, operands: Operands, array: str) -> str:
-    """What the caller knows one of its arrays as."""
+    """The name by which an error calls one of a call's arrays, given its name in `Operands`."""
     if array in ("sample_weight", "class_weight"):
         return "pos_weight" if array == "class_weight" and operands.classes is None else array
     side, _, part = array.partition("_")
@@ -90,7 +95,7 @@ def _moved(array: AnyArray, device: torch.device) -> Tensor | None:
 
 
 def for_backend(operands: Operands, backend: BackendName) -> Operands:
-    """Tensors as a back end takes them: NumPy views for Numba, or else outside autograd."""
+    """Convert tensors for a back end: to NumPy views for Numba, and otherwise detached."""
     if backend != "numba":
         plain = [None if t is None else arrays.resolved(t.detach()) for t in operands.arrays()]
         return operands.with_arrays([*plain, operands.row_totals])
@@ -101,5 +106,5 @@ def for_backend(operands: Operands, backend: BackendName) -> Operands:
 
 
 def as_tensor(array: Any) -> Tensor:
-    """A back end's result as a tensor. It is no view, which could not be changed in place."""
+    """Convert a back end's result to a tensor that is no view, and so can be changed in place."""
     return array.data if isinstance(array, Tensor) else arrays.from_numpy(array)

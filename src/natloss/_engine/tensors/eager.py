@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 from natloss._engine.plans import Plan, backend_for, plan_for
 from natloss._engine.tensors import execution, operators
-from natloss._engine.tensors.fused_forward_backward import factor_of, to_make_in_forward
+from natloss._engine.tensors.fused_forward_backward import to_make_in_forward
 from natloss._kernels import arrays
 from natloss._kernels.protocol import ARRAYS, DIFFERENTIABLE, Operands, Spec
 
@@ -21,6 +22,7 @@ _TENSORS = len(ARRAYS)
 
 @arrays.untraced
 def apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    """Run a call on plain tensors, and record it for autograd if a gradient is needed."""
     plan, tensors = plan_for(spec, backend_for(operands.scores())), operands.arrays()
     records = torch.is_grad_enabled()
     if any(
@@ -34,7 +36,9 @@ def apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
 
 
 class _Measure(torch.autograd.Function):
-    """Takes a call's tensors, and then its plan with its other operands."""
+    """A call in autograd. It takes the tensors, and then the plan with the sizes and options."""
+
+    jvp = staticmethod(execution.refuse_forward_mode)
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -43,7 +47,7 @@ class _Measure(torch.autograd.Function):
         wanted = tuple(compress(DIFFERENTIABLE, ctx.needs_input_grad))
         early = to_make_in_forward(plan.spec, operands, wanted, plan.backend_name, True)
         results, made = execution.forward(plan, operands, early, in_halves=True)
-        ctx.call = plan, numbers, wanted, tuple(made)
+        ctx.call = plan, numbers, wanted, tuple(made), count()
         # Saved rather than kept as attributes, so that a checkpoint can drop them.
         save(ctx, tensors, *made.values())
         return tuple(results)
@@ -51,7 +55,7 @@ class _Measure(torch.autograd.Function):
     @staticmethod
     @arrays.untraced
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        plan, numbers, wanted, names = ctx.call
+        plan, numbers, wanted, names, uses = ctx.call
         saved = restore(ctx)
         operands = Operands(*numbers, *saved[:_TENSORS])
         made = dict(zip(names, saved[_TENSORS:], strict=True))
@@ -59,26 +63,21 @@ class _Measure(torch.autograd.Function):
         if "row_totals" in made:
             operands = operands._replace(**made)
         elif made and _is_plain(upstream):
-            factor = factor_of(upstream[0])
+            factor = _as_factor(upstream[0])
         if factor is None:
             gradients = differentiate(plan, operands, upstream, wanted)
         else:
-            if hasattr(ctx, "has_handed_over"):  # made the same way again, for the same bits
+            if next(uses):  # an earlier pass has taken them: remake them, for the same bits
                 made = execution.forward(plan, operands, wanted, in_halves=True)[1]
-            ctx.has_handed_over = True
             gradients = execution.in_own_types(made, operands, factor)
         return *map(gradients.get, ARRAYS), None
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError(execution.FORWARD_MODE)
 
 
 @arrays.untraced
 def differentiate(
     plan: Plan, operands: Operands, upstream: Sequence[Tensor | None], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """The backward pass from the inputs, through an operator if a transform has to see it."""
+    """Compute a call's gradients from its inputs, through an operator if a transform is active."""
     upstream = upstream[: plan.facts.outputs or 1]
     if all(part is None for part in upstream):
         return {}
@@ -100,12 +99,20 @@ def save(ctx: Any, tensors: Sequence[Tensor | None], *others: Tensor) -> None:
 
 
 def restore(ctx: Any) -> Sequence[Any]:
-    """All that `save` was given."""
+    """The tensors that `save` was given, in the same order."""
     saved, kept = ctx.saved_tensors, ctx.kept
     return [kept.get(position, tensor) for position, tensor in enumerate(saved)] if kept else saved
 
 
+def _as_factor(upstream: Tensor | None) -> Tensor | float | None:
+    """What scales the forward pass's gradients, or None if it would spoil an uncounted row's 0."""
+    if upstream is None or not upstream.is_cpu:
+        return upstream
+    factor: float = upstream.item()
+    return factor if math.isfinite(factor) else None
+
+
 def _is_plain(upstream: Sequence[Tensor | None]) -> bool:
-    """Whether no graph is recorded and no transform at work, be it that of `is_grads_batched`."""
+    """Whether a backward pass runs without `create_graph`, `is_grads_batched` or a transform."""
     is_batched = any(part is not None and is_legacy_batchedtensor(part) for part in upstream)
     return not (is_batched or torch.is_grad_enabled()) and arrays.is_plain_eager(upstream)

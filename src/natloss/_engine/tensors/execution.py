@@ -3,46 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from natloss._engine import evaluation
 from natloss._engine.plans import Plan
 from natloss._engine.tensors import halves
-from natloss._engine.tensors.conversion import as_tensor, for_backend
+from natloss._engine.tensors.conversion import as_tensor, for_backend, working_type
 from natloss._engine.tensors.fused_forward_backward import new_row_totals
 from natloss._kernels import arrays
 from natloss._kernels.protocol import DIFFERENTIABLE, Operands, Spec
 
-FORWARD_MODE = "natloss has no forward-mode derivatives. Use backward, grad, vjp or jacrev."
-SECOND_DERIVATIVE = (
-    "natloss has no second derivatives. For a gradient penalty or a Hessian, write that term "
-    "with torch's own operators."
-)
+
+def refuse_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "natloss has no forward-mode derivatives. Use backward, grad, vjp or jacrev."
+    )
 
 
-def working_type(spec: Spec) -> torch.dtype:
-    return torch.float64 if spec.in_float64 else torch.float32
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "natloss has no second derivatives. For a gradient penalty or a Hessian, write that term "
+        "with torch's own operators."
+    )
 
 
 def forward(
     plan: Plan, operands: Operands, early: Collection[str] = (), *, in_halves: bool = False
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The results, and by name what `early` asks for: see `fused_forward_backward`."""
-    made: dict[str, Any] = {}
+    """A call's results, and by name what `early` asks to be made for the backward pass."""
+    made: dict[str, Tensor] = {}
     if "row_totals" in early:
-        made["row_totals"] = new_row_totals(operands)
-        operands, early = operands._replace(row_totals=made["row_totals"]), ()
+        made, early = {"row_totals": new_row_totals(operands)}, ()
+        operands = operands._replace(row_totals=made["row_totals"])
     native = for_backend(operands, plan.backend_name)
     if early:
-        values, made = evaluation.gradients(
+        values, found = evaluation.gradients(
             plan, native, early, with_values=True, in_halves=in_halves
         )
-        for name, gradient in made.items():
-            made[name] = as_tensor(gradient)
+        made = {name: as_tensor(gradient) for name, gradient in found.items()}
     else:
         values = evaluation.values(plan, native)
     if plan.spec.reduction == "none":
@@ -53,7 +53,7 @@ def forward(
 def backward(
     plan: Plan, operands: Operands, upstream: Sequence[Tensor | None], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """The wanted gradients. `upstream` has an entry for each output, None if that was not used."""
+    """A call's gradients by name. `upstream` has None for each output that was not used."""
     used = next(part for part in upstream if part is not None)
     factors: list[Any] = [used.new_zeros(()) if part is None else part for part in upstream]
     if plan.backend_name != "numba":
@@ -71,7 +71,7 @@ def backward(
 def in_own_types(
     gradients: Mapping[str, Tensor], operands: Operands, factor: Tensor | float = 1.0
 ) -> dict[str, Tensor]:
-    """Each gradient times `factor`, which is applied in place, and in the type of its tensor."""
+    """Scale each gradient by `factor`, in place, and cast it to the type of its tensor."""
     found = {}
     for name, gradient in gradients.items():
         if name not in DIFFERENTIABLE:
@@ -91,7 +91,5 @@ def _rounded(value: Any, spec: Spec, like: Tensor) -> Tensor:
     """A reduced value as a tensor of the working type."""
     if isinstance(value, Tensor):
         return value.to(working_type(spec), copy=True)
-    rounded = evaluation.to_working_type(value, spec)
-    if like.is_cpu:
-        return torch.from_numpy(np.array(rounded))
-    return like.new_full((), float(rounded), dtype=working_type(spec))
+    rounded = float(evaluation.to_working_type(value, spec))
+    return like.new_full((), rounded, dtype=working_type(spec))

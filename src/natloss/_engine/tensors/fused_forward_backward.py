@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from natloss._engine.plans import BackendName
+from natloss._engine.tensors.conversion import working_type
 from natloss._kernels.measures import MEASURES
 from natloss._kernels.protocol import CLASS_NUMBERS, ROW_TOTALS, Operands, Spec
 
@@ -22,7 +23,7 @@ _SHORT_ROW = 1024
 def to_make_in_forward(
     spec: Spec, operands: Operands, wanted: tuple[str, ...], backend: BackendName, is_eager: bool
 ) -> tuple[str, ...]:
-    """The wanted gradients, or "row_totals", or nothing: whichever saves work."""
+    """Choose what the forward pass makes: the wanted gradients, "row_totals", or nothing."""
     facts = MEASURES[spec.measure]
     gives_one_number = spec.reduction != "none" and facts.outputs == 1
     if operands.has_head():
@@ -36,19 +37,10 @@ def to_make_in_forward(
     if not (is_eager and gives_one_number and facts.has_fused_gradient and wanted == ("q",)):
         return ()
     # A half-precision gradient could underflow before a loss scale reached it.
-    has_working_type = operands.q.dtype is (torch.float64 if spec.in_float64 else torch.float32)
-    return wanted if has_working_type and operands.q.is_cpu else ()
+    return wanted if operands.q.dtype is working_type(spec) and operands.q.is_cpu else ()
 
 
 def new_row_totals(operands: Operands) -> Tensor:
-    """Room for `Operands.row_totals`."""
+    """A tensor of NaN in which a GPU kernel may leave its sums over each row."""
     room: Tensor = operands.q.new_full((*operands.batch, ROW_TOTALS), math.nan, dtype=torch.float32)
     return room
-
-
-def factor_of(upstream: Tensor | None) -> Tensor | float | None:
-    """What to scale early gradients by, or None if an uncounted row's 0 would not survive it."""
-    if upstream is None or not upstream.is_cpu:
-        return upstream
-    factor: float = upstream.item()
-    return factor if math.isfinite(factor) else None

@@ -14,7 +14,7 @@ from torch import Tensor
 def joined(
     upper: Tensor, lower: Tensor, dtype: torch.dtype, factor: Tensor | float = 1.0
 ) -> Tensor:
-    """The whole matrix times `factor`, rounded once to half precision. It destroys the halves."""
+    """Stack two float32 halves, times `factor`, in half precision. It overwrites them."""
     upper, lower = upper.data, lower.data
     rows, width = upper.shape
     whole: Tensor = upper.view(-1).view(dtype).view(2 * rows, width)[: rows + len(lower)]

@@ -20,7 +20,7 @@ _NOT_INTEL = ("znver", "bdver", "btver", "amd", "c86", "generic", "x86-64")
 
 
 def product_for(threads: int) -> Product | None:
-    """torch's product, if it is the faster here, is exact, and would use so many threads."""
+    """torch's matrix product, or None unless it is faster, exact and uses so many threads."""
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
     is_usable = threads == torch.get_num_threads() and not forks.is_child()
     if is_usable and _is_mkl_on_intel() and versions.is_cpu_matmul_exact():
@@ -31,9 +31,10 @@ def product_for(threads: int) -> Product | None:
 @cache
 @forks.held_off()  # any call to LLVM takes a lock
 def _is_mkl_on_intel() -> bool:
-    """MKL runs only on x86, so a processor that LLVM knows and is not AMD's is Intel's."""
+    """Whether torch has MKL, and the processor is Intel's."""
     from llvmlite import binding  # noqa: PLC0415 - a GPU needs none of Numba
 
+    # MKL runs only on x86, so a processor that LLVM knows and is not AMD's is Intel's.
     is_other = binding.get_host_cpu_name().startswith(_NOT_INTEL)
     return bool(torch.backends.mkl.is_available()) and not is_other
 

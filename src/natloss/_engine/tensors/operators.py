@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from natloss._engine.plans import backend_for, plan_for
 from natloss._engine.tensors import batching, execution, schema
+from natloss._engine.tensors.conversion import working_type
 from natloss._engine.tensors.fused_forward_backward import new_row_totals, to_make_in_forward
 from natloss._engine.tensors.schema import BEFORE_CALL, MOST_RESULTS, MOST_UPSTREAM, SAVED
 from natloss._kernels.arrays import untraced
@@ -34,14 +35,14 @@ def apply(spec: Spec, operands: Operands, run: Callable[..., Any]) -> tuple[Tens
 
 
 def through_function(*arguments: Any) -> Any:
-    """`natloss::measure` as an autograd function: `torch.func` ignores an operator's own rule."""
+    """Call `natloss::measure` in an autograd function, as `torch.func` ignores its own rule."""
     return _Measure.apply(*arguments[: len(ARRAYS)], _Sealed(arguments[len(ARRAYS) :]))
 
 
 def differentiate(
     spec: Spec, operands: Operands, upstream: Sequence[Tensor | None], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """Gradients that raise if they are differentiated in turn."""
+    """Compute gradients with `natloss::gradients`. Differentiating them in turn raises."""
     padded = [*upstream, *[None] * (MOST_UPSTREAM - len(upstream)), operands.row_totals]
     others = schema.packed(spec, operands, wanted)[len(ARRAYS) :]
     found = _Gradients.apply(*padded, *operands.arrays(), _Sealed(others))
@@ -71,7 +72,7 @@ def _measure(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _measure_shapes(*arguments: Any) -> tuple[Tensor, ...]:
     spec, operands, early = schema.unpacked(arguments)
-    like, dtype = operands.scores(), execution.working_type(spec)
+    like, dtype = operands.scores(), working_type(spec)
     shape = operands.batch if spec.reduction == "none" else ()
     types = ([dtype] * MOST_UPSTREAM + [torch.int64])[: schema.result_count(spec)]
     results = [like.new_empty(shape, dtype=own) for own in types]
@@ -117,7 +118,7 @@ def _on_meta(argument: Any) -> Any:
 def _as_promised(
     found: Sequence[Tensor | None], promised: Sequence[Tensor], like: Tensor
 ) -> tuple[Tensor, ...]:
-    """The results with the strides of the shape functions, which compiled code relies on."""
+    """Give results the strides that their shape function states, which compiled code relies on."""
 
     def conformed(tensor: Tensor | None, promise: Tensor) -> Tensor:
         if tensor is not None:
@@ -161,13 +162,10 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     return *map(gradients.get, ARRAYS), *[None] * (len(needs) - len(ARRAYS))
 
 
-def _refuse(ctx: Any, *upstream: Any) -> NoReturn:
-    raise NotImplementedError(execution.SECOND_DERIVATIVE)
-
-
 class _Measure(torch.autograd.Function):
     generate_vmap_rule = True
     backward = staticmethod(_backward)
+    jvp = staticmethod(execution.refuse_forward_mode)
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -177,14 +175,10 @@ class _Measure(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         _remember(ctx, _unsealed(inputs), output)
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise NotImplementedError(execution.FORWARD_MODE)
-
 
 class _Gradients(torch.autograd.Function):
     generate_vmap_rule = True
-    backward = jvp = staticmethod(_refuse)
+    backward = jvp = staticmethod(execution.refuse_second_derivative)
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -192,7 +186,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing is needed to refuse."""
+        """Save nothing, as the backward pass only raises."""
 
 
 _library = torch.library.Library("natloss", "DEF")
@@ -212,4 +206,6 @@ _define(
 torch.library.register_autograd(
     "natloss::measure", _backward, setup_context=_remember, lib=_library
 )
-torch.library.register_autograd("natloss::gradients", _refuse, lib=_library)
+torch.library.register_autograd(
+    "natloss::gradients", execution.refuse_second_derivative, lib=_library
+)

@@ -34,12 +34,14 @@ def declaration(name: str, first_tensors: Sequence[str], results: int) -> str:
 
 
 def packed(spec: Spec, operands: Operands, wanted: Collection[str]) -> tuple[Any, ...]:
+    """Flatten a call, and the names of what is wanted of it, into an operator's arguments."""
     flags = [name in wanted for name in SAVED]
     options = (*operands.options,)[:_OPTIONS]
     return *operands.arrays(), flags, operands.batch, operands.classes, *options, *spec
 
 
 def unpacked(arguments: Sequence[Any]) -> tuple[Spec, Operands, tuple[str, ...]]:
+    """Rebuild the spec, the operands and the wanted names from an operator's arguments."""
     tensors, (flags, batch, classes, *rest) = arguments[: len(ARRAYS)], arguments[len(ARRAYS) :]
     operands = Operands(tuple(batch), classes, Options(*rest[:_OPTIONS]), *tensors)
     return Spec(*rest[_OPTIONS:]), operands, tuple(compress(SAVED, flags))

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from natloss._engine.sharded import collectives
-from natloss._engine.tensors import conversion
+from natloss._engine.tensors import conversion, means
 from natloss._kernels.protocol import CLASS_NUMBERS, SIDES, AnyArray, Operands, Spec
 
-#: The call's axis for each of an array's: those of the batch, then the classes. A width has None.
-Axes = tuple[int | None, ...]
 
+class Sharding:
+    """How a call's rows and classes are split over a mesh. It refuses unsupported placements.
 
-class Layout:
-    """Making one refuses what is not supported. It reads only what all ranks have in common."""
+    It reads only what all ranks have in common, so they all refuse alike.
+    """
 
     def __init__(self, spec: Spec, whole: Operands) -> None:
         self._spec, self._whole, self._arrays = spec, whole, conversion.by_name(whole)
@@ -31,9 +30,8 @@ class Layout:
         for key, tensor in tensors.items():
             if not self._is_kept_whole(key):
                 self._read_placements(key, tensor)
-        dims = sorted(self._splits)
         self.class_dims = self._dims_of(len(whole.batch))
-        self.row_dims = [dim for dim in dims if dim not in self.class_dims]
+        self.row_dims = sorted(self._splits.keys() - self.class_dims)
         for key in tensors:
             self._refuse_partly_split(key)
         #: This rank's range on each axis.
@@ -49,10 +47,11 @@ class Layout:
 
     def local_arrays(self) -> dict[str, AnyArray]:
         """Each array as this rank holds it. Sharded class weights are gathered."""
-        return {
-            key: _unwrapped(array, whole=self._is_kept_whole(key))
-            for key, array in self._arrays.items()
-        }
+        local = {}
+        for key, array in self._arrays.items():
+            if isinstance(array, DTensor):
+                local[key] = array.full_tensor() if self._is_kept_whole(key) else array.to_local()
+        return {key: collectives.awaited(array) for key, array in (self._arrays | local).items()}
 
     def local_operands(self, arrays: dict[str, AnyArray]) -> Operands:
         """This rank's rows and classes, as tensors, with the number and weights of all classes."""
@@ -61,15 +60,21 @@ class Layout:
             # Whole, so that every rank refuses an unknown name.
             operands = conversion.numbered(self._spec, operands)
             arrays = arrays | {"p": operands.p}
-        parts = {
-            key: a if self._is_kept_whole(key) else self._part(key, a) for key, a in arrays.items()
-        }
-        local = operands._replace(
-            batch=tuple(map(len, self.ranges[: len(operands.batch)])), **parts
-        )
-        return conversion.on_one_device(self._spec, local)[1]
+        parts = {key: self._part(key, array) for key, array in arrays.items()}
+        batch = tuple(map(len, self.ranges[: len(operands.batch)]))
+        return conversion.on_one_device(self._spec, operands._replace(batch=batch, **parts))[1]
+
+    def reduced(self, sums: list[Tensor], denominator: Tensor | None) -> list[Tensor]:
+        """Add this rank's sums to the other ranks'. With its part of a denominator, give means."""
+        # Apart, as a sum that is not used must get no gradient: 0 would not cancel its infinities.
+        totals = [collectives.total(part.double(), self.mesh, self.row_dims) for part in sums]
+        if denominator is not None:
+            denominator = collectives.total(denominator, self.mesh, self.row_dims)
+            totals = [means.divide(total, denominator) for total in totals]
+        return [total.to(conversion.working_type(self._spec)) for total in totals]
 
     def distributed(self, result: Tensor) -> Tensor:
+        """Wrap this rank's part of a result as a `DTensor`."""
         placements = list[Any]([Replicate()] * self.mesh.ndim)
         if self._spec.reduction != "none":
             return DTensor.from_local(result, self.mesh, placements)
@@ -120,8 +125,8 @@ class Layout:
                 )
 
     def _refuse_partly_split(self, key: str) -> None:
-        """Nested shards of an axis do not line up with those that skip a level."""
-        for axis in () if self._is_kept_whole(key) else self._axes(key):
+        """Refuse an array that skips a level of nested shards, as it would not line up."""
+        for axis in self._axes(key):
             dims = self._dims_of(axis)
             if len({self._is_sharded(key, dim) for dim in dims}) > 1:
                 raise ValueError(
@@ -130,12 +135,13 @@ class Layout:
                 )
 
     def _part(self, key: str, array: AnyArray) -> AnyArray:
+        """Cut a local array down to this rank's range, on each axis that is not yet sharded."""
         whole_shape, axes = self._arrays[key].shape, self._axes(key)
         dims = [dim for dim in sorted(self._splits) if not self._is_sharded(key, dim)]
         if None in axes and key in SIDES:  # features: summed over classes before rounding
             dims = [dim for dim in dims if dim not in self.class_dims]
         if isinstance(array, Tensor):
-            array = collectives.shared(array, self.mesh, dims)
+            array = collectives.with_summed_gradient(array, self.mesh, dims)
         for place, axis in enumerate(axes):
             splitting = self._dims_of(axis)
             if axis is None or not splitting or whole_shape[place] != self.shape[axis]:
@@ -158,8 +164,11 @@ class Layout:
             own = own[size * place : size * (place + 1)]
         return own
 
-    def _axes(self, key: str) -> Axes:
+    def _axes(self, key: str) -> tuple[int | None, ...]:
+        """The call's axis that each axis of an array runs along. A head's width has None."""
         end = len(self.shape)
+        if self._is_kept_whole(key):
+            return ()
         if key.startswith(("p_", "q_")):
             return (end - 1, None) if key.endswith("weight") else (end - 1,)
         if key == "sample_weight" or (key == "p" and self._spec.p in CLASS_NUMBERS):
@@ -182,24 +191,3 @@ class Layout:
 
     def _describe(self, axis: int | None) -> str:
         return "the classes" if axis == len(self._whole.batch) else f"axis {axis} of the rows"
-
-
-def _unwrapped(array: AnyArray, *, whole: bool) -> AnyArray:
-    if isinstance(array, DTensor):
-        array = array.full_tensor() if whole else array.to_local()
-    if isinstance(array, AsyncCollectiveTensor):
-        array = _Arrived.apply(array)
-    return array
-
-
-class _Arrived(torch.autograd.Function):
-    """The plain tensor that a collective in flight will fill, which tensor parallelism hands on."""
-
-    @staticmethod
-    def forward(ctx: Any, pending: Any) -> Tensor:
-        arrived: Tensor = pending.wait().detach()
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
