@@ -39,8 +39,7 @@ def denominator(plan: Plan, operands: Operands) -> Scalar:
         kind, class_weight = "labels" if ignores else None, None
         if not ignores and operands.sample_weight is None:
             return math.prod(operands.batch)
-    counter = plan_for(spec._replace(measure="denominator", p=kind, q=None), plan.backend_name)
-    return counter.values(_without_q(operands, kind, class_weight)).denominator
+    return plan.denominator[kind](_without_q(operands, kind, class_weight)).denominator
 
 
 def of_labels(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:

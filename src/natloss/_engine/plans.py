@@ -5,12 +5,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Literal
 
 from natloss._kernels import arrays, forks
 from natloss._kernels.measures import Side
-from natloss._kernels.protocol import Algebra, AnyArray, Backend, Operands, Result, Spec, Upstream
+from natloss._kernels.protocol import (
+    Algebra,
+    AnyArray,
+    Backend,
+    Kind,
+    Operands,
+    Pass,
+    Result,
+    Spec,
+    Upstream,
+)
 
 BackendName = Literal["numba", "triton", "portable"]
 
@@ -40,6 +50,13 @@ class Plan:
                 if found.bad_row is not None or (is_fused and side == "q"):
                     result = found
         return result
+
+    @cached_property
+    def denominator(self) -> dict[Kind | None, Pass]:
+        """The pass for a mean's denominator, by what it has to read of p."""
+        counting = self.spec._replace(measure="denominator", q=None)
+        kinds: set[Kind | None] = {None, "labels", self.spec.p}
+        return {kind: self.backend.plan(counting._replace(p=kind)) for kind in kinds}
 
 
 # Bound once, as a program's tests may put a plain dict in the place of `os.environ`.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from natloss._engine import evaluation
@@ -42,7 +44,7 @@ def forward(
         values, found = evaluation.gradients(
             plan, native, early, with_values=True, in_halves=in_halves
         )
-        made = {name: as_tensor(gradient) for name, gradient in found.items()}
+        made = dict(zip(found, map(as_tensor, found.values()), strict=True))
     else:
         values = evaluation.values(plan, native)
     if plan.spec.reduction == "none":
@@ -91,5 +93,7 @@ def _rounded(value: Any, spec: Spec, like: Tensor) -> Tensor:
     """A reduced value as a tensor of the working type."""
     if isinstance(value, Tensor):
         return value.to(working_type(spec), copy=True)
-    rounded = float(evaluation.to_working_type(value, spec))
-    return like.new_full((), rounded, dtype=working_type(spec))
+    rounded = evaluation.to_working_type(value, spec)
+    if like.is_cpu:
+        return torch.from_numpy(np.array(rounded))
+    return like.new_full((), float(rounded), dtype=working_type(spec))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from natloss._engine.plans import BackendName
-from natloss._engine.tensors.conversion import working_type
 from natloss._kernels.measures import MEASURES
 from natloss._kernels.protocol import CLASS_NUMBERS, ROW_TOTALS, Operands, Spec
 
@@ -37,7 +36,8 @@ def to_make_in_forward(
     if not (is_eager and gives_one_number and facts.has_fused_gradient and wanted == ("q",)):
         return ()
     # A half-precision gradient could underflow before a loss scale reached it.
-    return wanted if operands.q.dtype is working_type(spec) and operands.q.is_cpu else ()
+    has_working_type = operands.q.dtype is (torch.float64 if spec.in_float64 else torch.float32)
+    return wanted if has_working_type and operands.q.is_cpu else ()
 
 
 def new_row_totals(operands: Operands) -> Tensor:
