@@ -23,6 +23,8 @@ _SMOOTHING, _Z_LOSS, _TEMPERATURE, _CAP = 0.125, 2.0**-13, 0.7, 30.0
 
 
 class Inputs(NamedTuple):
+    """The tensors that a check's call may use."""
+
     p: Tensor
     #: Logits, or for `Linear`, the features.
     q: Tensor
@@ -36,7 +38,7 @@ class Inputs(NamedTuple):
         return nl.Labels(self.labels, ignore=_IGNORED)
 
 
-class Rows(NamedTuple):
+class OracleRow(NamedTuple):
     """One row of the inputs, as the oracle's distributions."""
 
     p: Any
@@ -50,7 +52,7 @@ class Rows(NamedTuple):
 
 
 class Truth(NamedTuple):
-    """One output for one row. A gradient is its entries, and what their errors are relative to."""
+    """The true value of one output for one row, and each gradient's entries and error scale."""
 
     value: Any
     by_q: tuple[Sequence[Any], Any] | None = None
@@ -83,8 +85,8 @@ def _kl(p: Any, q: Any) -> Truth:
     return Truth(oracle.kl_divergence(p, q), _cross_entropy(p, q).by_q, by_p)
 
 
-def _of_label(r: Rows, value: Any, factor: Any) -> Truth:
-    """A function of the label's log-probability, whose derivative by that is `factor`."""
+def _of_label(r: OracleRow, value: Any, factor: Any) -> Truth:
+    """The truth of a function of the label's log-probability, whose slope by that is `factor`."""
     entries, scale = _cross_entropy(r.y(), r.q).by_q
     return Truth(value, ([-factor * entry for entry in entries], abs(factor) * scale))
 
@@ -99,10 +101,12 @@ def _log_softmax(q: Any) -> Truth:
 
 
 class Check(NamedTuple):
+    """A public call, the kernel that should run it, and its true results."""
+
     family: str
     call: Callable[[Inputs], Any]
     #: One for each output. The gradients are those of the outputs' sum.
-    truths: Callable[[Rows], list[Truth]]
+    truths: Callable[[OracleRow], list[Truth]]
     #: The fields of `Inputs` that are differentiated.
     leaves: tuple[str, ...] = ("q",)
     has_labels: bool = False
@@ -238,7 +242,7 @@ CHECKS = {
 
 
 def run(name: str, dtype: torch.dtype, classes: int, mode: str) -> float:
-    """The worst error as a share of the promised bound. Beyond that, it raises `AssertionError`."""
+    """Run a check, and give its worst error as a share of the bound. Past 1, it raises."""
     check, (given, expected) = CHECKS[name], _case(name, dtype, classes)
     inputs = Inputs(*(tensor.to(DEVICE, copy=True) for tensor in given))
     call = check.call
@@ -310,7 +314,7 @@ def _case(name: str, dtype: torch.dtype, classes: int) -> tuple[Inputs, list[Any
     truths = []
     for (a, b, masses), label in zip(scores, inputs.labels.flatten().tolist(), strict=True):
         sides = make_row("logits", a), make_row("logits", b), make_row("probs", masses)
-        truths.append(check.truths(Rows(*sides, max(label, 0), class_weight)))
+        truths.append(check.truths(OracleRow(*sides, max(label, 0), class_weight)))
 
     counted = (inputs.labels.flatten().numpy() != _IGNORED) | (not check.has_labels)
     shares = _floats([row[0].share for row in truths])
@@ -368,7 +372,7 @@ def _inputs(dtype: torch.dtype, classes: int, mask: float) -> Inputs:
 
 
 def _binary_inputs(dtype: torch.dtype, classes: int) -> Inputs:
-    """The same rows as log-odds, further apart, with a label for each element."""
+    """The rows of `_inputs` as log-odds, further apart, with a label for each element."""
     inputs = _inputs(dtype, min(classes, _MOST_BINARY_COLUMNS + classes % 16), -30)
     p, q = 2 * inputs.p, 2 * inputs.q
     labels = torch.tensor([0, 1, 1, 0, _IGNORED])[torch.arange(q.numel()).view(q.shape) % 5]

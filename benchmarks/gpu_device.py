@@ -46,7 +46,7 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
     _simulate_gpu()
 
     def noted_start(launch, device):
-        used.add(launch.family)
+        used.add(launch.config.family)
         start(launch, device)
 
     def noted_product(*factors, add):
@@ -101,7 +101,7 @@ def captured(step: Step) -> Step:
 
 
 def _without_waiting(step: Step) -> Step:
-    """The interpreter has no graphs. This takes the paths that natloss takes during a capture."""
+    """The step as natloss runs it during a capture, for the interpreter, which has no graphs."""
     step()
 
     def again() -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""A mean and its backward pass on a GPU, in bfloat16, beside whichever peers are installed."""
+"""Times a mean loss and its backward pass on a GPU, in bfloat16, beside the installed peers."""
 
 import statistics
 import time
@@ -29,6 +29,8 @@ Loss = Callable[..., Tensor]
 
 
 class Work(NamedTuple):
+    """A loss and a shape to be timed."""
+
     name: str
     family: str
     #: Rows and classes, with the width between them for `Linear`.
@@ -38,7 +40,7 @@ class Work(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """In seconds. The floor is a copy of the logits, or a head's three bare products."""
+    """One library's times in seconds. The floor is a copy of the logits, or a head's products."""
 
     forward: float
     with_backward: float

@@ -15,6 +15,8 @@ _MOST_HANGS = 2
 
 
 class Task(NamedTuple):
+    """A named piece of work for another process."""
+
     name: str
     #: Tasks of one group run the same code.
     group: str
@@ -23,6 +25,8 @@ class Task(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What a task returned, or why it failed."""
+
     value: Any = None
     #: One line, which is empty if the task passed.
     failure: str = ""
@@ -34,7 +38,7 @@ _LEFT_OUT = Outcome(failure="not run, as tasks like it hung")
 
 
 class Runner:
-    """Gives each outcome to `record` as it comes, from one thread at a time."""
+    """Runs tasks on workers, and gives each outcome to `record`, from one thread at a time."""
 
     def __init__(self, record: Callable[[Task, Outcome], None], seconds_each: float) -> None:
         self._record, self._seconds_each = record, seconds_each

@@ -175,13 +175,13 @@ def main(which, *kept):
     for name, dtype, layout, all_targets in {"few": few, "some": some, "every": every}[which]():
         targets = [target for target in all_targets if not kept or target in kept]
         for launch, target in itertools.product(launches_of(name, dtype, layout), targets):
-            kernel, plan = compiled(launch, target), launch.plan
+            kernel, config = compiled(launch, target), launch.config
             registers, spilled = usage(kernel)
             report = {"call": name, "type": str(dtype), "layout": layout, "target": target}
-            report |= {"family": launch.family, "measure": plan.measure, "by": plan.by}
+            report |= {"family": launch.config.family, "measure": config.measure, "by": config.by}
             report |= {"registers": registers, "spilled": spilled}
             report["wide loads"], report["wide stores"] = wide_accesses(kernel)
-            if (name, layout, launch.family) == ("loss", "odd", "single") and plan.by:
+            if (name, layout, launch.config.family) == ("loss", "odd", "single") and config.by:
                 report["alike in reverse"] = is_alike_in_reverse(launch, kernel, target)
             report["fuses"] = kernel.metadata.enable_fp_fusion
             report["waits"] = "barrier" in kernel.asm["ttir"]

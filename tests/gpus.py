@@ -32,7 +32,7 @@ class Kernels:
 
     @property
     def families(self):
-        return {launch.family for launch in self.launches}
+        return {launch.config.family for launch in self.launches}
 
     def forbid_portable(self):
         def refuse(spec, *_):

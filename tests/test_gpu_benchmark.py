@@ -28,7 +28,7 @@ if "--multiprocessing-fork" in sys.orig_argv:
     from natloss._kernels.gpu.kernels import launching
     def start(launch, device, original=launching.start):
         original(launch, device)
-        if launch.plan.measure == "entropy" and launch.plan.by:
+        if launch.config.measure == "entropy" and launch.config.by:
             launch.work.outputs.matrix.data[0].mul_(1.0001)
     launching.start = start
     del coverage._FAMILIES["pmf"]

@@ -24,7 +24,7 @@ from test_tensor_gradients import check_two
 import natloss as nl
 import natloss.torch
 from natloss._engine.tensors import fused_forward_backward
-from natloss._kernels.gpu import backend, planning
+from natloss._kernels.gpu import backend, preparation
 from natloss._kernels.gpu.kernels import launching
 from natloss._kernels.gpu.kernels.language import IS_INTERPRETED
 
@@ -40,8 +40,8 @@ REDUCED = [name for name in REDUCIBLE | BINARY if name in COVERED]
 def small_tiles(monkeypatch):
     """Two rows of 8 columns, so that small inputs loop, save totals and take several programs."""
     monkeypatch.setattr(fused_forward_backward, "_SHORT_ROW", 8)
-    monkeypatch.setattr(planning, "_LONG_TILE", dict.fromkeys(planning._LONG_TILE, 8))
-    monkeypatch.setattr(planning, "_SHARED_TILE", dict.fromkeys(planning._SHARED_TILE, 16))
+    monkeypatch.setattr(preparation, "_LONG_TILE", dict.fromkeys(preparation._LONG_TILE, 8))
+    monkeypatch.setattr(preparation, "_SHARED_TILE", dict.fromkeys(preparation._SHARED_TILE, 16))
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def thorough(*values):
 )
 def test_rows_of_several_tiles_are_exact(side, order, monkeypatch, kernels):
     """The top moves in every tile, or the last tiles are wholly masked."""
-    monkeypatch.setattr(planning, "_LONG_TILE", dict.fromkeys(planning._LONG_TILE, 4))
+    monkeypatch.setattr(preparation, "_LONG_TILE", dict.fromkeys(preparation._LONG_TILE, 4))
     names, p, q = logit_pairs(14, np.float32)
     columns = np.argsort(p if side == "p" else q, axis=1)[:, :: 1 if order == "rising" else -1]
     p, q = (np.take_along_axis(logits, columns, 1) for logits in (p, q))
@@ -98,7 +98,7 @@ def test_rows_of_several_tiles_are_exact(side, order, monkeypatch, kernels):
     check_one_distribution("logits", q, q.argmax(axis=1), names)
     check_two_distributions("logits", p, "logits", q, names)
     check_two_distributions("probs", as_kind("probs", p), "logits", q, names)
-    assert {launch.plan.loops for launch in kernels.launches} == {True}
+    assert {launch.config.loops for launch in kernels.launches} == {True}
 
 
 @pytest.mark.parametrize("part", ["one", *map(thorough, ["two", "gradients", "binary"])])
@@ -111,7 +111,7 @@ def test_many_rows_of_any_floats_at_once(monkeypatch, part, pairs):
         p[row, : p_row.size], q[row, : q_row.size] = p_row[0, :5], q_row[0, :5]
     names = [f"{a!r} {b!r}" for a, b in zip(p, q, strict=True)]
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "_LONG_TILE", planning._LONG_TILE | {"single": 4, "pair": 4})
+        patch.setattr(preparation, "_LONG_TILE", preparation._LONG_TILE | {"single": 4, "pair": 4})
         if part != "gradients":
             backends.reroute(patch)
         {
@@ -124,7 +124,7 @@ def test_many_rows_of_any_floats_at_once(monkeypatch, part, pairs):
 
 def test_the_kl_of_rows_whose_tiles_differ_wildly(monkeypatch):
     """The one-sweep formula must be right, or know that it is not."""
-    monkeypatch.setattr(planning, "_LONG_TILE", {"pair": 4})
+    monkeypatch.setattr(preparation, "_LONG_TILE", {"pair": 4})
     rng, shape = np.random.default_rng(0), (2048, 3, 4)
 
     def noise(lowest, highest, last=4):
@@ -401,7 +401,7 @@ MISALIGNED = {
 @pytest.mark.parametrize("view", MISALIGNED)
 @pytest.mark.parametrize("name", ["summarize", "cross_entropy"])
 def test_rows_that_start_between_vectors(name, view, compare, kernels, monkeypatch):
-    for tiles in (planning._LONG_TILE, planning._SHARED_TILE):
+    for tiles in (preparation._LONG_TILE, preparation._SHARED_TILE):
         monkeypatch.setitem(tiles, "single", 16)
         monkeypatch.setitem(tiles, "pair", 16)
     shape, arrange, expected = MISALIGNED[view]
@@ -437,7 +437,9 @@ def test_the_kl_of_usual_rows_takes_one_sweep(kernels):
 @interpreted
 def test_the_simulation_stops_a_load_out_of_bounds(kernels, monkeypatch):
     def overreach(spec, operands, *others):
-        return planning.launch_for(spec, operands._replace(classes=operands.classes + 1), *others)
+        return preparation.launch_for(
+            spec, operands._replace(classes=operands.classes + 1), *others
+        )
 
     monkeypatch.setattr(backend, "launch_for", overreach)
     with pytest.raises(Exception, match="out of bounds"):
@@ -527,7 +529,7 @@ def test_what_no_kernel_covers_goes_to_the_portable_back_end(case, kernels, monk
 def test_so_does_the_gradient_of_a_row_that_is_shared(kernels):
     z = torch.zeros(2, requires_grad=True)
     nl.log_likelihood([0, 1, 1], nl.Logits(z)).sum().backward()
-    assert [launch.plan.by for launch in kernels.launches] == [""]
+    assert [launch.config.by for launch in kernels.launches] == [""]
     assert z.grad.tolist() == [-0.5, 0.5]
 
 

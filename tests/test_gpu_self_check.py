@@ -60,14 +60,14 @@ def test_a_sound_kernel_is_checked_once_and_then_used(family, kernels):
     for _ in range(3):
         kernels.launches.clear()
         check(family)
-        counts.append(sum(launch.family == family for launch in kernels.launches))
+        counts.append(sum(launch.config.family == family for launch in kernels.launches))
     assert counts[0] > counts[1] == counts[2] == 1
 
 
 @pytest.mark.parametrize("family", CALLS)
 def test_values_that_are_slightly_wrong_are_caught(family, kernels, monkeypatch):
     def spoil(launch):
-        if launch.family == family:
+        if launch.config.family == family:
             (launch.rows[-1] if launch.sums is None else launch.sums).mul_(1 + 1e-4)
 
     after_each_launch(monkeypatch, spoil)
@@ -77,7 +77,7 @@ def test_values_that_are_slightly_wrong_are_caught(family, kernels, monkeypatch)
 @pytest.mark.parametrize("family", ["single", "pair"])
 def test_so_is_one_wrong_entry_of_a_gradient(family, kernels, monkeypatch):
     def spoil(launch):
-        if launch.plan.by and launch.family == family:
+        if launch.config.by and launch.config.family == family:
             launch.work.outputs.matrix.data[2, -1] = torch.nan
 
     after_each_launch(monkeypatch, spoil)

@@ -18,7 +18,7 @@ from strategies import pairs_of_forecasts, pairs_of_rows
 
 import natloss as nl
 from natloss._kernels.arrays import from_numpy
-from natloss._kernels.gpu import coverage, planning
+from natloss._kernels.gpu import coverage, preparation
 
 #: For each pairing, type and back end.
 EXAMPLES = int(os.environ.get("SEARCH_EXAMPLES", "200"))
@@ -107,7 +107,7 @@ def search(measure, dtype, backend, examples, worst):
         # Triton then joins several tiles in a short row, which the interpreter can afford.
         loops = backend == "triton" and 4 < len(q.row.probs) < 20 and data.draw(st.booleans())
         errors = defaultdict(float)
-        with mock.patch.dict(planning._LONG_TILE, {"single": 4, "pair": 4} if loops else {}):
+        with mock.patch.dict(preparation._LONG_TILE, {"single": 4, "pair": 4} if loops else {}):
             for promise in measure(p, q, data.draw):
                 for part, error, found, true in errors_of(promise, p, q):
                     worst[part] = max(worst.get(part, 0), error)

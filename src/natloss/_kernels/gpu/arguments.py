@@ -1,4 +1,7 @@
-"""What a kernel is given. Triton compiles a variant for each `Plan`, and for each field of None."""
+"""The arguments of a Triton kernel.
+
+Triton compiles a variant for each `Config`, and for each choice of the fields that are None.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ BY_ROW: tuple[Family, ...] = ("single", "pair")
 VECTOR = 8
 
 
-class Plan(NamedTuple):
-    """The options that a kernel is compiled for."""
+class Config(NamedTuple):
+    """The measure, tile and options that a kernel is compiled for."""
 
     family: Family
     measure: str
@@ -35,7 +38,7 @@ class Plan(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """A batch has an outer and an inner axis, and then its columns."""
+    """The sizes that a kernel walks. A batch has an outer axis, an inner one and then columns."""
 
     inner: Value
     columns: Value
@@ -60,24 +63,24 @@ class Number(NamedTuple):
     low: Value
 
 
-class Scores(NamedTuple):
-    """Logits are gain · z, or with a cap, gain · tanh(sharpness · z)."""
+class ScoreArray(NamedTuple):
+    """One side's scores z. Its logits are gain · z, or with a cap, gain · tanh(sharpness · z)."""
 
     array: Value
     gain: Value
     sharpness: Value
-    #: 1 if the plan aligns tiles and they are aligned in this array too, or else None.
+    #: 1 if the config aligns tiles and they are aligned in this array too, or else None.
     is_aligned: Value
 
 
 class Counting(NamedTuple):
-    """All that decides whether a row counts, and for how much."""
+    """The labels, weights and scales that decide whether a row counts, and for how much."""
 
     labels: Value
     ignore: Value
     classes: Value
     sample_weight: Value
-    #: By class, and already checked. Element-wise, it is `Strided` and not checked.
+    #: One for each class, and already checked. Element-wise, it is `Strided` and not checked.
     class_weight: Value
     upstream: Value
     #: A gradient is scaled by both: a number from the host, and one on the device.
@@ -86,31 +89,37 @@ class Counting(NamedTuple):
 
 
 class Settings(NamedTuple):
+    """A loss's numeric options. Each is None where it does not apply."""
+
     z_loss: Value
     #: Smoothing turns a target t into kept · t + spread.
     kept: Value
     spread: Value
+    #: `Upstream.baseline`, as a tensor.
     baseline: Value
 
 
 class Outputs(NamedTuple):
+    """The tensors that a kernel writes to. Each is None where the pass has no such result."""
+
     #: A `Strided` for each output, or None under a reduction.
     rows: Value
     #: Under a reduction, each program's sum of each output and of the denominator.
     sums: Value
+    #: Multiplies each value: 1 / `Options.unit`.
     per_unit: Value
-    #: For a gradient or a softmax.
+    #: Receives a gradient or a softmax.
     matrix: Value
-    #: As in `Scores`.
+    #: 1 if tiles are aligned in the matrix as they are in q, or else None.
     is_matrix_aligned: Value
     #: `Operands.row_totals`. A pass for the values writes them, and one for a gradient reads them.
     row_totals: Value
 
 
 class Work(NamedTuple):
-    """All of a kernel's arguments but the plan."""
+    """A kernel's run-time arguments: all but its `Config`."""
 
-    #: `Scores`, or None where the measure has no such side, or that side is labels.
+    #: `ScoreArray`, or None where the measure has no such side, or that side is labels.
     p: Value
     q: Value
     counting: Counting

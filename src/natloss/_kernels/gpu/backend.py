@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from natloss._kernels.gpu import self_check
-from natloss._kernels.gpu.arguments import Family, Plan
+from natloss._kernels.gpu.arguments import Config, Family
 from natloss._kernels.gpu.coverage import family_for
-from natloss._kernels.gpu.planning import Launch, launch_for
+from natloss._kernels.gpu.preparation import Launch, launch_for
 from natloss._kernels.gpu.trust import Trust
 from natloss._kernels.portable import backend as portable
 from natloss._kernels.portable import devices
@@ -26,15 +26,17 @@ trust = Trust("its portable back end, which is as exact but slower")
 class _Variant(NamedTuple):
     """One compiled form of a kernel."""
 
-    plan: Plan
+    config: Config
     argument_types: Any
 
     def __str__(self) -> str:
-        gradient = f"the gradient by {self.plan.by} of " if self.plan.by else ""
-        return f"one variant of its {self.plan.family} kernel, for {gradient}{self.plan.measure},"
+        config = self.config
+        gradient = f"the gradient by {config.by} of " if config.by else ""
+        return f"one variant of its {config.family} kernel, for {gradient}{config.measure},"
 
 
 def plan(spec: Spec) -> Pass:
+    """The pass for a spec. It chooses between a kernel and the portable back end at each run."""
     return partial(_run, spec)
 
 
@@ -57,12 +59,14 @@ def _run(
 
 
 def _is_trusted(family: Family, device: torch.device) -> bool:
+    """Whether Triton imports, and the family's kernel has passed its check on the device."""
     check = partial(self_check.compare, family, device, partial(_run_kernel, family))
     has_triton = trust.holds(device, "Triton", _launching)
     return has_triton and trust.holds(device, f"its {family} kernel", check)
 
 
 def _run_kernel(family: Family, spec: Spec, operands: Operands, out: Tensor | None) -> Result:
+    """Run a pass in its kernel, with no fall-back. The self-check needs that."""
     launch = launch_for(spec, operands, out, NO_UPSTREAM, family)
     _launching().start(launch, devices.device_of(operands))
     return launch.result()
@@ -75,7 +79,7 @@ def _launching() -> ModuleType:
 
 
 def _variant_of(launch: Launch) -> _Variant:
-    return _Variant(launch.plan, _types_of(launch.work))
+    return _Variant(launch.config, _types_of(launch.work))
 
 
 def _types_of(argument: Any) -> Any:

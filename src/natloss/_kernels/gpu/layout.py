@@ -13,7 +13,10 @@ Misalignment = tuple[int, int] | None
 
 
 class Layout:
-    """An outer axis, an inner one and the columns: the classes, or else the batch's last axis."""
+    """A pass's axes, merged into an outer one, an inner one and the columns, where `fits` is true.
+
+    The columns are the classes, or for element-wise work, the batch's last axes.
+    """
 
     def __init__(
         self, operands: Operands, out: Tensor | None, upstream: Upstream, family: Family

@@ -64,7 +64,7 @@ def narrow(gradient: Tensor, out: Tensor) -> Tensor:
 
 
 def _check(dtype: torch.dtype, device: torch.device) -> None:
-    """Check products of small integers, which are exact in float32 but not in half precision."""
+    """Raise if the device rounds a product's sums, on integers that only float32 keeps exact."""
     left, right = map(torch.from_numpy, np.random.default_rng(0).integers(16, size=(2, 33, 67)))
     a, b = left.to(device, dtype), right.to(device, dtype)
     for x, y, true in ((a, b.T, left @ right.T), (a.T, b, left.T @ right)):

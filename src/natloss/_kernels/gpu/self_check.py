@@ -37,6 +37,7 @@ def compare(family: Family, device: torch.device, run: Callable[..., Result]) ->
 
 
 def require_close(found: Tensor, expected: Tensor, scale: Tensor, name: str) -> None:
+    """Raise `ArithmeticError` if any entry is off by more than its type's share of `scale`."""
     gap = (found.cpu().double() - expected.double()).abs()
     is_close = gap <= _TOLERANCE[found.dtype] * scale.double()
     is_close |= found.cpu().isnan() & expected.isnan()
@@ -51,6 +52,8 @@ def _values(spec: Spec, result: Result) -> list[Tensor]:
 
 
 def _cases(family: Family, device: torch.device) -> Iterator[_Case]:
+    """The passes that check one family's kernel, with their tensors on that device."""
+
     def tensor(array: Array, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(array).to(device, dtype)
 

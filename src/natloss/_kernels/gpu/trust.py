@@ -12,7 +12,7 @@ from natloss._kernels.portable import devices
 
 
 class Trust:
-    """A part that fails gives one warning, and is not used on that device again."""
+    """The parts that have passed or failed on each device. A failure warns once, and is final."""
 
     def __init__(self, fallback: str) -> None:
         self._fallback = fallback
@@ -21,7 +21,7 @@ class Trust:
         self._lock = threading.RLock()
 
     def holds(self, device: torch.device, part: str, check: Callable[[], object]) -> bool:
-        """Whether the part passes `check`, which runs once, but not during a graph's capture."""
+        """Whether the part has passed `check`, which runs once, and never during graph capture."""
         key = device, part
         if key not in self._passed and key not in self.failed and devices.can_wait(device):
             with self._lock:

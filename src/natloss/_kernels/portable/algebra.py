@@ -18,6 +18,7 @@ _HOST_BLOCK_BYTES, _DEVICE_BLOCK_BYTES, _FEWEST_ROWS = 2**26, 2**30, 128
 
 
 def schedule(operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: bool) -> Schedule:
+    """Size a head's blocks for its device. One worker takes them all."""
     width = max(operands.array(side).shape[-1] for side in SIDES if operands.head(side))
     row_bytes = (operands.logits_per_row + 2 * width) * dtype.itemsize
     size = _HOST_BLOCK_BYTES if devices.is_host(operands.q.device) else _DEVICE_BLOCK_BYTES
@@ -25,6 +26,7 @@ def schedule(operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: b
 
 
 def run_workers(operands: Operands, schedule: Schedule, work: Callable[[int], None]) -> None:
+    """Run each worker in turn, outside autocast."""
     device_type = operands.q.device.type
     has_autocast = torch.amp.autocast_mode.is_autocast_available(device_type)
     # Autocast would round the logits.

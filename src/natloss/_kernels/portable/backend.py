@@ -1,4 +1,4 @@
-"""Runs a pass a block at a time, which bounds the formulas' many temporary tensors."""
+"""Runs a pass a block at a time, which bounds the memory of the formulas' temporary tensors."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from natloss._kernels.protocol import (
     Pass,
     Result,
     Scalar,
+    Shape,
     Spec,
     Upstream,
 )
@@ -35,6 +36,7 @@ def plan(spec: Spec) -> Pass:
 def run(
     spec: Spec, operands: Operands, out: Tensor | None = None, upstream: Upstream = NO_UPSTREAM
 ) -> Result:
+    """Run the spec's formula over the rows. Only on the CPU does it stop at a bad row."""
     device, formula = devices.device_of(operands), FORMULAS[spec.measure, spec.by]
     rows, dtype = math.prod(operands.batch), _arithmetic_type(spec, operands, device)
     collector = _Collector(spec, operands, out, device)
@@ -57,6 +59,7 @@ def run(
 
 
 def ratio(numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar:
+    """numerator / denominator, or `if_zero` for a denominator of 0, without waiting on a device."""
     if not isinstance(denominator, Tensor):
         return numerator / denominator if denominator else if_zero
     return where(denominator == 0, if_zero, numerator / denominator)
@@ -66,8 +69,18 @@ def empty_like(array: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
     return torch.empty_like(array, dtype=None if dtype is None else devices.as_torch_type(dtype))
 
 
+def empty_rows(spec: Spec, batch: Shape, device: torch.device) -> tuple[Tensor, ...]:
+    """Room for each of a pass's results by row. Under a reduction there are none."""
+    if spec.reduction != "none":
+        return ()
+    types = [devices.widest_float(device) if spec.in_float64 else torch.float32] * spec.outputs
+    if spec.facts.gives_top_class and spec.by is None:
+        types.append(torch.int64)
+    return tuple(torch.empty(batch, dtype=dtype, device=device) for dtype in types)
+
+
 def _arithmetic_type(spec: Spec, operands: Operands, device: torch.device) -> torch.dtype:
-    """The widest type where float32 could not meet the bound, and otherwise the working type."""
+    """The type to compute in: the widest where float32 could not meet the bound."""
     kinds = {spec.p, spec.q} - {None}
     is_sensitive = (
         spec.in_float64
@@ -85,12 +98,7 @@ class _Collector:
         self, spec: Spec, operands: Operands, out: Tensor | None, device: torch.device
     ) -> None:
         self._spec, self._operands, self._out = spec, operands, out
-        rows, wide = math.prod(operands.batch), devices.widest_float(device)
-        types = [wide if spec.in_float64 else torch.float32] * spec.outputs
-        if spec.facts.gives_top_class and spec.by is None:
-            types.append(torch.int64)
-        by_row = types if spec.reduction == "none" else []
-        self._rows = [torch.empty(rows, dtype=dtype, device=device) for dtype in by_row]
+        self._rows, wide = empty_rows(spec, operands.batch, device), devices.widest_float(device)
         #: For each block, the sum of each output and then the denominator.
         self._sums = [torch.zeros(spec.outputs + 1, dtype=wide, device=device)]
         self._gradient_sum = None
@@ -105,7 +113,7 @@ class _Collector:
         ]
         if self._spec.reduction == "none":
             for rows, value in zip(self._rows, weighted, strict=True):
-                rows[block.first_row : block.first_row + block.rows] = value[:, 0]
+                rows.view(-1)[block.first_row : block.first_row + block.rows] = value[:, 0]
             return
         share = weight if batch.class_share is None else weight * batch.class_share
         # A NaN row makes the mean NaN, but must not reach the other rows' gradients through this.
@@ -126,5 +134,4 @@ class _Collector:
         if self._out is not None and self._gradient_sum is not None:
             self._out.copy_(self._gradient_sum)
         *sums, denominator = torch.stack(self._sums).sum(0)
-        rows = tuple(flat.reshape(self._operands.batch) for flat in self._rows)
-        return Result(rows, sums, denominator, bad_row)
+        return Result(self._rows, sums, denominator, bad_row)

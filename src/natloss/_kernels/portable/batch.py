@@ -20,7 +20,7 @@ _INT64 = torch.iinfo(torch.int64)
 
 
 class Batch:
-    """One block of a pass, as matrices with a row for each. An element-wise one has one column."""
+    """One block of a pass's rows, as matrices. An element-wise measure's have one column."""
 
     def __init__(
         self,
@@ -56,16 +56,18 @@ class Batch:
             self._read_class_weight(operands.class_weight)
 
     def flag(self, *, undefined: Tensor | None = None, bad: Tensor | None = None) -> None:
+        """Mark more rows as undefined, or as breaking a rule."""
         if undefined is not None:
             self.undefined = self.undefined | undefined
         if bad is not None:
             self.bad = self.bad | bad
 
     def constant(self, number: float) -> Tensor:
+        """A column that holds this number for each row."""
         return torch.full_like(self.weight, number, dtype=self.dtype)
 
     def scale(self, output: int = 0) -> Tensor:
-        """What multiplies the gradient of one of the measure's outputs."""
+        """The factor on each row's gradient of one of the measure's outputs."""
         assert self.spec.by is not None
         scale: Tensor = self.weight * self.upstream.scale
         if self._factors:
@@ -73,7 +75,7 @@ class Batch:
         return (scale / self.options.temperature(self.spec.by)).to(self.dtype)
 
     def scores(self, side: Side) -> Tensor:
-        """A side's rows after cap and temperature, which the widest type applies to round once."""
+        """A side's rows after its cap and temperature, which are applied in the widest type."""
         scores, softcap = self._rows(self._operands.array(side)), self.options.softcap(side)
         if not self.options.transforms(side):
             return scores.to(self.dtype).contiguous()

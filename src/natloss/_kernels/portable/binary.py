@@ -15,7 +15,7 @@ from natloss._kernels.protocol import LABELS
 
 
 class Coin(NamedTuple):
-    """The chances of class 1 and class 0, and their surprisals."""
+    """A binary distribution: the chances of class 1 and class 0, and their surprisals."""
 
     one: Mass
     zero: Mass
@@ -96,7 +96,7 @@ def surprisal_gradient(batch: Batch) -> Tensor:
 
 
 def _by_score(coin: Coin, slope: Tensor) -> Tensor:
-    """From the derivative by the chance of class 1."""
+    """Turn a derivative by the chance of class 1 into one by the coin's own score."""
     if coin.logit is not None:
         return coin.one.times(coin.zero.times(slope))
     return where((coin.one.possible & coin.zero.possible) | slope.isfinite(), slope, 0)
@@ -140,7 +140,7 @@ def _from_chance(chance: Tensor) -> Coin:
 
 
 def _from_label(is_one: Tensor, other: Tensor) -> Coin:
-    """`other` is the chance that smoothing gives the class which was not observed."""
+    """The coin of a label. `other` is the chance that smoothing gives the unobserved class."""
     one, zero = where(is_one, 1 - other, other), where(is_one, other, 1 - other)
     of_label, of_other = -(-other).log1p(), -other.log()
     surprisals = where(is_one, of_label, of_other), where(is_one, of_other, of_label)

@@ -1,4 +1,4 @@
-"""What a device can do."""
+"""What each kind of torch device can do: float64, and waiting for a value."""
 
 from __future__ import annotations
 
@@ -26,11 +26,12 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def is_host(device: torch.device) -> bool:
-    """Whether a value can be read without waiting."""
+    """Whether the device is the CPU, where a value can be read without waiting."""
     return device.type == "cpu"
 
 
 def can_wait(device: torch.device) -> bool:
+    """Whether a value may be read back now. It may not during a CUDA graph's capture."""
     if device.type == "cuda":
         return not torch.cuda.is_current_stream_capturing()
     return device.type not in ("meta", "xla", "lazy")

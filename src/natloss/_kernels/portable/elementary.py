@@ -1,4 +1,4 @@
-"""Arithmetic that keeps what plain floats would lose."""
+"""Arithmetic on tensors that keeps the digits and range which plain formulas would lose."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Mass(NamedTuple):
     root: Tensor | None = None
 
     def times(self, factor: Tensor) -> Tensor:
-        """The product, where 0 · inf is 0 and any other mass times inf is infinite."""
+        """The mass times a factor, where 0 · inf is 0 and any other mass times inf is infinite."""
         if self.root is None:
             return where(self.possible, self.value * factor, 0)
         return where(
@@ -34,14 +34,14 @@ class Mass(NamedTuple):
         )
 
     def over(self, divisor: Tensor) -> Tensor:
-        """The quotient, where 0 / 0 is 0."""
+        """The mass over a divisor, where 0 / 0 is 0."""
         if self.root is None:
             return where(self.possible, self.value / divisor, 0)
         return where(self.possible, (self.root / divisor.sqrt()).square(), 0)
 
 
 def weighted(value: Tensor, weight: Tensor | None) -> Tensor:
-    """A weight of 0 drops an infinite value too."""
+    """value · weight, which is 0 for a weight of 0 even beside infinity. None counts as 1."""
     return value if weight is None else where(weight == 0, 0, value * weight)
 
 
@@ -92,7 +92,7 @@ def split(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def shifted(x: Tensor, exponent: Tensor) -> Tensor:
-    """x · 2^exponent, where both x and that are normal."""
+    """x · 2^exponent. Both x and the result must be normal numbers."""
     return (_bits(x) + exponent * (1 << _FRACTION_BITS[x.itemsize])).view(x.dtype)
 
 

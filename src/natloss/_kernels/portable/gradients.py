@@ -12,7 +12,7 @@ from torch import Tensor, where
 
 from natloss._kernels.portable.batch import Batch, formula
 from natloss._kernels.portable.elementary import log_ratio, row_sum, weighted
-from natloss._kernels.portable.measures import cross_entropy_of, read_truth
+from natloss._kernels.portable.measures import cross_entropy_of, js_weights, read_truth
 from natloss._kernels.portable.ratios import pair_up
 from natloss._kernels.portable.rows import LogitRows, Rows, given_targets, rows_of
 from natloss._kernels.protocol import HARD_LABELS, LABELS
@@ -56,7 +56,7 @@ def expectation_by_values(batch: Batch) -> Tensor:
 
 @formula("logsumexp", by="q")
 def logsumexp(batch: Batch) -> Tensor:
-    """Logits of +inf share the gradient equally, and a wholly masked row has none."""
+    """The softmax, which logits of +inf share equally. A wholly masked row has no gradient."""
     q = LogitRows(batch.scores("q"))
     batch.flag(undefined=q.top.isnan())
     infinite = (q.scores == math.inf).to(batch.dtype)
@@ -66,7 +66,7 @@ def logsumexp(batch: Batch) -> Tensor:
 
 @formula("cross_entropy", by="q")
 def cross_entropy_by_q(batch: Batch) -> tuple[list[Tensor], Tensor]:
-    """The values, and their gradient."""
+    """The cross-entropy of each row, and its gradient by q."""
     p, q = read_truth(batch), rows_of(batch, "q")
     return [cross_entropy_of(batch, p, q)], _of_cross_entropy(batch, p, q)
 
@@ -91,9 +91,8 @@ def _of_cross_entropy(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
 @formula("cross_entropy", by="p")
 def cross_entropy_by_p(batch: Batch) -> Tensor:
     q = rows_of(batch, "q")
-    half_surprisals = ((q.top_surprisal - batch.upstream.baseline) * 0.5).to(
-        batch.dtype
-    ) - q.half_log
+    lift = (q.top_surprisal - batch.upstream.baseline) * 0.5
+    half_surprisals = lift.to(batch.dtype) - q.half_log
     if batch.spec.p != "values":
         return _centred(rows_of(batch, "p"), half_surprisals, batch.scale(), batch.class_weight)
     slopes = weighted(half_surprisals, batch.class_weight)
@@ -128,12 +127,9 @@ def decompose_by_q(batch: Batch) -> Tensor:
 @formula("js_divergence", by="p")
 @formula("js_divergence", by="q")
 def js_divergence(batch: Batch) -> Tensor:
-    """u is the side's weight times log(side / mixture)."""
+    """Jensen-Shannon's gradient. Its slope is the side's weight times log(side / mixture)."""
     own, other = rows_of(batch, "p"), rows_of(batch, "q")
-    own_weight, other_weight = (
-        batch.constant(batch.options.beta),
-        batch.constant(1 - batch.options.beta),
-    )
+    own_weight, other_weight = js_weights(batch)
     if batch.spec.by == "q":
         own, other, own_weight, other_weight = other, own, other_weight, own_weight
     half_log = pair_up(own, other).half_log
@@ -193,7 +189,7 @@ def _of_kl(p: Rows, q: Rows, scale: Tensor) -> Tensor:
 
 
 def _centred(rows: Rows, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
-    """For u = 2 · weight · half_slope."""
+    """The gradient by a side's scores, from 2 · weight · half_slope by each probability."""
     mean = rows.mean(half_slope, weight)
     if not isinstance(rows, LogitRows):
         return _by_scores(rows, weighted(half_slope, weight) - mean, 2 * scale)
@@ -203,6 +199,7 @@ def _centred(rows: Rows, half_slope: Tensor, scale: Tensor, weight: Tensor | Non
 
 
 def _by_scores(rows: Rows, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+    """The gradient by a side's scores, from slopes by its probabilities less their mean."""
     if isinstance(rows, LogitRows):
         return rows.mass.times(centred_slopes) * (scale / rows.total)
     slopes = where(rows.mass.possible | centred_slopes.isfinite(), centred_slopes, 0)

@@ -34,7 +34,7 @@ def pmf(batch: Batch) -> list[Tensor]:
 
 @formula("summarize")
 def summarize(batch: Batch) -> list[Tensor]:
-    """Three floats, and then the top class."""
+    """The label's log-probability, the entropy, the logsumexp and the top class."""
     q = rows_of(batch, "q")
     has_top = batch.counted & ~batch.undefined & ~batch.bad
     return [q.log_prob(batch.label), _entropy(q), q.logsumexp, where(has_top, q.top_class, -1)]
@@ -47,7 +47,7 @@ def expectation(batch: Batch) -> list[Tensor]:
 
 @formula("logsumexp")
 def logsumexp(batch: Batch) -> list[Tensor]:
-    """Unlike a distribution, this is defined with a +inf logit, or with every class masked."""
+    """log Σ exp(z), which is defined even with a +inf logit, or with every class masked."""
     q = LogitRows(batch.scores("q"))
     return [where(q.top.isfinite(), q.logsumexp, q.top)]
 
@@ -80,6 +80,7 @@ def read_truth(batch: Batch) -> Rows | None:
 
 
 def cross_entropy_of(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
+    """Each row's cross-entropy, with any class weights and z-loss. p is from `read_truth`."""
     weight, share = batch.class_weight, batch.class_share
     if p is not None:
         loss = weighted(q.top_surprisal, share) - 2 * p.mean(q.half_log, weight)
@@ -93,7 +94,7 @@ def cross_entropy_of(batch: Batch, p: Rows | None, q: Rows) -> Tensor:
 
 @formula("denominator")
 def denominator(batch: Batch) -> list[Tensor]:
-    """Nothing but each row's share in a mean."""
+    """Set each row's share in a mean, and give no values."""
     if batch.class_weight is not None:
         read_truth(batch)
     return []
@@ -123,6 +124,11 @@ def js_divergence(batch: Batch) -> list[Tensor]:
     return [row_sum(terms) / p.total]
 
 
+def js_weights(batch: Batch) -> tuple[Tensor, Tensor]:
+    """The weights of p and of q in Jensen-Shannon's mixture."""
+    return batch.constant(batch.options.beta), batch.constant(1 - batch.options.beta)
+
+
 def _entropy(rows: Rows) -> Tensor:
     return rows.top_surprisal - 2 * rows.mean(rows.half_log)
 
@@ -133,7 +139,7 @@ def _kl(p: Rows, q: Rows) -> Tensor:
 
 def _js_terms(pair: Pair, batch: Batch) -> Tensor:
     """The weighted KL terms of p and q from their mixture, in units of the larger of the two."""
-    p_weight, q_weight = batch.constant(batch.options.beta), batch.constant(1 - batch.options.beta)
+    p_weight, q_weight = js_weights(batch)
     p_is_larger, log_smaller = pair.half_log < 0, -2 * pair.half_log.abs()
     larger = where(p_is_larger, pair.p.value, pair.q)
     larger_weight = where(p_is_larger, p_weight, q_weight)

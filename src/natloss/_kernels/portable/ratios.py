@@ -33,7 +33,7 @@ _NEAR_OCTAVES = 64
 
 
 class Pair(NamedTuple):
-    """Two rows with the same total."""
+    """The masses of p and q, with q's scaled so that both have the same total."""
 
     p: Mass
     q: Tensor
@@ -49,6 +49,7 @@ class Pair(NamedTuple):
 
 
 def pair_up(p: Rows, q: Rows) -> Pair:
+    """Scale q's masses to p's total, and take the logarithm of each class's ratio."""
     if isinstance(p, LogitRows) and isinstance(q, LogitRows):
         half_log_from = _between_logits(p, q)
     elif isinstance(p, MassRows) and isinstance(q, MassRows):
@@ -68,7 +69,7 @@ def pair_up(p: Rows, q: Rows) -> Pair:
 
 
 def _between_logits(p: LogitRows, q: LogitRows) -> _HalfLog:
-    """Every subtraction keeps its rounding error, so an offset between the rows costs nothing."""
+    """The log-ratios of logits. Subtractions keep their errors, so an offset costs nothing."""
     p_high, p_low = two_sum(p.scores * 0.5, p.top * -0.5)
     q_high, q_low = two_sum(q.scores * 0.5, q.top * -0.5)
     highs, highs_error = two_sum(q_high, -p_high)
@@ -80,7 +81,7 @@ def _between_logits(p: LogitRows, q: LogitRows) -> _HalfLog:
 
 
 def _between_masses(p: MassRows, q: MassRows) -> _HalfLog:
-    """q·(p's top)·e^-centre - p·(q's top) is a difference of products, which are made exact."""
+    """The log-ratios of masses, from the exact products in q·(p's top)·e^-centre - p·(q's top)."""
     (p_mantissa, p_exponent), (q_mantissa, q_exponent) = split(p.scores), split(q.scores)
     (p_top, p_top_exponent), (q_top, q_top_exponent) = split(p.top), split(q.top)
     octaves = (q_exponent - q_top_exponent) - (p_exponent - p_top_exponent)
@@ -99,5 +100,5 @@ def _between_masses(p: MassRows, q: MassRows) -> _HalfLog:
 
 
 def _between_unlike(p: Rows, q: Rows) -> _HalfLog:
-    """The two kinds meet as rounded logarithms, so the back end runs this in the widest type."""
+    """The log-ratios of unlike kinds. They subtract rounded logarithms, so need the widest type."""
     return lambda centre: q.half_log - p.half_log - centre * 0.5

@@ -20,6 +20,8 @@ from natloss._kernels.protocol import LABELS, SUM_TOLERANCE
 
 
 class Rows(ABC):
+    """A batch's rows of one distribution, with each mass measured against its row's largest."""
+
     def __init__(self, scores: Tensor) -> None:
         self.scores = scores
         self.top, self.top_class = scores.max(1, keepdim=True)
@@ -51,15 +53,17 @@ class Rows(ABC):
         return 2 * self.half_log_of(self.scores.gather(1, label)) - self.top_surprisal
 
     def missed(self, label: Tensor) -> Tensor:
-        """The mass of every other class, which at the top class no subtraction could give."""
+        """The mass of all classes but the label's, which stays accurate where the label is top."""
         return where(label == self.top_class, self.rest, self.total - self.masses.gather(1, label))
 
     def mean(self, values: Tensor, weight: Tensor | None = None) -> Tensor:
-        """Dividing each term first keeps the sum in range."""
+        """Each row's mean of the values. It divides each term first, to keep the sum in range."""
         return row_sum(weighted(self.mass.times(values) / self.total, weight))
 
 
 class LogitRows(Rows):
+    """Rows of logits."""
+
     def _masses(self) -> Tensor:
         return (self.scores - self.top).exp_()
 
@@ -76,7 +80,7 @@ class LogitRows(Rows):
 
 
 class MassRows(Rows):
-    """Probabilities or counts."""
+    """Rows of probabilities or counts."""
 
     def _masses(self) -> Tensor:
         return self.scores / self.top
@@ -112,7 +116,7 @@ def rows_of(batch: Batch, side: Side) -> Rows:
 
 
 def given_targets(batch: Batch) -> Mass:
-    """A p that is neither checked nor normalised."""
+    """The masses of a p that is taken as given: smoothed, but neither checked nor normalised."""
     smoothing = batch.options.smoothing
     targets = batch.scores("p") * (1 - smoothing) + smoothing / batch.classes
     return Mass(targets, targets != 0)

@@ -1,6 +1,6 @@
 """The Triton kernels: `single`, `pair` and `binary`, and `counting` for passes without scores.
 
 A program holds a tile of rows and columns. A value that belongs to a row has the shape (rows, 1).
-An `if` on the plan, or on whether an argument is None, acts at compile time. Triton 3.6
-cannot ask that of a tuple that itself holds a None, such as `Scores`: ask the plan instead.
+An `if` on the config, or on whether an argument is None, acts at compile time. Triton 3.6
+cannot ask that of a tuple that itself holds a None, such as `ScoreArray`: ask the config instead.
 """

@@ -1,4 +1,4 @@
-"""Element-wise measures of log-odds q, and their derivatives."""
+"""The kernel for element-wise measures of log-odds q, and for their derivatives."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from natloss._kernels.gpu.arguments import Work
 from natloss._kernels.gpu.kernels.counting import (
-    Rows,
+    Batch,
     count,
     finished,
     scale_of,
@@ -21,7 +21,7 @@ from natloss._kernels.gpu.kernels.elementary import (
     log1p,
     small_exp_excess,
     small_log1p,
-    weigh,
+    times_mass,
     weighted,
 )
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
@@ -30,7 +30,7 @@ from natloss._kernels.gpu.kernels.tiles import Tile, open_elements, read, read_l
 
 
 class Outcome(NamedTuple):
-    """Class 1 or class 0. Only its chance is of use unless it comes from log-odds."""
+    """One class of a binary distribution. Unless it comes from log-odds, only `chance` is set."""
 
     chance: Tensor
     #: The chance is root² / total, so that one too small for float32 can weigh a huge logarithm.
@@ -41,6 +41,8 @@ class Outcome(NamedTuple):
 
 
 class Coin(NamedTuple):
+    """A binary distribution: class 1 and class 0."""
+
     one: Outcome
     zero: Outcome
     #: The surprisal of the likelier outcome.
@@ -48,35 +50,36 @@ class Coin(NamedTuple):
 
 
 @jit
-def binary_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_elements(work, plan)
-    rows = count(work.counting, tile, plan)
-    odds, slope = read_logits(work.q, tile, rows.counted)
-    forecast, rows = _from_odds(odds), spoil(rows, is_nan(odds))
-    if plan.truth == "":
-        result = _of_one(forecast, plan)
+def binary_kernel(work: Work, config: constexpr) -> None:
+    tile = open_elements(work, config)
+    batch = count(work.counting, tile, config)
+    odds, slope = read_logits(work.q, tile, batch.counted)
+    forecast, batch = _from_odds(odds), spoil(batch, is_nan(odds))
+    if config.truth == "":
+        result = _of_one(forecast, config)
     else:
-        truth, truth_slope, rows = _read_truth(work, rows, tile, plan)
+        truth, truth_slope, batch = _read_truth(work, batch, tile, config)
         weight = tl.full((1, 1), 1, tl.float32)
         if work.counting.class_weight is not None:
-            weight = read(work.counting.class_weight, tile, rows.counted).to(tl.float32)
-            if not plan.allows_any_weight:
-                rows = spoil(rows, (weight < 0) | ~is_finite(weight))
-        result = _of_two(truth, forecast, weight, plan)
-        if plan.by == "p":
+            weight = read(work.counting.class_weight, tile, batch.counted).to(tl.float32)
+            if not config.allows_any_weight:
+                batch = spoil(batch, (weight < 0) | ~is_finite(weight))
+        result = _of_two(truth, forecast, weight, config)
+        if config.by == "p":
             slope = truth_slope
-    if plan.by == "":
-        store_values((result,), work.outputs, rows, tile)
+    if config.by == "":
+        store_values((result,), work.outputs, batch, tile)
     else:
-        gradient = result * scale_of(0, work.counting, rows, tile) * slope
-        write(work.outputs.matrix, tile, finished(gradient, rows))
+        gradient = result * scale_of(0, work.counting, batch, tile) * slope
+        write(work.outputs.matrix, tile, finished(gradient, batch))
 
 
 @jit
-def _of_one(q: Coin, plan: constexpr) -> Tensor:
-    if plan.measure == "surprisal":
-        result = q.one.surprisal if plan.by == "" else -q.zero.chance
-    elif plan.by == "":
+def _of_one(q: Coin, config: constexpr) -> Tensor:
+    """The value or the derivative of a measure of q alone."""
+    if config.measure == "surprisal":
+        result = q.one.surprisal if config.by == "" else -q.zero.chance
+    elif config.by == "":
         result = _times(q.one, q.one.surprisal, True) + _times(q.zero, q.zero.surprisal, True)
     else:
         result = _by_score(q, -q.one.odds, True)
@@ -84,18 +87,19 @@ def _of_one(q: Coin, plan: constexpr) -> Tensor:
 
 
 @jit
-def _of_two(p: Coin, q: Coin, weight: Tensor, plan: constexpr) -> Tensor:
-    has_odds: constexpr = plan.truth == "logits"
-    if plan.by == "q":
+def _of_two(p: Coin, q: Coin, weight: Tensor, config: constexpr) -> Tensor:
+    """The value or a derivative of a measure of p and q."""
+    has_odds: constexpr = config.truth == "logits"
+    if config.by == "q":
         result = p.zero.chance * q.one.chance - weighted(p.one.chance * q.zero.chance, weight)
-    elif plan.measure == "binary_kl_divergence" and has_odds:
-        if plan.by == "p":
+    elif config.measure == "binary_kl_divergence" and has_odds:
+        if config.by == "p":
             result = 2 * _by_score(p, p.one.odds * 0.5 - q.one.odds * 0.5, True)
         else:
             shift = p.least - q.least
             of_one = _half_kl_term(p.one, q.one, q.zero, shift)
             result = 2 * (of_one + _half_kl_term(p.zero, q.zero, q.one, shift))
-    elif plan.by == "p":
+    elif config.by == "p":
         result = _by_score(p, weighted(q.one.surprisal, weight) - q.zero.surprisal, has_odds)
     else:  # a cross-entropy, which for a hard label is the KL too
         of_one = weighted(_times(p.one, q.one.surprisal, has_odds), weight)
@@ -105,7 +109,10 @@ def _of_two(p: Coin, q: Coin, weight: Tensor, plan: constexpr) -> Tensor:
 
 @jit
 def _half_kl_term(p: Outcome, q: Outcome, q_other: Outcome, shift: Tensor) -> Tensor:
-    """`shift` is how much more likely q's likelier outcome is than p's, as a logarithm."""
+    """Half of one class's term of KL.
+
+    `shift` is how much more likely q's likelier outcome is than p's, as a logarithm.
+    """
     gap = q.odds - p.odds
     near = log1p(q_other.chance * (gap + small_exp_excess(gap)))
     far = tl.minimum(q.odds, 0.0) - tl.minimum(p.odds, 0.0) + shift
@@ -118,7 +125,7 @@ def _half_kl_term(p: Outcome, q: Outcome, q_other: Outcome, shift: Tensor) -> Te
 @jit
 def _times(outcome: Outcome, factor: Tensor, has_odds: constexpr) -> Tensor:
     if has_odds:
-        product = weigh(outcome.root, outcome.odds > -INF, factor) * outcome.per_total
+        product = times_mass(outcome.root, outcome.odds > -INF, factor) * outcome.per_total
     else:
         product = weighted(factor, outcome.chance)
     return product
@@ -126,7 +133,7 @@ def _times(outcome: Outcome, factor: Tensor, has_odds: constexpr) -> Tensor:
 
 @jit
 def _by_score(coin: Coin, slope: Tensor, has_odds: constexpr) -> Tensor:
-    """From the derivative by the chance of class 1."""
+    """Turn a derivative by the chance of class 1 into one by the coin's own score."""
     if has_odds:
         slope = _times(coin.one, _times(coin.zero, slope, True), True)
     else:
@@ -136,23 +143,25 @@ def _by_score(coin: Coin, slope: Tensor, has_odds: constexpr) -> Tensor:
 
 
 @jit
-def _read_truth(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> tuple[Coin, Tensor, Rows]:
-    """With the slope of any cap, and the rows less those that the truth spoils."""
+def _read_truth(
+    work: Work, batch: Batch, tile: Tile, config: constexpr
+) -> tuple[Coin, Tensor, Batch]:
+    """p as a coin, the slope of any cap, and the batch with p's bad elements spoilt."""
     slope = tl.full((1, 1), 1, tl.float32)
-    if plan.truth == "logits":
-        odds, slope = read_logits(work.p, tile, rows.counted)
-        coin, rows = _from_odds(odds), spoil(rows, is_nan(odds))
-    elif plan.truth == "labels":
-        one, zero = tl.where(rows.label == 1, 1.0, 0.0), tl.where(rows.label == 1, 0.0, 1.0)
+    if config.truth == "logits":
+        odds, slope = read_logits(work.p, tile, batch.counted)
+        coin, batch = _from_odds(odds), spoil(batch, is_nan(odds))
+    elif config.truth == "labels":
+        one, zero = tl.where(batch.label == 1, 1.0, 0.0), tl.where(batch.label == 1, 0.0, 1.0)
         if work.settings.spread is not None:
             one = tl.fma(one, work.settings.kept, work.settings.spread)
             zero = tl.fma(zero, work.settings.kept, work.settings.spread)
         coin = _from_chances(one, zero)
     else:
-        one = read(work.p.array, tile, rows.counted).to(tl.float32)
-        is_bad = ~((one >= 0) & (one <= 1)) if plan.truth == "probs" else is_nan(one)
-        coin, rows = _from_chances(one, 1 - one), spoil(rows, is_bad)
-    return coin, slope, rows
+        one = read(work.p.array, tile, batch.counted).to(tl.float32)
+        is_bad = ~((one >= 0) & (one <= 1)) if config.truth == "probs" else is_nan(one)
+        coin, batch = _from_chances(one, 1 - one), spoil(batch, is_bad)
+    return coin, slope, batch
 
 
 @jit

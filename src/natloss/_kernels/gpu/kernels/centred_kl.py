@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from natloss._kernels.gpu.arguments import Work
-from natloss._kernels.gpu.kernels.counting import Rows
+from natloss._kernels.gpu.kernels.counting import Batch
 from natloss._kernels.gpu.kernels.elementary import (
     INF,
     LOWEST,
@@ -30,7 +30,7 @@ from natloss._kernels.gpu.kernels.totals import half_log, rebase_to
 _LARGEST_GAP = tl.constexpr(24.0)
 
 
-class Moments(NamedTuple):
+class GapSums(NamedTuple):
     """Sums of p's masses, of those times d, and of those times e^d - 1 - d."""
 
     mass: Tensor
@@ -39,27 +39,30 @@ class Moments(NamedTuple):
 
 
 @jit
-def centred_kl(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Tensor:
+def centred_kl(work: Work, batch: Batch, tile: Tile, config: constexpr) -> Tensor:
     """Each row's KL, or NaN if the row is undefined or needs `ratios.kl_divergence`."""
-    top, centre = tl.full((plan.rows, 1), LOWEST, tl.float32), tl.zeros((plan.rows, 1), tl.float32)
-    zero = tl.zeros((plan.rows, 1), tl.float64)
-    sums = Moments(zero, zero, zero)
-    for first in range(0, sweep_end(work.extent, plan), plan.columns):
-        part = columns_from(tile, first, work.extent, plan)
-        p_logits, _p_slope = read_logits(work.p, part, rows.counted)
-        q_logits, _q_slope = read_logits(work.q, part, rows.counted)
-        top, rebase = rebase_to(top, tl.max(p_logits, 1, keep_dims=True), plan)
+    top, centre = (
+        tl.full((config.rows, 1), LOWEST, tl.float32),
+        tl.zeros((config.rows, 1), tl.float32),
+    )
+    zero = tl.zeros((config.rows, 1), tl.float64)
+    sums = GapSums(zero, zero, zero)
+    for first in range(0, sweep_end(work.extent, config), config.columns):
+        part = columns_from(tile, first, work.extent, config)
+        p_logits, _p_slope = read_logits(work.p, part, batch.counted)
+        q_logits, _q_slope = read_logits(work.q, part, batch.counted)
+        top, rebase = rebase_to(top, tl.max(p_logits, 1, keep_dims=True), config)
         root = exp(half_log(p_logits, top))
         is_masked = (p_logits == -INF) & (q_logits == -INF)
         high, low = two_sum(tl.where(is_masked, 0.0, q_logits), tl.where(is_masked, 0.0, -p_logits))
 
-        sums = Moments(
+        sums = GapSums(
             sums.mass * rebase.decay, sums.drift * rebase.decay, sums.excess * rebase.decay
         )
         mass = sums.mass + row_sum(root * root)
         drift = sums.drift + row_sum(root * root * (high - centre))
         moved = centre + drift.to(tl.float32) / tl.maximum(mass.to(tl.float32), 1.0)
-        if plan.loops:
+        if config.loops:
             sums = _shifted(sums, centre.to(tl.float64) - moved.to(tl.float64))
         centre = moved
 
@@ -67,7 +70,7 @@ def centred_kl(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Tensor:
         drift = sums.drift + row_sum(root * root * gap)
         excess = sums.excess + row_sum(root * _exp_excess(gap) * root)
         is_centred = 4 * drift * drift <= mass * tl.minimum(excess, mass * 0.25)
-        sums = Moments(mass, drift, nan_where(~is_centred, excess))
+        sums = GapSums(mass, drift, nan_where(~is_centred, excess))
 
     total = sums.mass.to(tl.float32)
     drift, excess = sums.drift.to(tl.float32) / total, sums.excess.to(tl.float32) / total
@@ -77,13 +80,14 @@ def centred_kl(work: Work, rows: Rows, tile: Tile, plan: constexpr) -> Tensor:
 
 @jit
 def _exp_excess(gap: Tensor) -> Tensor:
+    """e^gap - 1 - gap, or NaN where the gap is too large to trust."""
     far = nan_where(gap > _LARGEST_GAP, (exp(gap) - 1) - gap)
     return tl.where(tl.abs(gap) < 1, small_exp_excess(gap), far)
 
 
 @jit
-def _shifted(sums: Moments, step: Tensor) -> Moments:
-    """The same sums once each d has grown by `step`. Most tiles need no exponential for it."""
+def _shifted(sums: GapSums, step: Tensor) -> GapSums:
+    """The sums after each d has grown by `step`. Most tiles need no exponential for it."""
     is_large = tl.abs(step) > 2.0**-7
     excess = step * step * (0.5 + step * (1 / 6 + step * (1 / 24)))
     growth = 1 + step + excess
@@ -91,4 +95,4 @@ def _shifted(sums: Moments, step: Tensor) -> Moments:
         growth = tl.where(is_large, tl.exp(step), growth)
         excess = tl.where(is_large, (growth - 1) - step, excess)
     excess = sums.excess * growth + sums.drift * (excess + step) + sums.mass * excess
-    return Moments(sums.mass, sums.drift + sums.mass * step, excess)
+    return GapSums(sums.mass, sums.drift + sums.mass * step, excess)

@@ -10,7 +10,9 @@ from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.tiles import Tile, open_elements, read, write
 
 
-class Rows(NamedTuple):
+class Batch(NamedTuple):
+    """The rows of one program: which of them count, for how much, and their labels."""
+
     counted: Tensor
     #: Rows that break a rule or have no value. If they are counted, they give NaN.
     spoilt: Tensor
@@ -22,14 +24,15 @@ class Rows(NamedTuple):
 
 
 @jit
-def count(counting: Counting, tile: Tile, plan: constexpr) -> Rows:
+def count(counting: Counting, tile: Tile, config: constexpr) -> Batch:
+    """Read the labels and weights of a tile's rows, and find which of the rows count."""
     shape: constexpr = tile.present.shape
     counted, spoilt = tile.present, tl.zeros(shape, tl.int1)
     weight, label = tl.full(shape, 1, tl.float64), tl.zeros(shape, tl.int64)
     if counting.sample_weight is not None:
         weight = _read_wide(counting.sample_weight, tile)
         counted &= weight != 0
-        if plan.is_mean:
+        if config.is_mean:
             spoilt = weight < 0
     if counting.upstream is not None:
         is_used = tl.zeros(shape, tl.int1)
@@ -41,30 +44,33 @@ def count(counting: Counting, tile: Tile, plan: constexpr) -> Rows:
         is_class = (given >= 0) & (given < counting.classes)
         counted, spoilt = counted & ~is_ignored, spoilt | ~is_class
         label = tl.where(is_class, given, 0)
-    return Rows(counted, spoilt, weight, label, tl.full(shape, 1, tl.float32))
+    return Batch(counted, spoilt, weight, label, tl.full(shape, 1, tl.float32))
 
 
 @jit
-def count_hard_labels(counting: Counting, settings: Settings, tile: Tile, plan: constexpr) -> Rows:
-    """A class of weight 0 takes its rows out of the count, unless they still have a z-loss."""
-    rows = count(counting, tile, plan)
-    counted, share = rows.counted, rows.share
+def count_hard_labels(
+    counting: Counting, settings: Settings, tile: Tile, config: constexpr
+) -> Batch:
+    """`count`, with each label's class weight. A weight of 0 drops a row that has no z-loss."""
+    batch = count(counting, tile, config)
+    counted, share = batch.counted, batch.share
     if counting.class_weight is not None:
-        share = tl.load(counting.class_weight + rows.label)
+        share = tl.load(counting.class_weight + batch.label)
         if settings.z_loss is None:
-            counted &= (share != 0) | rows.spoilt
-    return Rows(counted, rows.spoilt | is_nan(share), rows.weight, rows.label, share)
+            counted &= (share != 0) | batch.spoilt
+    return Batch(counted, batch.spoilt | is_nan(share), batch.weight, batch.label, share)
 
 
 @jit
-def spoil(rows: Rows, spoilt: Tensor) -> Rows:
-    return Rows(rows.counted, rows.spoilt | spoilt, rows.weight, rows.label, rows.share)
+def spoil(batch: Batch, spoilt: Tensor) -> Batch:
+    """The batch with these further rows marked to give NaN."""
+    return Batch(batch.counted, batch.spoilt | spoilt, batch.weight, batch.label, batch.share)
 
 
 @jit
-def scale_of(output: constexpr, counting: Counting, rows: Rows, tile: Tile) -> Tensor:
-    """What multiplies the gradient of one of the measure's outputs."""
-    scale = rows.weight * counting.host_scale
+def scale_of(output: constexpr, counting: Counting, batch: Batch, tile: Tile) -> Tensor:
+    """The factor on each row's gradient of one of the measure's outputs."""
+    scale = batch.weight * counting.host_scale
     if counting.device_scale is not None:
         scale *= tl.load(counting.device_scale).to(tl.float64)
     if counting.upstream is not None:
@@ -73,44 +79,47 @@ def scale_of(output: constexpr, counting: Counting, rows: Rows, tile: Tile) -> T
 
 
 @jit
-def finished(values: Tensor, rows: Rows) -> Tensor:
-    return tl.where(rows.counted & ~rows.spoilt, values, nan_where(rows.counted, 0.0))
+def finished(values: Tensor, batch: Batch) -> Tensor:
+    """The values, with zeros in uncounted rows and NaN in spoilt ones."""
+    return tl.where(batch.counted & ~batch.spoilt, values, nan_where(batch.counted, 0.0))
 
 
 @jit
-def store_values(values: Tensor, outputs: Outputs, rows: Rows, tile: Tile) -> None:
+def store_values(values: Tensor, outputs: Outputs, batch: Batch, tile: Tile) -> None:
     """Weigh each of a tuple of outputs, and store it by row or add it up."""
-    weight = tl.where(rows.counted, rows.weight, 0.0)
+    weight = tl.where(batch.counted, batch.weight, 0.0)
     for output in tl.static_range(len(values)):
-        value = finished(values[output], rows).to(tl.float64) * weight * outputs.per_unit + 0.0
+        value = finished(values[output], batch).to(tl.float64) * weight * outputs.per_unit + 0.0
         if outputs.rows is not None:
             write(outputs.rows[output], tile, value)
         else:
             _store_sum(value, output, outputs)
     if outputs.rows is None:
-        store_denominator(len(values), outputs, rows)
+        store_denominator(len(values), outputs, batch)
 
 
 @jit
-def store_denominator(place: constexpr, outputs: Outputs, rows: Rows) -> None:
+def store_denominator(place: constexpr, outputs: Outputs, batch: Batch) -> None:
+    """Store this program's part of a mean's denominator."""
     # A NaN row makes the mean NaN, but must not reach the other rows' gradients through this.
-    share = rows.weight * rows.share.to(tl.float64)
-    _store_sum(tl.where(rows.counted & ~is_nan(share), share, 0.0), place, outputs)
+    share = batch.weight * batch.share.to(tl.float64)
+    _store_sum(tl.where(batch.counted & ~is_nan(share), share, 0.0), place, outputs)
 
 
 @jit
-def counting_kernel(work: Work, plan: constexpr) -> None:
-    tile = open_elements(work, plan)
-    rows = count_hard_labels(work.counting, work.settings, tile, plan)
-    if plan.measure == "counted":
-        store_values((tl.full((1, 1), 1, tl.float32),), work.outputs, rows, tile)
+def counting_kernel(work: Work, config: constexpr) -> None:
+    """The kernel that reads no scores: for a mean's denominator, or each counted row's weight."""
+    tile = open_elements(work, config)
+    batch = count_hard_labels(work.counting, work.settings, tile, config)
+    if config.measure == "counted":
+        store_values((tl.full((1, 1), 1, tl.float32),), work.outputs, batch, tile)
     else:
-        store_denominator(0, work.outputs, rows)
+        store_denominator(0, work.outputs, batch)
 
 
 @jit
 def _read_labels(counting: Counting, tile: Tile) -> tuple[Tensor, Tensor]:
-    """As integers, -1 for a float that is none, and which are ignored."""
+    """The labels as integers, with -1 for a fractional one, and a mask of the ignored ones."""
     given = read(counting.labels, tile, tile.present)
     is_ignored = tl.zeros(given.shape, tl.int1)
     if given.dtype.is_floating():
@@ -131,6 +140,6 @@ def _read_wide(array: Tensor, tile: Tile) -> Tensor:
 
 @jit
 def _store_sum(terms: Tensor, place: constexpr, outputs: Outputs) -> None:
-    """Each program has a slot of its own: atomic additions would not repeat their bits."""
+    """Store a sum in this program's own slot. Atomic additions would not repeat their bits."""
     slot = tl.num_programs(0).to(tl.int64) * place + tl.program_id(0)
     tl.store(outputs.sums + slot, tl.sum(tl.sum(terms, 1), 0))

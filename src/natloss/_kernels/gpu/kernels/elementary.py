@@ -34,13 +34,13 @@ def is_finite(x: Tensor) -> Tensor:
 
 @jit
 def any_of(condition: Tensor) -> Tensor:
-    """Whether it holds anywhere in the tile, as a scalar that an `if` can test."""
+    """Whether the condition holds anywhere in the tile, as a scalar that an `if` can test."""
     return tl.max(condition.to(tl.int32)) > 0
 
 
 @jit
 def at_least(x: Tensor, floor: Tensor) -> Tensor:
-    """The larger of the two. NaN stays NaN."""
+    """The larger of x and the floor. NaN stays NaN."""
     return tl.maximum(x, floor, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -53,7 +53,7 @@ def weighted(value: Tensor, weight: Tensor) -> Tensor:
 
 
 @jit
-def weigh(root: Tensor, possible: Tensor, factor: Tensor) -> Tensor:
+def times_mass(root: Tensor, possible: Tensor, factor: Tensor) -> Tensor:
     """root² · factor, where 0 · inf is 0 only for a mass that is not `possible`."""
     return tl.where(possible, tl.where(is_finite(factor), root * factor * root, factor), 0.0)
 
@@ -66,7 +66,7 @@ def row_sum(terms: Tensor) -> Tensor:
 
 @jit
 def exp(x: Tensor) -> Tensor:
-    """e^x. What rounding x to octaves loses, up to 4e-6 of the result, is put back."""
+    """e^x. It puts back what rounding x·log2(e) loses, which is up to 4e-6 of the result."""
     x = at_least(x, VANISHING)
     octaves = x * _LOG2_E
     power = tl.exp2(octaves)
@@ -85,7 +85,7 @@ def small_exp_excess(x: Tensor) -> Tensor:
 
 @jit
 def small_log1p(x: Tensor) -> Tensor:
-    """For x from -1/2 to 1, as 2·artanh(x / (2 + x)), whose series is short."""
+    """log(1 + x) for x from -1/2 to 1, as 2·artanh(x / (2 + x)), whose series is short."""
     twice = x / tl.fma(x, 0.5, 1.0)
     square = twice * twice * 0.25
     series = tl.fma(tl.fma(square, 1 / 13, 1 / 11), square, 1 / 9)

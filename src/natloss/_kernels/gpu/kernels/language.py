@@ -18,5 +18,6 @@ IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
 def jit(function: _Function) -> _Function:
+    """`triton.jit`, with the function's signature kept for the type checker."""
     compiled: _Function = triton.jit(function)
     return compiled

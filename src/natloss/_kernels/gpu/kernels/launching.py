@@ -9,42 +9,43 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from natloss._kernels.gpu.arguments import Plan, Work
+from natloss._kernels.gpu.arguments import Config, Work
 from natloss._kernels.gpu.kernels.binary import binary_kernel
 from natloss._kernels.gpu.kernels.counting import counting_kernel
 from natloss._kernels.gpu.kernels.language import IS_INTERPRETED, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.pair import pair_kernel
 from natloss._kernels.gpu.kernels.single import single_kernel
-from natloss._kernels.gpu.planning import Launch
+from natloss._kernels.gpu.preparation import Launch
 
 
 @jit
-def natloss_kernel(arguments: Work, plan: constexpr) -> None:
+def natloss_kernel(arguments: Work, config: constexpr) -> None:
     """The entry point of every kernel."""
     # Triton makes a constant of each argument that is 1. Up to 3.6, the types of the tuples around
     # it still say None, and a loop rebuilds values from their types. Assignment renews the types.
     work = arguments
-    if plan.family == "single":
-        single_kernel(work, plan)
-    elif plan.family == "pair":
-        pair_kernel(work, plan)
-    elif plan.family == "binary":
-        binary_kernel(work, plan)
+    if config.family == "single":
+        single_kernel(work, config)
+    elif config.family == "pair":
+        pair_kernel(work, config)
+    elif config.family == "binary":
+        binary_kernel(work, config)
     else:
-        counting_kernel(work, plan)
+        counting_kernel(work, config)
 
 
 def call(
     launch: Launch, *, is_amd: bool = bool(torch.version.hip), only_compile: bool = False
 ) -> Any:
+    """Compile the launch's variant if it is new, and run it unless `only_compile` is set."""
     # Left to choose, NVIDIA's assembler may spill a few values to fit more programs at once.
     # That pays only where a kernel waits on memory.
-    is_long_row = launch.family == "single" and launch.plan.rows == 1
+    is_long_row = launch.config.family == "single" and launch.config.rows == 1
     waits_on_memory = is_long_row and launch.work.q.sharpness is None  # a cap is slow
     registers = {} if is_amd or waits_on_memory else {"maxnreg": 255}
     return cast(Any, natloss_kernel).run(
         launch.work,
-        _as_constants(launch.plan),
+        _as_constants(launch.config),
         grid=(launch.programs,),
         warmup=only_compile,
         num_warps=launch.warps,
@@ -55,6 +56,7 @@ def call(
 
 
 def start(launch: Launch, device: torch.device) -> None:
+    """Run a launch on the device's current stream, or in Triton's interpreter."""
     if not IS_INTERPRETED:
         with torch.cuda.device(device):
             call(launch)
@@ -69,6 +71,6 @@ def start(launch: Launch, device: torch.device) -> None:
 
 
 @cache
-def _as_constants(plan: Plan) -> Plan:
-    """Triton 3.7 cannot build a shape from plain integers."""
-    return Plan(*map(tl.constexpr, plan))
+def _as_constants(config: Config) -> Config:
+    """The config as Triton's constants, as 3.7 cannot build a shape from plain integers."""
+    return Config(*map(tl.constexpr, config))

@@ -8,7 +8,7 @@ row is centred better and swept again.
 from __future__ import annotations
 
 from natloss._kernels.gpu.arguments import Work
-from natloss._kernels.gpu.kernels.counting import Rows
+from natloss._kernels.gpu.kernels.counting import Batch
 from natloss._kernels.gpu.kernels.elementary import (
     INF,
     VANISHING,
@@ -18,8 +18,8 @@ from natloss._kernels.gpu.kernels.elementary import (
     log1p,
     row_sum,
     small_exp_excess,
+    times_mass,
     two_sum,
-    weigh,
 )
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 from natloss._kernels.gpu.kernels.tiles import Tile, columns_from, read_logits, sweep_end
@@ -55,14 +55,15 @@ def kl_terms(root: Tensor, possible: Tensor, half_ratio: Tensor) -> tuple[Tensor
     shortfall = tl.where(is_near, excess - gap, smaller - 1)
     if_p_is_larger = tl.where(is_near, excess * 0.5, shortfall * 0.5 - half_ratio)
     if_q_is_larger = tl.where(is_near, excess + gap * shortfall, shortfall + gap * smaller) * -0.5
-    term = weigh(root, possible, tl.where(half_ratio > 0, if_q_is_larger, if_p_is_larger))
+    term = times_mass(root, possible, tl.where(half_ratio > 0, if_q_is_larger, if_p_is_larger))
     return term, root * root * tl.where(half_ratio > 0, -shortfall, shortfall)
 
 
 @jit
 def kl_divergence(
-    work: Work, p_row: Softmax, q_row: Softmax, rows: Rows, tile: Tile, plan: constexpr
+    work: Work, p_row: Softmax, q_row: Softmax, batch: Batch, tile: Tile, config: constexpr
 ) -> Tensor:
+    """Each row's KL, by sweeps that are repeated until its centre has settled."""
     gap = q_row.rest - p_row.rest
     near = log1p(gap / p_row.total)
     centre = tl.where(tl.abs(near) < 1, near, q_row.top_surprisal - p_row.top_surprisal)
@@ -70,11 +71,11 @@ def kl_divergence(
     centre = tl.where(tl.abs(gap) <= p_row.rest * 2.0**-21, 0.0, centre)
     divergence, sweeps_left = tl.zeros_like(centre), _MOST_SWEEPS
     while sweeps_left > 0:
-        terms, surplus = _sum_terms(work, p_row, q_row, centre, rows, tile, plan)
+        terms, surplus = _sum_terms(work, p_row, q_row, centre, batch, tile, config)
         bias = surplus * surplus * 0.5
         divergence = (terms - bias).to(tl.float32)  # not negative once it has settled
         # Settled rows keep their centre, so a row's result does not depend on its neighbours.
-        unsettled = (4 * bias > terms) & rows.counted & ~rows.spoilt
+        unsettled = (4 * bias > terms) & batch.counted & ~batch.spoilt
         centre = tl.where(unsettled, centre + surplus.to(tl.float32), centre)
         sweeps_left = tl.where(any_of(unsettled), sweeps_left - 1, 0)
     return divergence
@@ -82,24 +83,24 @@ def kl_divergence(
 
 @jit
 def mean_half_log_ratio(
-    work: Work, p_row: Softmax, q_row: Softmax, rows: Rows, tile: Tile, plan: constexpr
+    work: Work, p_row: Softmax, q_row: Softmax, batch: Batch, tile: Tile, config: constexpr
 ) -> Tensor:
     """The mean of `half_log_ratio` under p. It needs no centre, as a gradient subtracts it."""
-    mean = tl.zeros((plan.rows, 1), tl.float64)
-    for first in range(0, sweep_end(work.extent, plan), plan.columns):
-        part = columns_from(tile, first, work.extent, plan)
-        p_logits, _p_slope = read_logits(work.p, part, rows.counted)
-        q_logits, _q_slope = read_logits(work.q, part, rows.counted)
+    mean = tl.zeros((config.rows, 1), tl.float64)
+    for first in range(0, sweep_end(work.extent, config), config.columns):
+        part = columns_from(tile, first, work.extent, config)
+        p_logits, _p_slope = read_logits(work.p, part, batch.counted)
+        q_logits, _q_slope = read_logits(work.q, part, batch.counted)
         ratio = half_log_ratio(p_logits, p_row.top, q_logits, q_row.top, 0.0)
         root = exp(half_log(p_logits, p_row.top))
-        mean += wide_row_sum(weigh(root, p_logits > -INF, ratio), plan)
+        mean += wide_row_sum(times_mass(root, p_logits > -INF, ratio), config)
     return (mean / p_row.total).to(tl.float32)
 
 
 @jit
-def wide_row_sum(terms: Tensor, plan: constexpr) -> Tensor:
+def wide_row_sum(terms: Tensor, config: constexpr) -> Tensor:
     """`row_sum` for terms that may each be near the largest float."""
-    return row_sum(terms * (1 / plan.columns)) * plan.columns
+    return row_sum(terms * (1 / config.columns)) * config.columns
 
 
 @jit
@@ -108,22 +109,25 @@ def _sum_terms(
     p_row: Softmax,
     q_row: Softmax,
     centre: Tensor,
-    rows: Rows,
+    batch: Batch,
     tile: Tile,
-    plan: constexpr,
+    config: constexpr,
 ) -> tuple[Tensor, Tensor]:
     """The sums of q - p - p·d and of q - p, where q's masses are first divided by e^centre."""
-    half_terms, surplus = tl.zeros((plan.rows, 1), tl.float64), tl.zeros((plan.rows, 1), tl.float64)
+    half_terms, surplus = (
+        tl.zeros((config.rows, 1), tl.float64),
+        tl.zeros((config.rows, 1), tl.float64),
+    )
     q_factor = exp(centre * -0.5)
-    for first in range(0, sweep_end(work.extent, plan), plan.columns):
-        part = columns_from(tile, first, work.extent, plan)
-        p_logits, _p_slope = read_logits(work.p, part, rows.counted)
-        q_logits, _q_slope = read_logits(work.q, part, rows.counted)
+    for first in range(0, sweep_end(work.extent, config), config.columns):
+        part = columns_from(tile, first, work.extent, config)
+        p_logits, _p_slope = read_logits(work.p, part, batch.counted)
+        q_logits, _q_slope = read_logits(work.q, part, batch.counted)
         ratio = half_log_ratio(p_logits, p_row.top, q_logits, q_row.top, centre)
         log = tl.where(ratio > 0, half_log(q_logits, q_row.top), half_log(p_logits, p_row.top))
         root = exp(log) * tl.where(ratio > 0, q_factor, 1.0)
         term, difference = kl_terms(root, log > -INF, ratio)
-        half_terms += wide_row_sum(term, plan)
+        half_terms += wide_row_sum(term, config)
         surplus += row_sum(difference)
     per_total = (1 / p_row.total).to(tl.float64)
     return 2 * half_terms * per_total, surplus * per_total

@@ -1,4 +1,4 @@
-"""What a pass for the values leaves of each row, so that a gradient need not sweep it twice.
+"""Saves each row's totals in the pass for the values, so that its gradient needs one sweep.
 
 A row whose `rest` is NaN was not saved, or is undefined. The gradient's kernel then sums it again.
 """

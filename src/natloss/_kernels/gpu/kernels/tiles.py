@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from natloss._kernels.gpu import arguments
-from natloss._kernels.gpu.arguments import Extent, Number, Outputs, Scores, Strided, Work
+from natloss._kernels.gpu.arguments import Extent, Number, Outputs, ScoreArray, Strided, Work
 from natloss._kernels.gpu.kernels.elementary import INF, LOWEST, is_finite
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 
@@ -13,13 +13,13 @@ _VECTOR = tl.constexpr(arguments.VECTOR)
 
 
 class Tile(NamedTuple):
-    """The positions of a program's whole rows, or of some columns in them. Rows' are 64-bit."""
+    """The positions of a program's whole rows, or of some columns in them. Rows use 64 bits."""
 
     outer: Tensor
     inner: Tensor
     column: Tensor
     present: Tensor
-    #: Where the plan aligns tiles: how many elements the row starts past an aligned address, how
+    #: Where the config aligns tiles: how many elements the row starts past an aligned address, how
     #: far this tile starts from that address, and the number of columns in the row.
     lead: Tensor
     start: Tensor
@@ -27,33 +27,33 @@ class Tile(NamedTuple):
 
 
 @jit
-def open_rows(work: Work, plan: constexpr) -> Tile:
-    """The rows of this program."""
+def open_rows(work: Work, config: constexpr) -> Tile:
+    """The tile of this program's whole rows."""
     extent = work.extent
     program = tl.program_id(0) // extent.column_programs
-    first = (program % extent.inner_programs).to(tl.int64) * plan.rows
-    inner = first + tl.arange(0, plan.rows)[:, None]
+    first = (program % extent.inner_programs).to(tl.int64) * config.rows
+    inner = first + tl.arange(0, config.rows)[:, None]
     outer = (program // extent.inner_programs).to(tl.int64)
     zero = tl.full((), 0, tl.int32)
     lead = zero
-    if plan.aligns:
+    if config.aligns:
         lead = ((outer * work.q.array.outer + first * work.q.array.inner) % _VECTOR).to(tl.int32)
     column = tl.full((1, 1), 0, tl.int64)
     return Tile(outer, inner, column, inner < extent.inner, lead, zero, zero)
 
 
 @jit
-def open_elements(work: Work, plan: constexpr) -> Tile:
-    """The elements of this program, for element-wise work."""
-    first = (tl.program_id(0) % work.extent.column_programs).to(tl.int64) * plan.columns
-    return columns_from(open_rows(work, plan), first, work.extent, plan)
+def open_elements(work: Work, config: constexpr) -> Tile:
+    """The tile of this program's elements, for element-wise work."""
+    first = (tl.program_id(0) % work.extent.column_programs).to(tl.int64) * config.columns
+    return columns_from(open_rows(work, config), first, work.extent, config)
 
 
 @jit
-def columns_from(tile: Tile, first: Tensor, extent: Extent, plan: constexpr) -> Tile:
-    """One step of a sweep along the rows."""
-    column, present = first + tl.arange(0, plan.columns)[None, :], tile.present
-    if plan.aligns:
+def columns_from(tile: Tile, first: Tensor, extent: Extent, config: constexpr) -> Tile:
+    """The part of a tile of rows that starts at column `first`: one step of a sweep."""
+    column, present = first + tl.arange(0, config.columns)[None, :], tile.present
+    if config.aligns:
         column -= tile.lead
         present &= column >= 0
     present &= column < extent.columns
@@ -61,25 +61,29 @@ def columns_from(tile: Tile, first: Tensor, extent: Extent, plan: constexpr) -> 
 
 
 @jit
-def sweep_end(extent: Extent, plan: constexpr) -> Tensor:
+def sweep_end(extent: Extent, config: constexpr) -> Tensor:
     """Where a sweep stops: a constant if one tile holds the row, so that there is no loop."""
-    return extent.columns + (_VECTOR - 1 if plan.aligns else 0) if plan.loops else plan.columns
+    return (
+        extent.columns + (_VECTOR - 1 if config.aligns else 0) if config.loops else config.columns
+    )
 
 
 @jit
 def read(array: Strided, tile: Tile, wanted: Tensor) -> Tensor:
+    """Load a tile of an array, with 0 where it is absent or not `wanted`."""
     return tl.load(_address(array, tile, tile.column), tile.present & wanted, 0)
 
 
 @jit
 def write(array: Strided, tile: Tile, values: Tensor) -> None:
+    """Store a tile in an array, in that array's type."""
     tl.store(
         _address(array, tile, tile.column), values.to(array.data.dtype.element_ty), tile.present
     )
 
 
 @jit
-def read_scores(scores: Scores, tile: Tile, wanted: Tensor, padding: constexpr) -> Tensor:
+def read_scores(scores: ScoreArray, tile: Tile, wanted: Tensor, padding: constexpr) -> Tensor:
     """A tile of scores as they are stored, in float32."""
     if scores.is_aligned is None:
         pointers = _address(scores.array, tile, tile.column)
@@ -106,13 +110,13 @@ def write_matrix(outputs: Outputs, tile: Tile, values: Tensor) -> None:
 
 
 @jit
-def read_logits(scores: Scores, tile: Tile, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def read_logits(scores: ScoreArray, tile: Tile, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The tile's logits, and the slope of any cap. Padding is -inf."""
     return _as_logits(read_scores(scores, tile, wanted, -INF), scores)
 
 
 @jit
-def read_logit_at(scores: Scores, tile: Tile, label: Tensor, wanted: Tensor) -> Tensor:
+def read_logit_at(scores: ScoreArray, tile: Tile, label: Tensor, wanted: Tensor) -> Tensor:
     """The logit of one class in each row."""
     given = tl.load(_address(scores.array, tile, label), tile.present & wanted, -INF)
     return _as_logits(given.to(tl.float32), scores)[0]
@@ -126,7 +130,7 @@ def _address(array: Strided, tile: Tile, column: Tensor) -> Tensor:
 
 @jit
 def _vectors(array: Strided, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
-    """An aligned tile's addresses, which lie in vectors wholly within the row, and if any do not.
+    """An aligned tile's addresses, a mask of its whole vectors, and whether it has ragged ends.
 
     Each bound is written as a multiple of the vector, which lets the compiler widen the access.
     """
@@ -140,8 +144,8 @@ def _vectors(array: Strided, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @jit
-def _as_logits(given: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
-    """Scores after their cap and temperature, which round once, and the cap's slope."""
+def _as_logits(given: Tensor, scores: ScoreArray) -> tuple[Tensor, Tensor]:
+    """Scores after their cap and temperature, rounded once, and the cap's slope."""
     logits, slope = given, tl.full((1, 1), 1, tl.float32)
     if scores.sharpness is not None:
         capped, slope = _tanh(given.to(tl.float64) * _widened(scores.sharpness))

@@ -1,4 +1,4 @@
-"""A row of logits, summed in one sweep against the highest logit so far.
+"""Sums a row of logits in one sweep, against the highest logit so far.
 
 A class's mass is exp(z - top). It is kept as its square root, which does not underflow while the
 mass can still matter. Classes that tie for the top are counted apart, so that a tiny loss is never
@@ -22,6 +22,8 @@ from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
 
 
 class Totals(NamedTuple):
+    """The running sums of each row, over the tiles that a sweep has seen."""
+
     top: Tensor
     #: The number of classes at the top, and the mass of those below it.
     ties: Tensor
@@ -38,6 +40,8 @@ class Rebase(NamedTuple):
 
 
 class Softmax(NamedTuple):
+    """What a finished sweep knows of each row: all that normalises its logits."""
+
     top: Tensor
     total: Tensor
     #: The total less 1, and its log1p.
@@ -55,20 +59,21 @@ def half_log(logits: Tensor, top: Tensor) -> Tensor:
 
 
 @jit
-def no_totals(plan: constexpr) -> Totals:
-    zero = tl.zeros((plan.rows, 1), tl.float64)
-    return Totals(tl.full((plan.rows, 1), LOWEST, tl.float32), zero, zero, zero)
+def no_totals(config: constexpr) -> Totals:
+    """The totals before the first tile."""
+    zero = tl.zeros((config.rows, 1), tl.float64)
+    return Totals(tl.full((config.rows, 1), LOWEST, tl.float32), zero, zero, zero)
 
 
 @jit
-def rebase_to(top: Tensor, highest: Tensor, plan: constexpr) -> tuple[Tensor, Rebase]:
+def rebase_to(top: Tensor, highest: Tensor, config: constexpr) -> tuple[Tensor, Rebase]:
     """The top after a tile with this highest logit, and what that does to the earlier tiles.
 
-    That is found in float64, or a row that keeps rising would gather errors.
+    It works in float64, or a row that keeps rising would gather errors.
     """
     new = tl.maximum(top, highest)
     shift, decay = tl.zeros(top.shape, tl.float64), tl.full(top.shape, 1, tl.float64)
-    if plan.loops and any_of(new > top):  # most tiles skip this
+    if config.loops and any_of(new > top):  # most tiles skip this
         shift = tl.where(new > top, (top.to(tl.float64) - new.to(tl.float64)) * 0.5, 0.0)
         decay = tl.exp(2 * shift)
     return new, Rebase(shift, decay)
@@ -76,14 +81,14 @@ def rebase_to(top: Tensor, highest: Tensor, plan: constexpr) -> tuple[Tensor, Re
 
 @jit
 def absorb(
-    totals: Totals, logits: Tensor, with_entropy: constexpr, plan: constexpr
+    totals: Totals, logits: Tensor, with_entropy: constexpr, config: constexpr
 ) -> tuple[Totals, Rebase]:
-    """The totals with one more tile of logits."""
+    """The totals with one more tile of logits, and how that tile rebased the earlier ones."""
     highest = tl.max(logits, 1, keep_dims=True)
-    top, rebase = rebase_to(totals.top, highest, plan)
+    top, rebase = rebase_to(totals.top, highest, config)
     has_moved, before = top > totals.top, totals.ties + totals.below
     ties = tl.where(has_moved, 0.0, totals.ties)
-    if not plan.loops or any_of(highest == top):  # most tiles skip this
+    if not config.loops or any_of(highest == top):  # most tiles skip this
         ties += row_sum(tl.where(logits == top, 1.0, 0.0))
         logits = tl.where(logits == top, -INF, logits)
     log = half_log(logits, top)

@@ -1,4 +1,4 @@
-"""Turns a pass into a kernel's arguments, with room for its results."""
+"""Prepares a kernel's launch: its tile, its arguments, and room for its results."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch import Tensor
 from natloss._kernels.gpu.arguments import (
     BY_ROW,
     VECTOR,
+    Config,
     Counting,
     Extent,
     Family,
     Number,
     Outputs,
-    Plan,
-    Scores,
+    ScoreArray,
     Settings,
     Strided,
     Work,
@@ -26,6 +26,7 @@ from natloss._kernels.gpu.arguments import (
 from natloss._kernels.gpu.layout import Layout, Misalignment, misalignment
 from natloss._kernels.measures import Side
 from natloss._kernels.portable import devices
+from natloss._kernels.portable.backend import empty_rows
 from natloss._kernels.protocol import LABELS, SIDES, Operands, Result, Scalar, Spec, Upstream
 
 # Elements in the tile of a program that has one row. More would spill registers.
@@ -41,16 +42,16 @@ _FEWEST_COLUMNS, _MOST_WARPS = 4, 4
 class Launch(NamedTuple):
     """A kernel's arguments and grid, and the tensors that receive its results."""
 
-    family: Family
     programs: int
     warps: int
-    plan: Plan
+    config: Config
     work: Work
     rows: tuple[Tensor, ...]
-    #: By output, the denominator last, and by program.
+    #: Under a reduction: a row for each output and then the denominator, a column for each program.
     sums: Tensor | None
 
     def result(self) -> Result:
+        """The pass's result, once the kernel has been started. It does not wait on the device."""
         if self.sums is None:
             return Result(self.rows, [0.0 for part in self.rows if part.is_floating_point()], 0.0)
         *sums, denominator = self.sums.sum(1)
@@ -60,17 +61,18 @@ class Launch(NamedTuple):
 def launch_for(
     spec: Spec, operands: Operands, out: Tensor | None, upstream: Upstream, family: Family
 ) -> Launch:
+    """The launch that runs a pass in that family's kernel."""
     layout, device = Layout(operands, out, upstream, family), devices.device_of(operands)
-    plan = _plan(spec, operands, family, layout)
+    config = _config(spec, operands, family, layout)
     outer, inner, columns = layout.sizes
-    column_programs = 1 if family in BY_ROW else -(-columns // plan.columns)
-    extent = Extent(inner, columns, -(-inner // plan.rows), column_programs)
+    column_programs = 1 if family in BY_ROW else -(-columns // config.columns)
+    extent = Extent(inner, columns, -(-inner // config.rows), column_programs)
     programs = outer * extent.inner_programs * extent.column_programs
 
-    rows, sums = _empty_rows(spec, operands, device) if spec.reduction == "none" else (), None
+    rows, sums = empty_rows(spec, operands.batch, device), None
     if spec.reduction != "none" and (spec.outputs or not spec.by):
         sums = torch.empty(spec.outputs + 1, programs, dtype=torch.float64, device=device)
-    like_q = misalignment(layout.strided(operands.q)) if plan.aligns else None
+    like_q = misalignment(layout.strided(operands.q)) if config.aligns else None
     matrix = None if out is None else layout.strided(out)
     by_row = tuple(map(layout.strided, rows)) or None
     outputs = Outputs(
@@ -82,19 +84,14 @@ def launch_for(
         operands.row_totals,
     )
 
-    p, q = (_scores(spec, operands, side, layout, like_q) for side in SIDES)
-    work = Work(
-        p,
-        q,
-        _counting(spec, operands, upstream, layout),
-        _settings(spec, operands, upstream),
-        outputs,
-        extent,
-    )
-    return Launch(family, programs, _warps(operands, family, plan), plan, work, rows, sums)
+    p, q = (_score_array(spec, operands, side, layout, like_q) for side in SIDES)
+    counting = _counting(spec, operands, upstream, layout)
+    work = Work(p, q, counting, _settings(spec, operands, upstream), outputs, extent)
+    return Launch(programs, _warps(operands, config), config, work, rows, sums)
 
 
-def _plan(spec: Spec, operands: Operands, family: Family, layout: Layout) -> Plan:
+def _config(spec: Spec, operands: Operands, family: Family, layout: Layout) -> Config:
+    """Choose the tile for a pass, and list the options that its kernel is compiled for."""
     _, inner, length = layout.sizes
     columns = min(max(1 << (length - 1).bit_length(), _FEWEST_COLUMNS), _LONG_TILE[family])
     if _has_cap(operands):
@@ -105,7 +102,7 @@ def _plan(spec: Spec, operands: Operands, family: Family, layout: Layout) -> Pla
     rows = min(max(_SHARED_TILE[family] // columns, 1), _MOST_ROWS)
     loops = family in BY_ROW and length > columns
     has_room = family in BY_ROW and rows == 1 and (loops or length + VECTOR - 1 <= columns)
-    return Plan(
+    return Config(
         family,
         spec.measure,
         spec.by or "",
@@ -120,7 +117,7 @@ def _plan(spec: Spec, operands: Operands, family: Family, layout: Layout) -> Pla
 
 
 def _needs_aligning(q: Strided, classes: int) -> bool:
-    """Triton widens loads by itself only if the sizes and strides are multiples of 16."""
+    """Whether tiles must be aligned by hand. Triton does it only for multiples of 16."""
     return misalignment(q) is not None and any(size % 16 for size in (classes, q.outer, q.inner))
 
 
@@ -129,40 +126,33 @@ def _is_aligned(array: Strided | None, like_q: Misalignment) -> int | None:
     return None if array is None or like_q is None or misalignment(array) != like_q else 1
 
 
-def _warps(operands: Operands, family: Family, plan: Plan) -> int:
+def _warps(operands: Operands, config: Config) -> int:
     """The warps in a program. Each repeats the work for the row, so a shorter row takes fewer."""
-    if plan.rows > 1 or _has_cap(operands):
+    if config.rows > 1 or _has_cap(operands):
         return _MOST_WARPS
-    return max(_MOST_WARPS * plan.columns // _LONG_TILE[family], 1)
+    return max(_MOST_WARPS * config.columns // _LONG_TILE[config.family], 1)
 
 
 def _has_cap(operands: Operands) -> bool:
     return any(operands.options.softcap(side) is not None for side in SIDES)
 
 
-def _empty_rows(spec: Spec, operands: Operands, device: torch.device) -> tuple[Tensor, ...]:
-    types = [devices.as_torch_type(spec.dtype)] * spec.outputs
-    if spec.facts.gives_top_class and spec.by is None:
-        types.append(torch.int64)
-    return tuple(torch.empty(operands.batch, dtype=dtype, device=device) for dtype in types)
-
-
-def _scores(
+def _score_array(
     spec: Spec, operands: Operands, side: Side, layout: Layout, like_q: Misalignment
-) -> Scores | None:
+) -> ScoreArray | None:
     if spec.kind(side) in (None, *LABELS):
         return None
     array = layout.strided(operands.array(side))
     cap, temperature = operands.options.softcap(side), operands.options.temperature(side)
     is_aligned = _is_aligned(array, like_q)
     if cap is not None:
-        return Scores(array, _number(cap / temperature), _number(1 / cap), is_aligned)
+        return ScoreArray(array, _number(cap / temperature), _number(1 / cap), is_aligned)
     gain = None if temperature == 1 else _number(1 / temperature)
-    return Scores(array, gain, None, is_aligned)
+    return ScoreArray(array, gain, None, is_aligned)
 
 
 def _number(number: float) -> Number:
-    """Split in two parts of one sign, whose products with a huge logit cannot cancel to NaN."""
+    """Split a number into two float32s of one sign, so their products cannot cancel to NaN."""
     fraction, exponent = math.frexp(number)
     high = math.ldexp(math.floor(fraction * 2**24), exponent - 24)
     return Number(high, float(np.float32(number - high)))
@@ -211,10 +201,9 @@ def _class_weight(spec: Spec, operands: Operands, layout: Layout) -> Any:
 
 def _settings(spec: Spec, operands: Operands, upstream: Upstream) -> Settings:
     smoothing = 0.0 if spec.p in (None, "labels") else operands.options.smoothing
-    kept, spread = (
-        (1.0 - smoothing, smoothing / (operands.classes or 2)) if smoothing else (None, None)
-    )
-    baseline = (
-        upstream.baseline if isinstance(upstream.baseline, Tensor) and spec.by == "p" else None
-    )
+    kept = spread = baseline = None
+    if smoothing:
+        kept, spread = 1.0 - smoothing, smoothing / (operands.classes or 2)
+    if spec.by == "p" and isinstance(upstream.baseline, Tensor):
+        baseline = upstream.baseline
     return Settings(float(operands.options.z_loss) or None, kept, spread, baseline)
