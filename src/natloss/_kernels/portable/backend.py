@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, where
 
 from natloss._kernels.blocks import Block, Blocks
-from natloss._kernels.portable import binary, devices, gradients, measures  # noqa: F401
+from natloss._kernels.portable import (  # noqa: F401 - the formulas list themselves
+    binary,
+    cross_entropy,
+    devices,
+    divergence,
+    single,
+)
 from natloss._kernels.portable.batch import FORMULAS, Batch
 from natloss._kernels.protocol import (
     NO_UPSTREAM,

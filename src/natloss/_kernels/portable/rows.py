@@ -45,6 +45,18 @@ class Rows(ABC):
     @abstractmethod
     def logsumexp(self) -> Tensor: ...
 
+    @abstractmethod
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        """A measure's gradient by the scores, times `scale`.
+
+        Its derivative by each probability is u = 2 · weight · half_slope, up to a constant. That
+        gives probability · (u - mean) by logits, and (u - mean) / sum by masses.
+        """
+
+    @abstractmethod
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        """The gradient by the scores, from slopes by the probabilities that have a mean of 0."""
+
     @cached_property
     def half_log(self) -> Tensor:
         return self.half_log_of(self.scores)
@@ -78,6 +90,15 @@ class LogitRows(Rows):
     def logsumexp(self) -> Tensor:
         return self.top + self.top_surprisal
 
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        mean = self.mean(half_slope, weight)
+        # The mass comes first, as a weight could take the logarithm of a finite mask out of range.
+        terms = weighted(self.mass.times(half_slope), weight) - self.mass.times(mean)
+        return terms * (2 * scale / self.total)
+
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        return self.mass.times(centred_slopes) * (scale / self.total)
+
 
 class MassRows(Rows):
     """Rows of probabilities or counts."""
@@ -97,6 +118,14 @@ class MassRows(Rows):
     @property
     def logsumexp(self) -> Tensor:
         return self.top.log() + self.top_surprisal
+
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        centred = weighted(half_slope, weight) - self.mean(half_slope, weight)
+        return self.by_scores(centred, 2 * scale)
+
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        slopes = where(self.mass.possible | centred_slopes.isfinite(), centred_slopes, 0)
+        return slopes * (scale / self.total) / self.top
 
 
 def rows_of(batch: Batch, side: Side) -> Rows:
