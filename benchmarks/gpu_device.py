@@ -61,7 +61,8 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
         raise error
 
     with (
-        mock.patch.dict(os.environ, NATLOSS_BACKEND="triton"),
+        # On a GPU, natloss must choose the kernels by itself, as it does for a user.
+        mock.patch.dict(os.environ, NATLOSS_BACKEND="triton" if IS_INTERPRETED else ""),
         mock.patch.object(launching, "start", noted_start),
         mock.patch.object(products, "multiply", noted_product),
         mock.patch.object(backend, "_run_portable", refuse),
