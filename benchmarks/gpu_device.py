@@ -46,7 +46,7 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
     _simulate_gpu()
 
     def noted_start(launch, device):
-        used.add(launch.family)
+        used.add(launch.config.family)
         start(launch, device)
 
     def noted_product(*factors, add):
@@ -61,7 +61,8 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
         raise error
 
     with (
-        mock.patch.dict(os.environ, NATLOSS_BACKEND="triton"),
+        # On a GPU, natloss must choose the kernels by itself, as it does for a user.
+        mock.patch.dict(os.environ, NATLOSS_BACKEND="triton" if IS_INTERPRETED else ""),
         mock.patch.object(launching, "start", noted_start),
         mock.patch.object(products, "multiply", noted_product),
         mock.patch.object(backend, "_run_portable", refuse),
@@ -101,7 +102,7 @@ def captured(step: Step) -> Step:
 
 
 def _without_waiting(step: Step) -> Step:
-    """The interpreter has no graphs. This takes the paths that natloss takes during a capture."""
+    """The step as natloss runs it during a capture, for the interpreter, which has no graphs."""
     step()
 
     def again() -> list[Tensor]:

@@ -20,6 +20,8 @@ from natloss._kernels.protocol import LABELS, SUM_TOLERANCE
 
 
 class Rows(ABC):
+    """A batch's rows of one distribution, with each mass measured against its row's largest."""
+
     def __init__(self, scores: Tensor) -> None:
         self.scores = scores
         self.top, self.top_class = scores.max(1, keepdim=True)
@@ -43,6 +45,18 @@ class Rows(ABC):
     @abstractmethod
     def logsumexp(self) -> Tensor: ...
 
+    @abstractmethod
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        """A measure's gradient by the scores, times `scale`.
+
+        Its derivative by each probability is u = 2 · weight · half_slope, up to a constant. That
+        gives probability · (u - mean) by logits, and (u - mean) / sum by masses.
+        """
+
+    @abstractmethod
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        """The gradient by the scores, from slopes by the probabilities that have a mean of 0."""
+
     @cached_property
     def half_log(self) -> Tensor:
         return self.half_log_of(self.scores)
@@ -51,15 +65,17 @@ class Rows(ABC):
         return 2 * self.half_log_of(self.scores.gather(1, label)) - self.top_surprisal
 
     def missed(self, label: Tensor) -> Tensor:
-        """The mass of every other class, which at the top class no subtraction could give."""
+        """The mass of all classes but the label's, which stays accurate where the label is top."""
         return where(label == self.top_class, self.rest, self.total - self.masses.gather(1, label))
 
     def mean(self, values: Tensor, weight: Tensor | None = None) -> Tensor:
-        """Dividing each term first keeps the sum in range."""
+        """Each row's mean of the values. It divides each term first, to keep the sum in range."""
         return row_sum(weighted(self.mass.times(values) / self.total, weight))
 
 
 class LogitRows(Rows):
+    """Rows of logits."""
+
     def _masses(self) -> Tensor:
         return (self.scores - self.top).exp_()
 
@@ -74,9 +90,18 @@ class LogitRows(Rows):
     def logsumexp(self) -> Tensor:
         return self.top + self.top_surprisal
 
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        mean = self.mean(half_slope, weight)
+        # The mass comes first, as a weight could take the logarithm of a finite mask out of range.
+        terms = weighted(self.mass.times(half_slope), weight) - self.mass.times(mean)
+        return terms * (2 * scale / self.total)
+
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        return self.mass.times(centred_slopes) * (scale / self.total)
+
 
 class MassRows(Rows):
-    """Probabilities or counts."""
+    """Rows of probabilities or counts."""
 
     def _masses(self) -> Tensor:
         return self.scores / self.top
@@ -93,6 +118,14 @@ class MassRows(Rows):
     @property
     def logsumexp(self) -> Tensor:
         return self.top.log() + self.top_surprisal
+
+    def gradient(self, half_slope: Tensor, scale: Tensor, weight: Tensor | None = None) -> Tensor:
+        centred = weighted(half_slope, weight) - self.mean(half_slope, weight)
+        return self.by_scores(centred, 2 * scale)
+
+    def by_scores(self, centred_slopes: Tensor, scale: Tensor) -> Tensor:
+        slopes = where(self.mass.possible | centred_slopes.isfinite(), centred_slopes, 0)
+        return slopes * (scale / self.total) / self.top
 
 
 def rows_of(batch: Batch, side: Side) -> Rows:
@@ -112,7 +145,7 @@ def rows_of(batch: Batch, side: Side) -> Rows:
 
 
 def given_targets(batch: Batch) -> Mass:
-    """A p that is neither checked nor normalised."""
+    """The masses of a p that is taken as given: smoothed, but neither checked nor normalised."""
     smoothing = batch.options.smoothing
     targets = batch.scores("p") * (1 - smoothing) + smoothing / batch.classes
     return Mass(targets, targets != 0)
