@@ -21,7 +21,7 @@ from benchmarks.timing import THREADS
 from examples import rounding
 from natloss import lm
 from natloss.lm import _figures
-from natloss.lm._measuring import Tally
+from natloss.lm._measuring import TokenMeasures
 from natloss.transformers import fuse
 
 NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
@@ -95,7 +95,7 @@ def few_documents(replicates: int = 1000) -> list[list[str]]:
     texts, model = [text[:length] for text, length in cuts], _model()
     with mock.patch.object(_figures, "report_of", wraps=_figures.report_of) as spy:
         whole = lm.evaluate(rounding.rounded(model, 6), texts, reference=model)
-    corpus, tally, heading = spy.call_args.args[:3]
+    corpus, measures, presentation = spy.call_args.args[:3]
     spans, rng = [np.arange(*ends) for ends in pairwise(corpus.starts)], np.random.default_rng(0)
     truths = whole.cross_entropy, whole.comparison["difference"], whole.kl["mean"]
     wrong = "better" if truths[1] > 0 else "worse"
@@ -104,7 +104,7 @@ def few_documents(replicates: int = 1000) -> list[list[str]]:
         outcomes = []
         for _ in range(replicates):
             chosen = [spans[k] for k in rng.integers(len(spans), size=count)]
-            report = _figures.report_of(*_part(corpus, tally, chosen), heading, "none", [])
+            report = _figures.report_of(*_part(corpus, measures, chosen), presentation, [])
             paired = report.comparison
             ends = report.cross_entropy_interval, paired["difference_interval"]
             pairs = zip((*ends, report.kl["mean_interval"]), truths, strict=True)
@@ -114,8 +114,8 @@ def few_documents(replicates: int = 1000) -> list[list[str]]:
     return found
 
 
-def _part(corpus, tally: Tally, documents: list[np.ndarray]):
-    """The corpus and the tally of some documents, given by their tokens' positions."""
+def _part(corpus, measures: TokenMeasures, documents: list[np.ndarray]):
+    """The corpus and the measures of some documents, given by their tokens' positions."""
     at = np.concatenate(documents)
     corpus = dataclasses.replace(
         corpus,
@@ -123,7 +123,7 @@ def _part(corpus, tally: Tally, documents: list[np.ndarray]):
         offsets=np.r_[0, np.diff(corpus.offsets)[at].cumsum()],
         starts=np.cumsum([0, *map(len, documents)]),
     )
-    return corpus, Tally(*(values[at] for values in vars(tally).values()))
+    return corpus, measures.take(at)
 
 
 def _model():

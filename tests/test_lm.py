@@ -31,9 +31,9 @@ from scipy import signal, special, stats
 from benchmarks.coverage import backward, coverage
 from natloss._engine.linear import layers
 from natloss._kernels.protocol import Schedule
-from natloss._reporting.intervals import mean_difference
-from natloss.lm import Report, _evaluation, _figures, _tokenizing, _windows, evaluate
-from natloss.lm._units import Units
+from natloss._reporting.intervals import Losses, mean_difference, mean_loss
+from natloss.lm import Report, _evaluation, _tokenizing, _windows, evaluate
+from natloss.lm._clusters import Clusters
 from natloss.transformers import fuse
 
 TEXTS = [prose(words, seed) for seed, words in enumerate([30, 3, 12, 21])]
@@ -302,7 +302,7 @@ def test_intervals_cover_the_mean_of_correlated_tokens(shape):
         values += rng.exponential(size=len(values)) - 1
         if len(lengths) > 1:
             values += np.repeat(rng.normal(0, 0.5, len(lengths)), lengths)
-        low, high = Units(lengths).mean(values).interval
+        low, high = Clusters(lengths).mean(values).interval
         hits += low <= 0 <= high
         naive_hits += abs(values.mean()) <= 1.96 * stats.sem(values)
     assert 0.93 <= hits / trials <= 0.97 and naive_hits / trials < 0.75
@@ -311,17 +311,15 @@ def test_intervals_cover_the_mean_of_correlated_tokens(shape):
 @pytest.mark.parametrize(("documents", "length"), [(1, 400), (3, 70), (5, 40), (10, 20)])
 def test_a_few_documents_do_not_favour_an_overconfident_model(documents, length):
     """The calibrated model is right on 99% of the tokens, and the other has twice its logits."""
-    rng, units = np.random.default_rng(0), Units(np.full(documents, length))
+    rng, clusters = np.random.default_rng(0), Clusters(np.full(documents, length)).of_tokens
     z = 55 * rng.standard_normal((500, documents * length))
     z *= np.where(rng.random(z.shape) < special.expit(z), 1, -1)
     losses = [-special.log_expit(k * z) for k in (1, 2)]
     entropies = [special.entr(special.expit([k * z, -k * z])).sum(axis=0) for k in (1, 2)]
-    own, other = (
-        list(map(_figures._losses, *pair)) for pair in zip(losses, entropies, strict=True)
-    )
-    paired = [mean_difference(*pair, None, units.clusters) for pair in zip(own, other, strict=True)]
+    own, other = (list(map(Losses.of, *pair)) for pair in zip(losses, entropies, strict=True))
+    paired = [mean_difference(*pair, None, clusters) for pair in zip(own, other, strict=True)]
     truth, gap = losses[0].mean(), (losses[0] - losses[1]).mean()
-    assert coverage(list(map(units.loss, own)), truth) >= 0.92
+    assert coverage([mean_loss(each, None, clusters) for each in own], truth) >= 0.92
     assert coverage(paired, gap) >= 0.92 and backward(paired, gap) <= 0.025 and gap < 0
 
 
@@ -341,7 +339,7 @@ def test_too_little_text_has_no_interval_and_few_documents_are_cut_into_blocks()
     short = measured(tiny(), prose(8))
     assert short.cross_entropy_interval is None and "too short" in short.notices[0]
     assert "by block" in measured(tiny(), [prose(200), prose(5)]).notices[0]
-    kinds = [Units(np.array(lengths)).kind for lengths in ([900, 900, 700], [9000, 900, 700])]
+    kinds = [Clusters(np.array(lengths)).kind for lengths in ([900, 900, 700], [9000, 900, 700])]
     assert kinds == ["document", "block"]
 
 

@@ -44,7 +44,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _beside_the_models(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("natloss.lm._loading._default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("natloss.lm._loading.default_device", lambda: torch.device("cpu"))
     for folder in folders.iterdir():
         shutil.copytree(folder, folder.name)
     write("texts.jsonl", LINES)

@@ -29,6 +29,11 @@ class Losses(NamedTuple):
     loss: Array
     margin: Array
 
+    @classmethod
+    def of(cls, loss: Array, entropy: Array) -> Losses:
+        """The losses of a model whose predictions have this entropy in each row."""
+        return cls(loss, margins(loss, entropy))
+
 
 class Estimate(NamedTuple):
     """A weighted mean, and what its interval is made from."""
@@ -49,6 +54,7 @@ class Estimate(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float] | None:
+        """The ends of the 95% interval, or None if there is no standard error."""
         if self.standard_error is None:
             return None
         t = float(special.stdtrit(max(self.effective_units - 1, 1), 0.975))

@@ -11,8 +11,8 @@ from typing import Any
 from natloss._reporting.progress import Show, progress_bar
 from natloss._reporting.refusal import Refusal
 from natloss.cli._terminal import Terminal
-from natloss.lm._evaluation import Watch, watched_evaluation
-from natloss.lm._ranks import share_of_launch
+from natloss.lm._evaluation import watched_evaluation
+from natloss.lm._ranks import joining_ranks
 from natloss.lm._report import Report
 from natloss.lm._wording import Wording
 
@@ -23,16 +23,19 @@ _INTERRUPTED = 130
 
 
 def run(*, texts: list[Path] | None, as_json: bool, **options: Any) -> None:
-    if not texts and sys.stdin.isatty():
+    if not texts and (sys.stdin is None or sys.stdin.isatty()):
         raise Refusal("There is no text to score. Name a file after the model, or pipe one in.")
-    with share_of_launch() as share:
-        is_watched = share.rank == 0 and sys.stderr.isatty()
+    with joining_ranks() as ranks:
+        is_watched = ranks.own == 0 and sys.stderr.isatty()
         _quieten_libraries(shows_downloads=is_watched)
-        with progress_bar("Scoring", shown=is_watched, transient=True) as show:
-            watch = _watching(show if is_watched or share.rank else _as_lines())
-            report = watched_evaluation(
-                watch, share, texts=texts or [Path("-")], tokenizer=None, **options
-            )
+        with progress_bar("Scoring", shown=is_watched, transient=True) as bar:
+            show = bar if is_watched or ranks.own else _as_lines()
+
+            def watch(passed: int, total: int) -> None:
+                show(passed / total, f"{passed:,} of {total:,} tokens")
+
+            texts = texts or [Path("-")]
+            report = watched_evaluation(watch, ranks, texts=texts, tokenizer=None, **options)
     if report is None:
         return
     if as_json:
@@ -54,11 +57,8 @@ def _quieten_libraries(*, shows_downloads: bool) -> None:
         logging.disable_progress_bar()
 
 
-def _watching(show: Show) -> Watch:
-    return lambda passed, total: show(passed / total, f"{passed:,} of {total:,} tokens")
-
-
 def _as_lines() -> Show:
+    """A progress display for a log, which prints a line now and then."""
     last = time.monotonic()
 
     def show(share: float | None, remark: str) -> None:
@@ -71,7 +71,7 @@ def _as_lines() -> Show:
 
 
 def _print(report: Report) -> None:
-    words, terminal = Wording(report), Terminal()
+    words, terminal = Wording(vars(report)), Terminal()
     terminal.say(words.title, "bold")
     terminal.say(words.method)
     terminal.sections(words.summaries() + words.passages(_MOST_PASSAGES))

@@ -12,26 +12,31 @@ import numpy as np
 from natloss._kernels.protocol import Array
 from natloss._reporting.display import counted, printable
 from natloss._reporting.refusal import Refusal
-from natloss.lm._options import Options
+from natloss.lm._options import EvaluationOptions
 from natloss.lm._texts import Document
 from natloss.lm._tokenizing import Tokenizer
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """The documents to score, as text and as tokens."""
+
     names: list[str]
-    #: In UTF-8, end to end.
+    #: All the documents in UTF-8, end to end.
     text: bytes
     ids: Array
     #: The byte at which each token starts, and then where the last one ends.
     offsets: Array
     #: The position of each document's first token, and then the number of tokens.
     starts: Array
-    #: The special tokens that each document begins with.
-    start_tokens: list[int]
+    #: The start tokens that replace the first ones of every window, where those are not scored.
+    opening: list[int]
+    #: Which windows begin with a start token, in the report's words.
+    start_token: str
 
     @property
     def to_score(self) -> int:
+        """The number of tokens to score, which is all but each document's first."""
         return len(self.ids) - len(self.names)
 
     def document_at(self, position: int) -> int:
@@ -41,10 +46,22 @@ class Corpus:
         document = self.document_at(position)
         return f"token {position - self.starts[document]:,} of {self.names[document]}"
 
+    def text_of(self, start: int, stop: int) -> str:
+        """The text of a run of tokens. A character belongs to the token that completes it."""
+        low, high = self._character_start(start), self._character_start(stop)
+        return self.text[low:high].decode(errors="ignore")
+
+    def _character_start(self, position: int) -> int:
+        offset = int(self.offsets[position])
+        while 0 < offset < len(self.text) and self.text[offset] & 0xC0 == 0x80:
+            offset -= 1
+        return offset
+
 
 def corpus_of(
-    documents: Iterable[Document], tokenizer: Any, options: Options, notices: list[str]
+    documents: Iterable[Document], tokenizer: Any, options: EvaluationOptions, notices: list[str]
 ) -> Corpus:
+    """Tokenize documents, up to `max_tokens`. Those with nothing to score are skipped."""
     encoder = Tokenizer(tokenizer, forces_start=options.start_token == "every-window")
     left = most = options.max_tokens or math.inf
     names, text, ids, offsets = [], bytearray(), [], [np.zeros(1, np.int64)]
@@ -84,7 +101,9 @@ def corpus_of(
         )
     starts = np.cumsum([0, *map(len, ids)])
     joined = np.concatenate(ids), np.concatenate(offsets)
-    corpus = Corpus(names, bytes(text), *joined, starts, encoder.start_tokens)
+    opening = [] if options.start_token == "first-window" else encoder.start_tokens
+    where = "every-window" if opening else "first-window" if encoder.start_tokens else "none"
+    corpus = Corpus(names, bytes(text), *joined, starts, opening, where)
     _note_unknown_tokens(corpus, tokenizer, notices)
     return corpus
 

@@ -1,4 +1,4 @@
-"""`evaluate`: every check, from the cheapest on, and then the long work."""
+"""Runs an evaluation: every check, from the cheapest on, and then the long work."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ import torch
 from natloss._reporting import extras, output
 from natloss._reporting.display import printable
 from natloss._reporting.refusal import Refusal
-from natloss.lm import _corpus, _figures, _options, _texts, _vocabulary, _windows
-from natloss.lm._loading import Source, is_out_of_memory
-from natloss.lm._measuring import Tally, measure
+from natloss.lm import _corpus, _figures, _texts, _vocabulary, _windows
+from natloss.lm._loading import ModelSource, is_out_of_memory
+from natloss.lm._measuring import TokenMeasures, measure
+from natloss.lm._options import EvaluationOptions
 from natloss.lm._predictor import Predictor
-from natloss.lm._ranks import Share
+from natloss.lm._ranks import Ranks
 from natloss.lm._report import Report
-from natloss.lm._report_data import Heading
 from natloss.transformers._probe import in_evaluation_mode
 
 #: Takes the number of tokens that have been passed, and of all to be scored.
@@ -70,15 +70,14 @@ def evaluate(
         html: A file to write the page to.
         trust_remote_code: Let a model given by name run code of its own.
     """
-    arguments = dict(locals())
-    report = watched_evaluation(lambda passed, total: None, Share(), **arguments)
+    report = watched_evaluation(lambda passed, total: None, Ranks(), **locals())
     assert report is not None
     return report
 
 
 def watched_evaluation(
     watch: Watch,
-    share: Share,
+    ranks: Ranks,
     *,
     model: Any,
     texts: Any,
@@ -89,23 +88,25 @@ def watched_evaluation(
     html: Any,
     **given: Any,
 ) -> Report | None:
-    """`evaluate` with a progress callback and a share of the work. Only rank 0 has a report."""
-    options, files, notices = _options.options_of(**given), _texts.sources_of(texts), list[str]()
+    """Run `evaluate` with a progress callback, shared among ranks. Only the first has a report."""
+    options, files, notices = EvaluationOptions(**given), _texts.sources_of(texts), list[str]()
     paths = _texts.paths_among(files)
-    if html is not None and share.rank == 0:
+    if html is not None and ranks.own == 0:
         output.check_destination(Path(html), paths)
         extras.require("jinja2", needed_by="--html")
-    if "-" in paths and share.ranks > 1:
+    if "-" in paths and ranks.size > 1:
         raise Refusal("Every rank must read the text, so it cannot be standard input. Give a file.")
-    sources = [Source(model, "model", options)]
-    sources += [] if reference is None else [Source(reference, "reference", options)]
+    sources = [ModelSource(model, "model", options)]
+    sources += [] if reference is None else [ModelSource(reference, "reference", options)]
     limits = {source.name: limit for source in sources if (limit := source.longest_context)}
-    context, stride = _options.context_and_stride(options, limits, notices)
+    context, stride = _windows.context_and_stride(options, limits, notices)
     tokenizer = _vocabulary.tokenizer_for(tokenizer, sources, notices)
-    documents = _texts.read(files, field, notices)
-    corpus = _corpus.corpus_of(documents, tokenizer, options, notices)
-    del documents
-    opening = _options.window_opening(options, corpus.start_tokens, context - stride)
+    corpus = _corpus.corpus_of(_texts.read(files, field, notices), tokenizer, options, notices)
+    if len(corpus.opening) > context - stride:
+        raise Refusal(
+            f"Every window begins with the tokenizer's {len(corpus.opening)} start tokens, but "
+            f"windows overlap by only {context - stride}. Lower --stride, or raise --context."
+        )
 
     with ExitStack() as restoring, torch.no_grad(), _explaining_limits(context):
         predictors = []
@@ -116,24 +117,23 @@ def watched_evaluation(
         windows = _windows.windows_of(corpus.starts, context, stride)
         mixes_rows = any(predictor.mixes_rows for predictor in predictors)
         batches = _windows.batches_of(windows, options.batch_size or (1 if mixes_rows else None))
-        tally = Tally.blank(len(corpus.ids), reference is not None)
+        measures = TokenMeasures.blank(len(sources), len(corpus.ids))
         try:
-            for batch in islice(batches, share.rank, None, share.ranks):
+            for batch in islice(batches, ranks.own, None, ranks.size):
                 watch(batch[0].first - corpus.document_at(batch[0].first) - 1, corpus.to_score)
-                measure(batch, corpus.ids, opening, predictors, shared, tally)
+                measure(batch, corpus, predictors, shared, measures)
         except KeyboardInterrupt:
-            if share.ranks == 1 and not tally.is_scored.any():
+            if ranks.size == 1 and not measures.is_scored.any():
                 raise
 
-    share.gather(tally)
-    if share.rank:
+    ranks.gather(measures)
+    if ranks.own:
         return None
-    if not tally.is_scored.any():
+    if not measures.is_scored.any():
         raise KeyboardInterrupt
     names = [source.name for source in sources]
-    heading = Heading(names=names, context=context, stride=stride, bits=bits)
-    start_token = "every-window" if opening else "first-window" if corpus.start_tokens else "none"
-    report = _figures.report_of(corpus, tally, heading, start_token, notices)
+    presentation = {"names": names, "context": context, "stride": stride, "bits": bits}
+    report = _figures.report_of(corpus, measures, presentation, notices)
     if html is not None:
         try:
             output.write(Path(html), report.to_html().encode())
@@ -144,6 +144,7 @@ def watched_evaluation(
 
 @contextmanager
 def _explaining_limits(context: int) -> Iterator[None]:
+    """Turn an error for lack of memory or of positions into a refusal that names the flag."""
     try:
         yield
     except (RuntimeError, IndexError, MemoryError) as error:

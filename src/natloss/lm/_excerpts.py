@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss.lm._corpus import Corpus
-from natloss.lm._measuring import Tally
-from natloss.lm._report_data import Excerpt
+from natloss.lm._measuring import TokenMeasures
 
 _PASSAGES = 10
 # A passage leads up to the token that moved most, as that is what the models had read.
@@ -17,63 +16,61 @@ _BEFORE, _AFTER = 16, 4
 _SAMPLED_TOKENS, _SAMPLED_DOCUMENTS = 2000, 5
 
 
-def sample(corpus: Corpus, tally: Tally) -> list[range]:
-    """The start of each of the first few documents."""
-    spans = map(range, corpus.starts[:-1], corpus.starts[1:])
-    chosen = list(islice((s for s in spans if tally.is_scored[s.start + 1]), _SAMPLED_DOCUMENTS))
-    starts = [span[: _SAMPLED_TOKENS // len(chosen)] for span in chosen]
-    return [s[: 1 + np.flatnonzero(tally.is_scored[s.start : s.stop])[-1]] for s in starts]
+class Excerpts:
+    """The text that a report shows, valued by KL or, without a reference, by surprisal."""
 
+    def __init__(self, corpus: Corpus, measures: TokenMeasures) -> None:
+        self._corpus, self._is_scored = corpus, measures.is_scored
+        self._values = (measures.kl if len(measures.kl) else measures.loss)[0]
+        self._peaks = self._find_peaks() if len(measures.kl) else []
 
-def peaks(corpus: Corpus, tally: Tally) -> list[int]:
-    """The tokens of highest KL, but none that is close to a higher one."""
-    kl = np.where(tally.is_scored & ~np.isnan(tally.kl), tally.kl, 0)
-    found: list[int] = []
-    while len(found) < _PASSAGES and kl[peak := int(kl.argmax())] > 0:
-        found.append(peak)
-        near = around(corpus, peak, after=_BEFORE + _AFTER, before=_BEFORE + _AFTER)
-        kl[near.start : near.stop] = 0
-    return found
+    def worst_passages(self) -> list[dict[str, Any]]:
+        """The tokens of highest KL with the text around them, as the report lists them."""
+        return list(map(self._describe, self._peaks))
 
+    def for_page(self) -> dict[str, list[dict[str, Any]]]:
+        """The start of the first few documents and the worst passages, token by token."""
+        starts, is_scored = self._corpus.starts, self._is_scored
+        begun = (span for span in map(range, starts[:-1], starts[1:]) if is_scored[span.start + 1])
+        chosen = list(islice(begun, _SAMPLED_DOCUMENTS))
+        heads = [span[: _SAMPLED_TOKENS // len(chosen)] for span in chosen]
+        return {
+            "sample": [self._valued(s[: 1 + np.flatnonzero(is_scored[s])[-1]]) for s in heads],
+            "passages": [self._valued(self._around(peak)) for peak in self._peaks],
+        }
 
-def around(corpus: Corpus, peak: int, before: int = _BEFORE, after: int = _AFTER) -> range:
-    start, stop = corpus.starts[corpus.document_at(peak) :][:2]
-    return range(max(peak - before, start), min(peak + after + 1, stop))
+    def _find_peaks(self) -> list[int]:
+        """The tokens of highest KL, but none that is close to a higher one."""
+        kl = np.where(self._is_scored & ~np.isnan(self._values), self._values, 0)
+        peaks: list[int] = []
+        while len(peaks) < _PASSAGES and kl[peak := int(kl.argmax())] > 0:
+            peaks.append(peak)
+            kl[self._around(peak, _BEFORE + _AFTER, _BEFORE + _AFTER)] = 0
+        return peaks
 
+    def _around(self, peak: int, before: int = _BEFORE, after: int = _AFTER) -> range:
+        start, stop = self._corpus.starts[self._corpus.document_at(peak) :][:2]
+        return range(max(peak - before, start), min(peak + after + 1, stop))
 
-def described(corpus: Corpus, tally: Tally, peak: int) -> dict[str, Any]:
-    document, passage = corpus.document_at(peak), around(corpus, peak)
-    return {
-        "document": corpus.names[document],
-        "position": peak - int(corpus.starts[document]),
-        "kl": float(tally.kl[peak]),
-        "before": _text(corpus, passage.start, peak),
-        "token": _text(corpus, peak, peak + 1),
-        "after": _text(corpus, peak + 1, passage.stop),
-    }
+    def _describe(self, peak: int) -> dict[str, Any]:
+        corpus, passage = self._corpus, self._around(peak)
+        document = corpus.document_at(peak)
+        return {
+            "document": corpus.names[document],
+            "position": peak - int(corpus.starts[document]),
+            "kl": float(self._values[peak]),
+            "before": corpus.text_of(passage.start, peak),
+            "token": corpus.text_of(peak, peak + 1),
+            "after": corpus.text_of(peak + 1, passage.stop),
+        }
 
-
-def shaded(corpus: Corpus, tally: Tally, span: range) -> Excerpt:
-    """Each token's text and value. Those that share a character, or have no text, are summed."""
-    values = tally.kl if len(tally.kl) else tally.loss
-    tokens: list[tuple[str, float | None]] = []
-    value = None
-    for position in span:
-        if tally.is_scored[position]:
-            value = (value or 0.0) + float(values[position])
-        if text := _text(corpus, position, position + 1):
-            tokens.append((text, value))
-            value = None
-    return Excerpt(document=corpus.names[corpus.document_at(span.start)], tokens=tokens)
-
-
-def _text(corpus: Corpus, start: int, stop: int) -> str:
-    """A character belongs to the token that completes it."""
-    low, high = (_character_start(corpus.text, int(corpus.offsets[k])) for k in (start, stop))
-    return corpus.text[low:high].decode(errors="ignore")
-
-
-def _character_start(text: bytes, offset: int) -> int:
-    while 0 < offset < len(text) and text[offset] & 0xC0 == 0x80:
-        offset -= 1
-    return offset
+    def _valued(self, span: range) -> dict[str, Any]:
+        """Each token's text and value. Those that share a character, or have none, are summed."""
+        corpus, tokens, value = self._corpus, [], None
+        for position in span:
+            if self._is_scored[position]:
+                value = (value or 0.0) + float(self._values[position])
+            if text := corpus.text_of(position, position + 1):
+                tokens.append((text, value))
+                value = None
+        return {"document": corpus.names[corpus.document_at(span.start)], "tokens": tokens}

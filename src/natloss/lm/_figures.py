@@ -1,9 +1,8 @@
-"""Makes the report from each token's measures."""
+"""Makes the report's figures from each token's measures."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,118 +11,98 @@ from natloss._kernels.protocol import Array
 from natloss._reporting import intervals
 from natloss._reporting.display import counted
 from natloss._reporting.intervals import Estimate, Losses
-from natloss.lm import _excerpts
+from natloss.lm._clusters import Clusters, within
 from natloss.lm._corpus import Corpus
-from natloss.lm._measuring import Tally
+from natloss.lm._excerpts import Excerpts
+from natloss.lm._measuring import TokenMeasures
 from natloss.lm._report import Report
-from natloss.lm._report_data import Heading, Presentation
-from natloss.lm._units import Units, within
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1.0}
+_OF_A_REFERENCE = ("kl", "top_agreement", "top_agreement_interval", "comparison", "worst_passages")
 
 
 def report_of(
-    corpus: Corpus, tally: Tally, heading: Heading, start_token: str, notices: list[str]
+    corpus: Corpus, measures: TokenMeasures, presentation: dict[str, Any], notices: list[str]
 ) -> Report:
-    scored, has_reference = tally.is_scored, len(tally.kl) > 0
-    lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
-    lengths = lengths[lengths > 0]
-    tokens, units, sizes = int(lengths.sum()), Units(lengths), np.diff(corpus.offsets)[scored]
-    own = _losses(tally.loss[scored], tally.entropy[scored])
-    loss, entropy = units.loss(own), units.mean(tally.entropy[scored])
-    accuracy, accuracy_interval = units.share(tally.is_correct[scored])
-    in_bits = _bits_per_byte(own, loss, sizes, units) if sizes.any() else None
-    agreement = units.share(tally.agrees[scored]) if has_reference else (None, None)
-    peaks = _excerpts.peaks(corpus, tally) if has_reference else []
-    passages = [_excerpts.described(corpus, tally, peak) for peak in peaks]
-    shaded = partial(_excerpts.shaded, corpus, tally)
-    if tokens < corpus.to_score:
-        notices.insert(0, f"Stopped after {tokens:,} of {counted(corpus.to_score, 'token')}.")
-    notices += _doubts(corpus, tally, heading, units, len(lengths))
+    """The report on the tokens scored so far. It completes `presentation`, which `Report` lists."""
+    names, excerpts = presentation["names"], Excerpts(corpus, measures)
+    lengths = np.add.reduceat(measures.is_scored, corpus.starts[:-1], dtype=np.int64)
+    clusters, at = Clusters(lengths[lengths > 0]), np.flatnonzero(measures.is_scored)
+    scored, sizes = measures.take(at), np.diff(corpus.offsets)[at]
+    losses = list(map(Losses.of, scored.loss, scored.entropy))
+    figures = dict[str, Any](documents=int(np.count_nonzero(lengths)), tokens=len(at))
+    figures |= _loss_figures(losses[0], sizes, clusters)
+    figures |= _named("entropy", clusters.mean(scored.entropy[0]))
+    figures |= _share("accuracy", scored.top_token[0] == corpus.ids[at], clusters)
+    if len(names) == 1:
+        figures |= dict.fromkeys(_OF_A_REFERENCE)
+    else:
+        own, other = scored.top_token
+        figures |= _share("top_agreement", (own == other) & (own >= 0), clusters)
+        figures["kl"] = _spread(scored.kl[0], clusters)
+        figures["comparison"] = _comparison(losses[0], losses[1], names[1], clusters)
+        figures["worst_passages"] = excerpts.worst_passages()
+
+    if is_partial := len(at) < corpus.to_score:
+        notices.insert(0, f"Stopped after {len(at):,} of {counted(corpus.to_score, 'token')}.")
+    for name, is_bad in zip(names, ~np.isfinite(scored.loss), strict=True):
+        if is_bad.any():
+            notices.append(
+                f"The loss of {name} is not finite at {counted(int(is_bad.sum()), 'token')}, first "
+                f"at {corpus.describe(int(at[is_bad.argmax()]))}. If it overflowed in float16, "
+                "pass --dtype bfloat16 or float32."
+            )
     return Report(
-        documents=len(lengths),
-        tokens=tokens,
+        **figures,
         bytes=int(sizes.sum()),
-        cross_entropy=loss.mean,
-        cross_entropy_interval=within(loss),
-        perplexity=_exp(loss.mean),
-        perplexity_interval=(ends := within(loss)) and list(map(_exp, ends)),
-        bits_per_byte=in_bits and in_bits.mean,
-        bits_per_byte_interval=in_bits and within(in_bits),
-        entropy=entropy.mean,
-        entropy_interval=within(entropy),
-        accuracy=accuracy,
-        accuracy_interval=accuracy_interval,
-        kl=_spread(tally.kl[scored], units) if has_reference else None,
-        top_agreement=agreement[0],
-        top_agreement_interval=agreement[1],
-        comparison=_comparison(own, tally, units, heading["names"][1]) if has_reference else None,
-        worst_passages=passages if has_reference else None,
-        partial=tokens < corpus.to_score,
-        notices=notices,
-        start_token=start_token,
-        _presentation=Presentation(
-            **heading,
-            unit=units.kind,
-            sample=list(map(shaded, _excerpts.sample(corpus, tally))),
-            passages=[shaded(_excerpts.around(corpus, peak)) for peak in peaks],
-        ),
+        partial=is_partial,
+        notices=notices + clusters.notices,
+        start_token=corpus.start_token,
+        _presentation=presentation | {"unit": clusters.kind} | excerpts.for_page(),
     )
 
 
-def _losses(loss: Array, entropy: Array) -> Losses:
-    return Losses(loss, intervals.margins(loss, entropy))
+def _named(name: str, found: Estimate, low: float = 0.0) -> dict[str, Any]:
+    """A figure and its interval, under the report's two keys for them."""
+    return {name: found.mean, f"{name}_interval": within(found, low)}
 
 
-def _bits_per_byte(own: Losses, per_token: Estimate, sizes: Array, units: Units) -> Estimate:
-    """The loss in bits for each byte, with at least the allowance that it has for each token."""
-    found = units.mean(own.loss / math.log(2), per=sizes)
-    up = per_token.shifts[1] / math.log(2) / float(sizes.mean())
-    return found._replace(shifts=(found.shifts[0], max(found.shifts[1], up)))
+def _share(name: str, happened: Array, clusters: Clusters) -> dict[str, Any]:
+    return dict(zip((name, f"{name}_interval"), clusters.share(happened), strict=True))
 
 
-def _spread(kl: Array, units: Units) -> dict[str, Any]:
-    mean, shares = units.mean(kl), list(_QUANTILES.values())
+def _loss_figures(model: Losses, sizes: Array, clusters: Clusters) -> dict[str, Any]:
+    """The cross-entropy, the perplexity and the bits per byte. `sizes` are the tokens' bytes."""
+    loss = intervals.mean_loss(model, None, clusters.of_tokens)
+    figures = _named("cross_entropy", loss)
+    figures["perplexity"] = _exp(loss.mean)
+    figures["perplexity_interval"] = (ends := within(loss)) and list(map(_exp, ends))
+    if not sizes.any():
+        return figures | {"bits_per_byte": None, "bits_per_byte_interval": None}
+    bits = clusters.mean(model.loss / math.log(2), per=sizes)
+    # It allows for a missed mistake at least as much as the loss for each token does.
+    up = max(bits.shifts[1], loss.shifts[1] / math.log(2) / float(sizes.mean()))
+    return figures | _named("bits_per_byte", bits._replace(shifts=(bits.shifts[0], up)))
+
+
+def _spread(kl: Array, clusters: Clusters) -> dict[str, Any]:
+    mean, shares = clusters.mean(kl), list(_QUANTILES.values())
     # Nothing can be interpolated beside an infinity.
     quantiles = np.quantile(kl, shares, method="linear" if math.isfinite(mean.mean) else "higher")
-    named = zip(_QUANTILES, quantiles.tolist(), strict=True)
-    return {"mean": mean.mean, "mean_interval": within(mean), **dict(named)}
+    return _named("mean", mean) | dict(zip(_QUANTILES, quantiles.tolist(), strict=True))
 
 
-def _comparison(own: Losses, tally: Tally, units: Units, name: str) -> dict[str, Any]:
-    other = _losses(tally.reference_loss[tally.is_scored], tally.reference_entropy[tally.is_scored])
-    loss, clusters = units.mean(other.loss).mean, units.clusters
-    paired = intervals.mean_difference(own, other, None, clusters)
+def _comparison(own: Losses, other: Losses, name: str, clusters: Clusters) -> dict[str, Any]:
+    loss = clusters.mean(other.loss).mean
+    paired = intervals.mean_difference(own, other, None, clusters.of_tokens)
     return {
         "reference": name,
         "cross_entropy": loss,
         "perplexity": _exp(loss),
-        "difference": paired.mean,
-        "difference_interval": within(paired, low=-math.inf),
+        **_named("difference", paired, low=-math.inf),
         "verdict": intervals.verdict(paired),
-        "impossible": intervals.without_impossible(own, other, None, clusters),
+        "impossible": intervals.without_impossible(own, other, None, clusters.of_tokens),
     }
-
-
-def _doubts(
-    corpus: Corpus, tally: Tally, heading: Heading, units: Units, documents: int
-) -> list[str]:
-    found = []
-    for name, losses in zip(heading["names"], (tally.loss, tally.reference_loss), strict=False):
-        if (is_bad := ~np.isfinite(losses) & tally.is_scored).any():
-            found.append(
-                f"The loss of {name} is not finite at {counted(int(is_bad.sum()), 'token')}, first "
-                f"at {corpus.describe(int(is_bad.argmax()))}. If it overflowed in float16, pass "
-                "--dtype bfloat16 or float32."
-            )
-    if units.count < 2:
-        found.append("The text is too short for intervals.")
-    elif units.kind == "block" and documents > 1:
-        found.append(
-            "There are too few documents to treat each as a unit, so the intervals are by block. "
-            "They leave out how much other documents would differ."
-        )
-    return found
 
 
 def _exp(nats: float) -> float:

@@ -1,4 +1,4 @@
-"""A model that is given by name or in memory. Its weights, which are slow to load, come last."""
+"""Loads a transformers model and its tokenizer, and refuses what is no causal language model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from transformers.utils import find_adapter_config_file
 
 from natloss._reporting.display import listed, printable
 from natloss._reporting.refusal import Refusal
-from natloss.lm._options import Options
+from natloss.lm._options import EvaluationOptions, default_device
 from natloss.transformers._layer import language_model
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
@@ -24,8 +24,10 @@ _DECODER_FLAGS = ("is_decoder", "causal")
 CAUSAL_ONLY = "Give one that predicts the next token, such as GPT-2 or Llama."
 
 
-class Source:
-    def __init__(self, given: Any, role: str, options: Options) -> None:
+class ModelSource:
+    """A model given by name or in memory. Its weights, which are slow to load, come last."""
+
+    def __init__(self, given: Any, role: str, options: EvaluationOptions) -> None:
         self._options = options
         if isinstance(given, str | os.PathLike):
             self._model, self.origin = None, os.fspath(given)
@@ -40,6 +42,7 @@ class Source:
 
     @property
     def longest_context(self) -> int | None:
+        """The most tokens that the model reads at once, if its configuration says."""
         text_config = self._config.get_text_config()
         limits = (getattr(text_config, name, None) for name in _LIMITS)
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
@@ -57,9 +60,11 @@ class Source:
         """Load the tokenizer from where the model came. Raises `Refusal` if there is none."""
         if not self.origin:
             raise Refusal(f"{self.name} was not loaded by name, so pass its tokenizer as well.")
+        has_own = os.path.isfile(f"{self.origin}/tokenizer_config.json")
         with self._refusing("The tokenizer of"):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self._folder_of_tokenizer(), trust_remote_code=self._options.trust_remote_code
+                self.origin if has_own else self._base(),
+                trust_remote_code=self._options.trust_remote_code,
             )
         # Where the files are missing, transformers makes up a tokenizer with no words.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
@@ -67,9 +72,10 @@ class Source:
         return tokenizer
 
     def model(self, notices: list[str]) -> Any:
+        """The model with its weights, which are loaded now if it was given by name."""
         if self._model is not None:
             return self._model
-        device = self._options.device or _default_device()
+        device = self._options.device or default_device()
         dtype = self._options.dtype or (torch.float32 if device.type == "cpu" else "auto")
         with self._refusing("The model"):
             model, found = transformers.AutoModelForCausalLM.from_pretrained(
@@ -103,10 +109,6 @@ class Source:
         if (adapter := find_adapter_config_file(self.origin)) is None:
             raise Refusal(f"{self.name} has no config.json. Give a folder from save_pretrained.")
         return str(json.loads(Path(adapter).read_bytes())["base_model_name_or_path"])
-
-    def _folder_of_tokenizer(self) -> str:
-        has_own = os.path.isfile(f"{self.origin}/tokenizer_config.json")
-        return self.origin if has_own else self._base()
 
     @contextmanager
     def _refusing(self, subject: str) -> Iterator[None]:
@@ -162,7 +164,3 @@ def is_out_of_memory(error: Exception) -> bool:
     """Whether an error is for lack of memory. On the CPU, torch's is a plain `RuntimeError`."""
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
     return is_typed or "can't allocate memory" in str(error)
-
-
-def _default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

@@ -11,30 +11,30 @@ from typing import NamedTuple
 import torch
 from torch import distributed
 
-from natloss.lm._measuring import Tally
+from natloss.lm._measuring import TokenMeasures
 
 # The first to finish waits for the slowest machine.
 _PATIENCE = timedelta(days=1)
 
 
-class Share(NamedTuple):
-    """This process takes one batch in every `ranks`."""
+class Ranks(NamedTuple):
+    """The `size` processes that take turns at the batches, of which this is number `own`."""
 
-    rank: int = 0
-    ranks: int = 1
+    own: int = 0
+    size: int = 1
 
-    def gather(self, tally: Tally) -> None:
-        """Add every rank's tally into the first's. Only one has each token, so sums are exact."""
-        if self.ranks > 1:
-            for array in filter(len, vars(tally).values()):
-                as_numbers = array.view("uint8") if array.dtype == bool else array
-                distributed.reduce(torch.from_numpy(as_numbers), 0)
+    def gather(self, measures: TokenMeasures) -> None:
+        """Add every rank's measures into the first's. Each token has one rank, so that is exact."""
+        for array in filter(len, measures) if self.size > 1 else ():
+            as_numbers = array.view("uint8") if array.dtype == bool else array
+            distributed.reduce(torch.from_numpy(as_numbers), 0)
 
 
 @contextmanager
-def share_of_launch() -> Iterator[Share]:
+def joining_ranks() -> Iterator[Ranks]:
+    """Join the other processes for the length of a block, if `torchrun` started this one."""
     if not distributed.is_available() or not distributed.is_torchelastic_launched():
-        yield Share()
+        yield Ranks()
         return
     if torch.accelerator.is_available():
         local = int(os.environ["LOCAL_RANK"])
@@ -42,6 +42,6 @@ def share_of_launch() -> Iterator[Share]:
     # Only a few numbers for each token travel, and they are on the host.
     distributed.init_process_group("gloo", timeout=_PATIENCE)
     try:
-        yield Share(distributed.get_rank(), distributed.get_world_size())
+        yield Ranks(distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()

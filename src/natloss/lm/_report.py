@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import InitVar, asdict, dataclass
 from typing import Any
 
 from natloss._reporting import output
 from natloss.lm import _page
-from natloss.lm._report_data import ReportData
+from natloss.lm._wording import Wording
 
 
 @dataclass(frozen=True)
-class Report(ReportData):
+class Report:
     """The figures of `evaluate`, in nats. `docs/language-models.md` explains each field."""
 
+    documents: int
+    tokens: int
+    bytes: int
+    cross_entropy: float
+    cross_entropy_interval: list[float] | None
+    perplexity: float
+    perplexity_interval: list[float] | None
+    bits_per_byte: float | None
+    bits_per_byte_interval: list[float] | None
+    entropy: float
+    entropy_interval: list[float] | None
+    accuracy: float
+    accuracy_interval: list[float] | None
+    kl: dict[str, Any] | None
+    top_agreement: float | None
+    top_agreement_interval: list[float] | None
+    comparison: dict[str, Any] | None
+    worst_passages: list[dict[str, Any]] | None
+    partial: bool
+    notices: list[str]
+    #: What a page needs beyond the figures. Pickles hold it, so its keys are a stored format: the
+    #: models' `names`, `context`, `stride`, `bits`, the intervals' `unit`, and the excerpts in
+    #: `sample` and `passages`.
+    _presentation: InitVar[dict[str, Any]]
+    #: Which windows began with one. The default serves a report stored without this field.
+    start_token: str | None = None
+
+    def __post_init__(self, _presentation: dict[str, Any]) -> None:
+        vars(self)["_presentation"] = _presentation
+
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` prints it, so a number that is not finite is a string such as "Infinity"."""
+        """The fields as `--json` prints them. A number that is not finite becomes a string."""
         found: dict[str, Any] = output.as_json(asdict(self))
         return found
 
     def to_html(self) -> str:
         """A page that needs no other file, with a sample of the text shaded."""
-        return _page.render(self)
+        return _page.render(Wording(vars(self)))

@@ -26,13 +26,14 @@ class Document(NamedTuple):
 
 
 def sources_of(texts: Any) -> Iterable[Any]:
-    """A string is a document, and a `Path` a file. A stream of documents is left as a stream."""
+    """Check `evaluate`'s `texts`, and list them. A stream of documents is left as a stream."""
     if isinstance(texts, str | os.PathLike):
         return [texts]
-    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping) or _is_frame(texts):
+    is_frame = hasattr(texts, "columns")
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping) or is_frame:
         raise TypeError(
             f"texts must be a string, a Path, or a list of strings, Paths or records, not "
-            f"{type(texts).__name__}." + " Pass its column of text." * _is_frame(texts)
+            f"{type(texts).__name__}." + " Pass its column of text." * is_frame
         )
     if isinstance(texts, list | tuple):
         return list(texts)
@@ -42,15 +43,13 @@ def sources_of(texts: Any) -> Iterable[Any]:
 
 
 def paths_among(sources: Iterable[Any]) -> list[str]:
+    """The files among some sources. A stream, which a look would use up, counts as having none."""
     listed_sources = sources if isinstance(sources, list) else []
     return [os.fspath(source) for source in listed_sources if isinstance(source, os.PathLike)]
 
 
-def _is_frame(texts: Any) -> bool:
-    return hasattr(texts, "columns")
-
-
 def read(sources: Iterable[Any], field: str | None, notices: list[str]) -> Iterator[Document]:
+    """The documents in some sources, in order. `field` is where a record holds its text."""
     for place, source in enumerate(sources):
         if isinstance(source, os.PathLike):
             yield from _documents_in(Path(source), field, notices)

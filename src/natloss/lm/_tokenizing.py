@@ -35,11 +35,12 @@ class Tokenizer:
         return self._special[0] if self._special else []
 
     def encode(self, text: str, most: float) -> tuple[Array, Array]:
-        """At most so many tokens, the default special ones included, and where each ends."""
+        """The ids of at most `most` tokens, with the special ones, and the byte where each ends."""
         before, after = self._special_tokens(text[:_PIECE])
         size, count = len(text.encode()), len(before)
         ids, ends = [np.array(before, np.int32)], [np.zeros(count, np.int64)]
-        for some, their_ends in self._located(text) if self.has_offsets else self._shared(text):
+        runs = self._with_exact_ends(text) if self.has_offsets else self._with_rough_ends(text)
+        for some, their_ends in runs:
             ids.append(some.astype(np.int32))
             ends.append(their_ends)
             if (count := count + len(some)) > most:
@@ -74,15 +75,16 @@ class Tokenizer:
         ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return ids
 
-    def _shared(self, text: str) -> Iterator[tuple[Array, Array]]:
-        """Without offsets, the bytes are shared out by the length of each token's own text."""
+    def _with_rough_ends(self, text: str) -> Iterator[tuple[Array, Array]]:
+        """A text's ids and end bytes, with the bytes shared out by each token's own length."""
         ids = np.array(self._ids(text), np.int64)
         distinct, which = np.unique(ids, return_inverse=True)
         sizes = [max(len(self._tokenizer.decode([token]).encode()), 1) for token in distinct]
         ends = np.array(sizes, np.int64)[which].cumsum()
         yield ids, ends * len(text.encode()) // ends.max(initial=1)
 
-    def _located(self, text: str) -> Iterator[tuple[Array, Array]]:
+    def _with_exact_ends(self, text: str) -> Iterator[tuple[Array, Array]]:
+        """A text's ids and end bytes, a piece at a time, from the tokenizer's offsets."""
         position = passed = 0  # in characters, and in bytes
         for tokens in self._pieces(text):
             stops = np.maximum(tokens[:, _STOP], position)
@@ -103,6 +105,7 @@ class Tokenizer:
         return 1 if _ONE_BYTE.fullmatch(spelling) else len(spelling.replace("▁", ""))
 
     def _pieces(self, text: str) -> Iterator[Array]:
+        """A text's tokens, a piece at a time, in rows as from `_tokens`."""
         start, seam, stop = 0, 0, _PIECE
         tokens = self._tokens(text, start, stop)
         while stop < len(text):
@@ -120,7 +123,7 @@ class Tokenizer:
         yield _starting(tokens, seam, len(text) + 1)
 
     def _tokens(self, text: str, start: int, stop: int) -> Array:
-        """A row for each: its id, and the characters of the whole text that it spans."""
+        """Tokenize a stretch of the text. A token's row has its id, and the characters it spans."""
         found = self._tokenizer(
             text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )

@@ -7,13 +7,14 @@ from typing import Any
 from natloss._reporting.display import quoted
 from natloss._reporting.refusal import Refusal
 from natloss.lm._corpus import Corpus
-from natloss.lm._loading import Source
+from natloss.lm._loading import ModelSource
 from natloss.lm._predictor import Predictor
 
 _ONE_VOCABULARY = "KL needs one vocabulary: run each model alone, and compare their bits per byte."
 
 
-def tokenizer_for(given: Any, sources: list[Source], notices: list[str]) -> Any:
+def tokenizer_for(given: Any, sources: list[ModelSource], notices: list[str]) -> Any:
+    """The tokenizer that is given, or else the models' own. Two that differ are refused."""
     model, reference = sources[0], sources[-1]
     if given is not None and not hasattr(given, "get_vocab"):
         raise TypeError(
@@ -49,7 +50,7 @@ def _require_same(own: dict[str, int], name: str, other: dict[str, int], other_n
 def shared_classes(
     tokenizer: Any, corpus: Corpus, predictors: list[Predictor], notices: list[str]
 ) -> int:
-    """How many of each head's rows KL is taken over."""
+    """The number of classes that KL is taken over. A head that lacks real tokens is refused."""
     smallest = min(predictors, key=lambda predictor: predictor.classes)
     sizes = " and ".join(f"{predictor.classes:,}" for predictor in predictors)
     if corpus.ids.max() >= smallest.classes:

@@ -7,7 +7,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from natloss._kernels.protocol import Array
+from natloss._reporting.refusal import Refusal
+from natloss.lm._options import EvaluationOptions
 
+# A model may take a million tokens, which few machines could run.
+_LONGEST_DEFAULT = 2048
 # Without a batch size, short windows share a call of up to so many positions, if little is padding.
 _POSITIONS, _FREE_PADDING, _PADDED_SHARE = 1024, 32, 0.25
 
@@ -24,7 +28,29 @@ class Window(NamedTuple):
         return self.stop - self.start
 
 
+def context_and_stride(
+    options: EvaluationOptions, limits: dict[str, int], notices: list[str]
+) -> tuple[int, int]:
+    """The windows' length and step. `limits` has the longest context of each model with one."""
+    name, limit = min(limits.items(), key=lambda pair: pair[1], default=("", None))
+    context = options.context or min(limit or _LONGEST_DEFAULT, _LONGEST_DEFAULT)
+    if limit is not None and context > limit:
+        raise Refusal(
+            f"--context is {context:,}, but {name} reads at most {limit:,} tokens. Lower it."
+        )
+    stride = options.stride or context // 2
+    if stride >= context:
+        raise Refusal(
+            f"--stride is {stride:,}, but windows of {context:,} tokens must overlap by one, or "
+            f"their first would not be scored. Pass --stride {context - 1} or less."
+        )
+    if options.context is None and context != limit:
+        notices.append(f"The context is {context:,} tokens by default. --context can raise it.")
+    return context, stride
+
+
 def windows_of(starts: Array, context: int, stride: int) -> Iterator[Window]:
+    """Every document's windows, in order. `starts` is as in a `Corpus`."""
     for start, end in pairwise(starts.tolist()):
         first = start + 1
         for begin in range(start, end, stride):
@@ -35,11 +61,10 @@ def windows_of(starts: Array, context: int, stride: int) -> Iterator[Window]:
 
 
 def batches_of(windows: Iterable[Window], size: int | None) -> Iterator[list[Window]]:
+    """Group windows by `size` or, without one, for as long as little of a batch is padding."""
     batch: list[Window] = []
     for window in windows:
-        if batch and (
-            not _is_worth_batching([*batch, window]) if size is None else len(batch) == size
-        ):
+        if batch and (len(batch) == size if size else not _is_worth_batching([*batch, window])):
             yield batch
             batch = []
         batch.append(window)

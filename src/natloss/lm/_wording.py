@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from natloss._reporting.display import (
-    Section,
-    Unit,
-    counted,
-    impossible_headline,
-    number,
-    printable,
-)
-from natloss.lm._report_data import ReportData, presentation_of
+from natloss._reporting import display
+from natloss._reporting.display import Section, Unit, counted, number, printable
 
-_QUANTILES = {
+_KL_ROWS = {
+    "mean": "Mean",
     "median": "Median",
     "p90": "90th percentile",
     "p99": "99th percentile",
@@ -25,85 +20,81 @@ _START_TOKENS = {
     "every-window": ", with a start token in every window",
     "first-window": ", with a start token in a document's first window only",
     "none": ", with no start token",
+    None: "",
 }
 
 
 class Wording:
-    def __init__(self, report: ReportData) -> None:
-        self._report, self._shown = report, presentation_of(report)
-        shown, self.unit = self._shown, Unit.of(self._shown["bits"])
+    """The sentences and tables of a `Report`, made from its `vars`."""
+
+    def __init__(self, report: Mapping[str, Any]) -> None:
+        self._report, shown = report, report["_presentation"]
+        self.presentation, self.unit = shown, Unit.of(shown["bits"])
         self.title = (
-            f"{'PARTIAL RESULT. ' * report.partial}{shown['names'][0]}: "
-            f"{counted(report.tokens, 'token')}, {counted(report.bytes, 'byte')}, "
-            f"{counted(report.documents, 'document')}"
+            f"{'PARTIAL RESULT. ' * report['partial']}{shown['names'][0]}: "
+            f"{counted(report['tokens'], 'token')}, {counted(report['bytes'], 'byte')}, "
+            f"{counted(report['documents'], 'document')}"
         )
-        self.method = (
-            f"Context {shown['context']:,}, stride {shown['stride']:,}"
-            f"{_START_TOKENS.get(report.start_token or '', '')}."
-            + f" Intervals are 95%, by {shown['unit']}."
-            * bool(report.cross_entropy_interval)
-        )
-        self.notices = list(map(printable, report.notices))
+        start = _START_TOKENS[report.get("start_token")]  # a stored report may lack the key
+        self.method = f"Context {shown['context']:,}, stride {shown['stride']:,}{start}."
+        if report["cross_entropy_interval"]:
+            self.method += f" Intervals are 95%, by {shown['unit']}."
+        self.notices = list(map(printable, report["notices"]))
 
     @property
     def verdict(self) -> str | None:
-        if (found := self._report.comparison) is None:
+        """Which of the model and its reference is better, if there is a reference."""
+        if (found := self._report["comparison"]) is None:
             return None
-        own, other = self._shown["names"]
+        own, other = self.presentation["names"]
         if impossible := found.get("impossible"):  # a stored report may lack the key
-            return impossible_headline(impossible, own, other, "token", "what came next")
-        if self._report.kl and self._report.kl["max"] == 0:
+            return display.impossible_headline(impossible, own, other, "token", "what came next")
+        if self._report["kl"]["max"] == 0:
             return f"On this text, {own} and {other} predict exactly alike."
         if found["verdict"] == "unclear":
             return f"This text does not show that either of {own} and {other} is better."
         return f"On this text, {own} is {found['verdict']} than {other}."
 
     def summaries(self) -> list[Section]:
+        """The tables of figures: the model's own, and any against the reference."""
         report, nats = self._report, self.unit.show
         rows = [
-            _row("Cross-entropy", report.cross_entropy, report.cross_entropy_interval, nats),
-            _row("Perplexity", report.perplexity, report.perplexity_interval, number),
-            _row("Bits per byte", report.bits_per_byte, report.bits_per_byte_interval, number),
-            _row("Entropy", report.entropy, report.entropy_interval, nats),
-            _row("Top-1 accuracy", report.accuracy, report.accuracy_interval, _percent),
+            _row("Cross-entropy", report, "cross_entropy", nats),
+            _row("Perplexity", report, "perplexity", number),
+            _row("Bits per byte", report, "bits_per_byte", number),
+            _row("Entropy", report, "entropy", nats),
+            _row("Top-1 accuracy", report, "accuracy", "{:.2%}".format),
         ]
-        sections = [Section(f"Per token, in {self.unit.name}", None, rows)]
-        if report.kl is None or report.comparison is None:
-            return sections
-        kl, found = report.kl, report.comparison
+        own = Section(f"Per token, in {self.unit.name}", None, rows)
+        if (found := report["comparison"]) is None:
+            return [own]
         rows = [
-            _row("Its cross-entropy", found["cross_entropy"], None, nats),
-            _row("Its perplexity", found["perplexity"], None, number),
-            _row("Change in loss", found["difference"], found["difference_interval"], nats),
-            _row("Same top token", report.top_agreement, report.top_agreement_interval, _percent),
+            _row("Its cross-entropy", found, "cross_entropy", nats),
+            _row("Its perplexity", found, "perplexity", number),
+            _row("Change in loss", found, "difference", nats),
+            _row("Same top token", report, "top_agreement", "{:.2%}".format),
         ]
-        if (impossible := found.get("impossible")) and (rest := impossible["rest"]):
-            change = rest["difference"], rest["difference_interval"]
-            rows.insert(3, _row("Change on the rest", *change, nats))
-        sections.append(Section(f"Against {found['reference']}", None, rows))
-        rows = [_row("Mean", kl["mean"], kl["mean_interval"], nats)]
-        rows += [_row(name, kl[key], None, nats) for key, name in _QUANTILES.items()]
-        return [*sections, Section("KL(reference‖model) per token", None, rows)]
+        if (impossible := found.get("impossible")) and impossible["rest"]:
+            rows.insert(3, _row("Change on the rest", impossible["rest"], "difference", nats))
+        kl = [_row(name, report["kl"], key, nats) for key, name in _KL_ROWS.items()]
+        against = Section(f"Against {found['reference']}", None, rows)
+        return [own, against, Section("KL(reference‖model) per token", None, kl)]
 
     def passages(self, most: int) -> list[Section]:
+        """A table of the passages of highest KL, if there are any."""
         rows = [
             [
                 self.unit.show(found["kl"]),
                 f"{found['document']}, token {found['position']:,}",
                 printable(f"{found['before'][-48:]}[{found['token']}]{found['after'][:12]}"),
             ]
-            for found in (self._report.worst_passages or [])[:most]
+            for found in (self._report["worst_passages"] or [])[:most]
         ]
         section = Section("Passages that moved most", ["KL", "Where", "Text"], rows, "", (1, 2))
         return [section] if rows else []
 
 
-def _row(
-    name: str, value: float | None, interval: list[float] | None, show: Callable[[float], str]
-) -> list[str]:
-    figure = "undefined" if value is None else show(value)
-    return [name, figure, " to ".join(map(show, interval or ()))]
-
-
-def _percent(share: float) -> str:
-    return f"{share:.2%}"
+def _row(name: str, figures: Mapping[str, Any], key: str, show: Callable[[Any], str]) -> list[str]:
+    """A table's row for one figure, with its interval if it has one."""
+    value = "undefined" if figures[key] is None else show(figures[key])
+    return [name, value, " to ".join(map(show, figures.get(f"{key}_interval") or ()))]

@@ -12,50 +12,50 @@ import numpy as np
 
 from natloss._kernels.protocol import Array
 from natloss._reporting import intervals
-from natloss._reporting.intervals import Estimate, Losses
+from natloss._reporting.intervals import Estimate
 
-# Documents are the units if they are this many, or are worth so many of equal length.
+# Documents are the clusters if they are this many, or are worth so many of equal length.
 _FEWEST_DOCUMENTS, _FEWEST_EFFECTIVE = 5, 2.5
 _BLOCKS, _SHORTEST_BLOCK = 20, 64
 
 
-class Units:
+class Clusters:
     """The scored tokens, grouped into documents or, where those are few, into blocks."""
 
     def __init__(self, lengths: Array) -> None:
         """Group tokens by `lengths`, the number scored in each document that has any."""
         total = int(lengths.sum())
         self._edges, self.kind = lengths.cumsum() - lengths, "document"
-        effective = _intervals.effective_count(lengths / total)
+        effective = intervals.effective_count(lengths / total)
         if len(lengths) < _FEWEST_DOCUMENTS and effective < _FEWEST_EFFECTIVE:
             counts = np.minimum(lengths * _BLOCKS // total, lengths // _SHORTEST_BLOCK).clip(1)
             cuts = zip(self._edges, lengths, counts, strict=True)
             self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
             self.kind = "block" if len(self._edges) > len(lengths) else "document"
-        self.count, self._tokens = len(self._edges), np.diff(self._edges, append=total)
-
-    @property
-    def clusters(self) -> Array:
-        """Each token's unit."""
-        return np.repeat(np.arange(self.count), self._tokens)
-
-    def loss(self, model: Losses) -> Estimate:
-        """The mean loss, allowing for a mistake that the text happens to lack."""
-        return intervals.mean_loss(model, None, self.clusters)
+        self._tokens = np.diff(self._edges, append=total)
+        #: Each token's cluster.
+        self.of_tokens = np.repeat(np.arange(len(self._edges)), self._tokens)
+        #: What a reader should know of the intervals.
+        self.notices = ["The text is too short for intervals."] if len(self._edges) < 2 else []
+        if self.kind == "block" and len(lengths) > 1:
+            self.notices.append(
+                "There are too few documents to treat each as a unit, so the intervals are by "
+                "block. They leave out how much other documents would differ."
+            )
 
     def mean(self, values: Array, per: Array | None = None) -> Estimate:
-        """The sum of the values for each token, or for each of the things that `per` counts."""
-        # A unit with no bytes still has a loss to add.
+        """The mean of the values over the tokens, or over whatever `per` counts in each token."""
+        # A cluster with no bytes still has a loss to add.
         weights = self._tokens if per is None else np.maximum(self._sums(per), 1e-100)
         with np.errstate(all="ignore"):
             return intervals.estimate(self._sums(values) / weights, weights, None)
 
     def share(self, happened: Array) -> tuple[float, list[float] | None]:
         """A share of the tokens and its interval, which allows for one more of the rarer kind."""
-        found = intervals.estimate(happened.astype(float), None, self.clusters)
+        found = intervals.estimate(happened.astype(float), None, self.of_tokens)
         if found.interval is None or 0 < found.mean < 1:
             return found.mean, within(found.allowing(found.mean, 1 - found.mean), high=1.0)
-        # Units that all agree show no spread. This is the exact bound for independent tokens.
+        # Clusters that all agree show no spread. This is the exact bound for independent tokens.
         least = 0.025 ** (1 / len(happened))
         return found.mean, [least, 1.0] if found.mean else [0.0, 1 - least]
 
@@ -64,5 +64,5 @@ class Units:
 
 
 def within(found: Estimate, low: float = 0.0, high: float = math.inf) -> list[float] | None:
-    """The interval, cut to the values that are possible."""
+    """An estimate's interval, cut to the values that are possible."""
     return found.interval and [min(max(end, low), high) for end in found.interval]
