@@ -123,7 +123,7 @@ def _part(corpus, measures: TokenMeasures, documents: list[np.ndarray]):
         offsets=np.r_[0, np.diff(corpus.offsets)[at].cumsum()],
         starts=np.cumsum([0, *map(len, documents)]),
     )
-    return corpus, measures.take(at)
+    return corpus, TokenMeasures(*(values[..., at] for values in measures))
 
 
 def _model():

@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,8 +207,14 @@ def test_a_copy_is_fused_and_on_its_own():
     assert unfuse(other)(**batch()).logits is not None and model(**batch()).logits is None
 
 
-@pytest.mark.parametrize("is_copied", [False, True])
-def test_each_replica_of_data_parallel_uses_its_own_weights(is_copied, monkeypatch):
+def with_wrapped_forward(model):
+    """As accelerate wraps it for mixed precision."""
+    model.forward = types.MethodType(torch.enable_grad()(model.forward.__func__), model)
+    return model
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, with_wrapped_forward])
+def test_each_replica_of_data_parallel_uses_its_own_weights(then, monkeypatch):
     def doubled(tensors, devices, detach):
         """In place of copies on each GPU, and unlike the original's weights."""
         return [[tensor * (2 if tensor.requires_grad else 1) for tensor in tensors]] * len(devices)
@@ -221,7 +228,7 @@ def test_each_replica_of_data_parallel_uses_its_own_weights(is_copied, monkeypat
 
     replication = sys.modules["torch.nn.parallel.replicate"]
     monkeypatch.setattr(replication, "_broadcast_coalesced_reshape", doubled)
-    model = copy.deepcopy(fuse(tiny())) if is_copied else fuse(tiny())
+    model = then(fuse(tiny()))
     (found, gradients, replicas), (expected, expected_gradients, _) = map(
         parallel_step, (model, tiny())
     )
@@ -230,6 +237,15 @@ def test_each_replica_of_data_parallel_uses_its_own_weights(is_copied, monkeypat
     assert_same_gradients(gradients, expected_gradients, 1e-4)
     last = weakref.ref(replicas.pop())
     assert last() is None
+
+
+def test_data_parallel_is_refused_where_a_replica_would_call_the_original():
+    wrapped_later = fuse(tiny())
+    wrapped_later.forward = torch.enable_grad()(wrapped_later.forward)
+    for model in (wrapped_later, fuse(with_wrapped_forward(tiny()))):
+        with pytest.raises(ValueError, match=r"under DataParallel.*torchrun"):
+            model._replicate_for_data_parallel()
+        assert unfuse(model)._replicate_for_data_parallel()._is_replica
 
 
 @pytest.mark.parametrize("way", ["save_pretrained", "pickle"])

@@ -123,6 +123,11 @@ def test_a_full_disk_does_not_lose_the_result(monkeypatch):
     assert found == expected()
 
 
+def test_a_read_only_folder_is_refused_before_the_work(monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode, **options: mode != os.W_OK)  # even to root
+    assert "folder is read-only" in refusal("lm", "model", "texts.jsonl", "--html", "page.html")
+
+
 def test_text_cannot_drive_the_terminal():
     done = natloss("lm", "model", write("a.txt", "a \x1b[2J b [red]"), "--reference", "original")
     assert "\x1b" not in done.out and "\\x1b" in done.out

@@ -37,12 +37,16 @@ def in_polars(array, names):
     return pl.DataFrame(array, [str(name) for name in list(names.values())[1]], orient="row")
 
 
+def in_polars_struct(array, names):
+    return in_polars(array, names).to_struct()
+
+
 def in_pyarrow(array, names):
     return pytest.importorskip("pyarrow").table(in_polars(array, names).to_dict(as_series=False))
 
 
 INDEXED = [in_pandas, in_xarray]
-TABLES = [*INDEXED, in_polars, in_pyarrow]
+TABLES = [*INDEXED, in_polars, in_polars_struct, in_pyarrow]
 
 
 def named(container, array, *dims, mixed=None):

@@ -6,6 +6,8 @@ import lzma
 from pathlib import Path
 
 import pytest
+import xopen
+from commands import refusal
 
 from natloss._reporting.text import as_utf8
 from natloss.lm import _texts
@@ -38,3 +40,14 @@ def test_a_guessed_encoding_reaches_the_report(tmp_path):
     for text in ("y,p,t\n1,0.5,né\n", '{"y": 1, "p": 0.5, "t": "né"}'):
         (path := tmp_path / "f").write_bytes(text.encode("cp1252"))
         assert "read as Windows-1252" in score(path).notices[0]
+
+
+def test_zstandard_is_read_or_else_refused_in_one_line(tmp_path):
+    content = b"y,p\n1,0.5\n"
+    # A frame of one block that is stored as it is.
+    header = b"\x28\xb5\x2f\xfd\x20" + bytes([len(content), 8 * len(content) + 1, 0, 0])
+    (path := tmp_path / "f").write_bytes(header + content)
+    if xopen.__version__.startswith("2.0.") and xopen.zstandard is None:
+        assert "Zstandard. Unpack it" in refusal("score", path)
+    else:
+        assert score(path).perplexity == pytest.approx(2)

@@ -1,4 +1,4 @@
-"""Figures for teaching and checking. Each draws on `ax`, or a new figure, and returns the axes."""
+"""Plots for teaching and checking. Each draws on `ax`, or a new figure, and returns the axes."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def loss_curve(losses: ArrayLike, *, ax: Axes | None = None) -> Axes:
 
 
 def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
-    """Each row's probability, whether it came true, and its weight. The measures check them."""
+    """Each row's forecast probability, whether it came true, and its weight."""
     shape = q.shape if isinstance(q, Scores) else np.shape(q)
     axis_names.check_rows(max(len(shape) - 1, 1), y=y, q=q, sample_weight=sample_weight)
     if len(shape) == 1:

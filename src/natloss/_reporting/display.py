@@ -1,4 +1,4 @@
-"""Figures and a file's own text, as a person is to see them."""
+"""Formats numbers, and text from a file, for a person to read."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ _SHOWN = 6
 
 
 class Section(NamedTuple):
+    """A titled table of a report, for the terminal or the page."""
+
     title: str
     #: None for rows of a name, a figure and a remark.
     heading: list[str] | None
@@ -20,6 +22,8 @@ class Section(NamedTuple):
 
 
 class Unit(NamedTuple):
+    """The unit in which losses are shown: nats or bits."""
+
     name: str
     base: float | None
 
@@ -35,6 +39,7 @@ class Unit(NamedTuple):
 
 
 def number(value: float, decimals: int = 4) -> str:
+    """A number to so many decimals, or with an exponent if it is very small or large."""
     if not math.isfinite(value):
         return "undefined" if math.isnan(value) else str(float(value))
     is_plain = value == 0 or 10.0 ** (1 - decimals) <= abs(value) < 1e6
@@ -42,7 +47,7 @@ def number(value: float, decimals: int = 4) -> str:
 
 
 def printable(text: object, most: int | None = None) -> str:
-    """Control characters are spelled out, so that they cannot drive a terminal."""
+    """Text of at most `most` characters, with control codes spelled out so that they are inert."""
     text = str(text)
     if most is not None and len(text) > most:
         text = text[: most - 3] + "..."
@@ -54,6 +59,7 @@ def quoted(text: object) -> str:
 
 
 def listed(texts: Iterable[object]) -> str:
+    """The first few texts in quotes, and a count of the rest."""
     given = list(texts)
     more = f" and {len(given) - _SHOWN:,} more" if len(given) > _SHOWN else ""
     return ", ".join(map(quoted, given[:_SHOWN])) + more

@@ -1,4 +1,4 @@
-"""One line for a missing optional dependency."""
+"""Checks for an optional dependency, and says how to install one that is missing."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ _EXTRAS = {
 
 
 class MissingExtraError(ModuleNotFoundError):
-    """Its message is for the user."""
+    """An optional dependency is not installed. The message is for the user."""
 
 
 def require(module: str, *, needed_by: str) -> None:
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         import_module(module)
     except ModuleNotFoundError as error:

@@ -21,10 +21,10 @@ def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
     name = printable(path)
     if not os.path.isdir(path.parent):
         raise Refusal(f"{name}: its folder does not exist. Create that, or write elsewhere.")
-    if not os.path.exists(path):
-        return
-    if not path.is_file():
+    if os.path.exists(path) and not path.is_file():
         raise Refusal(f"{name} is not an ordinary file. Give the output another name.")
+    if not os.access(os.path.dirname(os.path.realpath(path)), os.W_OK):
+        raise Refusal(f"{name} cannot be written: its folder is read-only. Write elsewhere.")
     for source in inputs:
         if isinstance(source, str | os.PathLike):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Fills a template that extends `page.html`. Whatever goes into it is escaped."""
+"""Makes HTML pages from templates that extend `page.html`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from natloss._reporting import extras
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill a template, given by its path in the package, with values that are escaped."""
     extras.require("jinja2", needed_by="to_html")
     import jinja2  # noqa: PLC0415
 

@@ -11,6 +11,7 @@ Show = Callable[[float | None, str], None]
 
 @contextmanager
 def progress_bar(title: str, *, shown: bool, transient: bool = False) -> Iterator[Show]:
+    """Show a bar for the length of a block, and yield the function that updates it."""
     if not shown:
         yield lambda share, remark: None
         return

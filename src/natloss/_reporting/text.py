@@ -36,6 +36,9 @@ class Input:
         except OSError as error:
             fix = "Name the files in it." if os.path.isdir(path) else "Check the path."
             raise Refusal(f"{self.name} cannot be read: {error.strerror}. {fix}") from None
+        except ImportError:  # xopen before 2.1 comes without Zstandard
+            fix = "Unpack it, or run pip install --upgrade xopen."
+            raise Refusal(f"{self.name} is packed by Zstandard. {fix}") from None
         #: The file as it is stored, before any unpacking.
         self.stored: IO[bytes] = file
         self.is_packed = self._unpacked is not file
@@ -50,6 +53,7 @@ class Input:
 
 
 def damaged(source: str, kind: str, cause: object) -> Refusal:
+    """The refusal of a file that its reader could not finish."""
     return Refusal(
         f"{source}: this {kind} is damaged or cut short ({printable(cause, 150)}). Write or copy "
         "it again."
@@ -69,7 +73,7 @@ def exact_text(source: str, data: bytes) -> str:
 
 
 def as_utf8(source: str, blocks: Iterator[bytes], notices: list[str]) -> Iterator[bytes]:
-    """Blocks of text as UTF-8. What is no Unicode is read as Windows-1252, with a notice."""
+    """Turn blocks of text into UTF-8. What is no Unicode counts as Windows-1252, with a notice."""
     for block in _whole_characters(_from_wide_unicode(source, blocks)):
         yield block if block.isascii() else _from_any_encoding(source, block, notices)
 

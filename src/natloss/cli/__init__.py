@@ -1,5 +1,5 @@
 """The `natloss` command. Each subcommand imports what it needs, so that `--help` is quick."""
-# ruff: noqa: PLC0415
+# ruff: noqa: B008, PLC0415
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import gc
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import typer
 from typer import Argument, Option
@@ -26,11 +26,17 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_Bits = Annotated[bool, Option("--bits", help="Show bits in place of nats.")]
-_Json = Annotated[bool, Option("--json", help="Print one JSON object, in nats.")]
+_BITS = Option(False, "--bits", help="Show bits in place of nats.")
+_JSON = Option(False, "--json", help="Print one JSON object, in nats.")
+
+
+def _option(metavar: str, help: str, default: str | None = None) -> Any:
+    """The declaration of an option that takes a value."""
+    return Option(default, metavar=metavar, help=help, show_default=False)
 
 
 def main() -> None:
+    """Run the command. Bad input ends it with one line on standard error, and status 2."""
     # The libraries make many objects and little garbage: looking for it costs a fifth of a second.
     gc.set_threshold(200_000)
     atexit.register(_skip_last_collection)
@@ -47,6 +53,7 @@ def main() -> None:
 
 
 def _skip_last_collection() -> None:
+    """Spare Python its search for garbage at exit."""
     # Triton, which torch imports if it can, would list its objects as leaks.
     if "triton" not in sys.modules:
         gc.freeze()
@@ -60,62 +67,36 @@ def _show_version(is_asked: bool) -> None:
 
 @_app.callback()
 def _natloss(
-    version: Annotated[
-        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
+    version: bool = Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
 ) -> None:
     """Cross-entropy and its relatives, exactly."""
 
 
 @_app.command("score")
 def _score_command(
-    predictions: Annotated[
-        str,
-        Argument(
-            metavar="FILE",
-            help=(
-                "CSV or other delimited text, Parquet, JSON Lines, .npy or .xlsx. - is standard "
-                "input."
-            ),
-        ),
-    ],
-    truth: Annotated[
-        str | None, Option(metavar="FILE", help="The truth, if it is not in FILE.")
-    ] = None,
-    label: Annotated[
-        str | None,
-        Option(metavar="COLUMN", help="The truth's column, or a pattern such as 'true_*'."),
-    ] = None,
-    pred: Annotated[
-        list[str] | None,
-        Option(metavar="COLUMN", help="A column of predictions, or a pattern. Repeatable."),
-    ] = None,
-    id: Annotated[
-        str | None, Option(metavar="COLUMN", help="Names the rows, and joins the files.")
-    ] = None,
-    weight: Annotated[
-        str | None, Option(metavar="COLUMN", help="Each row's importance (not its frequency).")
-    ] = None,
-    cluster: Annotated[
-        str | None, Option(metavar="COLUMN", help="Groups the rows that are not independent.")
-    ] = None,
-    positive: Annotated[
-        str | None, Option(metavar="CLASS", help="The class that a lone probability is for.")
-    ] = None,
-    logits: Annotated[
-        bool, Option("--logits", help="The predictions are logits or log-probabilities.")
-    ] = False,
-    clip: Annotated[
-        float | None, Option(metavar="EPS", help="Count probabilities as from EPS to 1 - EPS.")
-    ] = None,
-    bits: _Bits = False,
-    against: Annotated[
-        str | None, Option(metavar="FILE", help="Another model's predictions, to compare.")
-    ] = None,
-    json: _Json = False,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write a page with figures.")
-    ] = None,
+    predictions: str = Argument(
+        metavar="FILE",
+        help="Delimited text (CSV), Parquet, JSON Lines, .npy or .xlsx. - is standard input.",
+    ),
+    truth: str | None = _option("FILE", "The truth, if it is not in FILE."),
+    label: str | None = _option("COLUMN", "The truth's column, or a pattern such as 'true_*'."),
+    pred: list[str] | None = _option(
+        "COLUMN", "A column of predictions, or a pattern. Repeatable."
+    ),
+    id: str | None = _option("COLUMN", "Names the rows, and joins the files."),
+    weight: str | None = _option("COLUMN", "Each row's importance (not its frequency)."),
+    cluster: str | None = _option("COLUMN", "Groups the rows that are not independent."),
+    positive: str | None = _option("CLASS", "The class that a lone probability is for."),
+    logits: bool = Option(
+        False, "--logits", help="The predictions are logits or log-probabilities."
+    ),
+    clip: float | None = _option("EPS", "Count probabilities as from EPS to 1 - EPS."),
+    bits: bool = _BITS,
+    against: str | None = _option("FILE", "Another model's predictions, to compare."),
+    json: bool = _JSON,
+    html: Path | None = _option("FILE", "Also write a page with plots."),
 ) -> None:
     """Score a file of predicted probabilities.
 
@@ -129,54 +110,32 @@ def _score_command(
 
 @_app.command("lm")
 def _lm_command(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")],
-    texts: Annotated[
-        list[Path] | None,
-        Argument(
-            metavar="TEXT",
-            help="A text file (one document) or JSON Lines (one a line). - is standard input.",
-            readable=False,
-        ),
-    ] = None,
-    reference: Annotated[
-        str | None, Option(metavar="MODEL", help="The original, to measure KL from.")
-    ] = None,
-    context: Annotated[
-        int | None, Option(metavar="N", help="Tokens in a window: the model's limit, up to 2048.")
-    ] = None,
-    stride: Annotated[
-        int | None, Option(metavar="N", help="Tokens between windows' starts: half the context.")
-    ] = None,
-    start_token: Annotated[
-        str,
-        Option(
-            metavar="WHERE",
-            help="auto (every window, if the tokenizer adds one), every-window or first-window.",
-            show_default=False,
-        ),
-    ] = "auto",
-    max_tokens: Annotated[int | None, Option(metavar="N", help="Score only so many.")] = None,
-    batch_size: Annotated[
-        int | None, Option(metavar="N", help="Windows at once: as many as fill 1024 positions.")
-    ] = None,
-    device: Annotated[
-        str | None, Option(metavar="NAME", help="Such as cpu or cuda:1. A GPU, if there is one.")
-    ] = None,
-    dtype: Annotated[
-        str | None,
-        Option(metavar="TYPE", help="float32 (a CPU's default), bfloat16, float16 or float64."),
-    ] = None,
-    field: Annotated[
-        str | None, Option(metavar="NAME", help="The field of JSON Lines that holds the text.")
-    ] = None,
-    bits: _Bits = False,
-    json: _Json = False,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write a page with the text shaded.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let the models run code of their own.")
-    ] = False,
+    model: str = Argument(metavar="MODEL", help="A Hugging Face name or folder."),
+    texts: list[Path] | None = Argument(
+        None,
+        metavar="TEXT",
+        help="A text file (one document) or JSON Lines (one a line). - is standard input.",
+        readable=False,
+    ),
+    reference: str | None = _option("MODEL", "The original, to measure KL from."),
+    context: int | None = _option("N", "Tokens in a window: the model's limit, up to 2048."),
+    stride: int | None = _option("N", "Tokens between windows' starts: half the context."),
+    start_token: str = _option(
+        "WHERE",
+        "auto (every window, if the tokenizer adds one), every-window or first-window.",
+        "auto",
+    ),
+    max_tokens: int | None = _option("N", "Score only so many."),
+    batch_size: int | None = _option("N", "Windows at once: as many as fill 1024 positions."),
+    device: str | None = _option("NAME", "Such as cpu or cuda:1. A GPU, if there is one."),
+    dtype: str | None = _option("TYPE", "float32 (a CPU's default), bfloat16, float16 or float64."),
+    field: str | None = _option("NAME", "The field of JSON Lines that holds the text."),
+    bits: bool = _BITS,
+    json: bool = _JSON,
+    html: Path | None = _option("FILE", "Also write a page with the text shaded."),
+    trust_remote_code: bool = Option(
+        False, "--trust-remote-code", help="Let the models run code of their own."
+    ),
 ) -> None:
     """Measure a language model on text.
 
@@ -191,15 +150,11 @@ def _lm_command(
 # An unknown option is let through, as it may be a list that starts with a negative logit.
 @_app.command("explain", context_settings={"ignore_unknown_options": True})
 def _explain_command(
-    p: Annotated[
-        str, Argument(metavar="P", help="The truth's probabilities, such as 1,0,0 or 1/3,2/3.")
-    ],
-    q: Annotated[str | None, Argument(metavar="Q", help="The prediction's.")] = None,
-    logits: Annotated[bool, Option("--logits", help="The last list holds logits.")] = False,
-    bits: _Bits = False,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
-    ] = None,
+    p: str = Argument(metavar="P", help="The truth's probabilities, such as 1,0,0 or 1/3,2/3."),
+    q: str | None = Argument(None, metavar="Q", help="The prediction's."),
+    logits: bool = Option(False, "--logits", help="The last list holds logits."),
+    bits: bool = _BITS,
+    plot: Path | None = _option("FILE", "Also draw it, as .png, .svg or .pdf."),
 ) -> None:
     """Work out an entropy or a cross-entropy, outcome by outcome."""
     from natloss.cli import _explain as command

@@ -23,6 +23,7 @@ _show = partial(number, decimals=6)
 
 
 def run(p_text: str, q_text: str | None, *, logits: bool, bits: bool, plot: Path | None) -> None:
+    """Print the working for an entropy or, with Q, a cross-entropy."""
     unit, terminal = Unit.of(bits), Terminal()
     name = "P" if q_text is None else "Q"
     given = _read("P", p_text, is_logits=logits and q_text is None)
@@ -54,6 +55,7 @@ def run(p_text: str, q_text: str | None, *, logits: bool, bits: bool, plot: Path
 
 
 def _read(name: str, text: str, *, is_logits: bool) -> Array:
+    """Parse a list of probabilities or logits as typed, and refuse one that is neither."""
     if text.startswith("--"):
         raise Refusal(f"there is no option {quoted(text)}. See natloss explain --help.")
     values = np.array(
@@ -105,6 +107,7 @@ def _print_columns(terminal: Terminal, columns: dict[str, Array]) -> None:
 
 
 def _draw(path: Path, p: Any, q: Any, unit: Unit) -> None:
+    """Write a picture of the two distributions, beside the parts of their cross-entropy."""
     output.check_destination(path)
     if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise Refusal(f"{printable(path)}: end the name in .png, .svg or .pdf.")

@@ -23,6 +23,7 @@ _INTERRUPTED = 130
 
 
 def run(*, texts: list[Path] | None, as_json: bool, **options: Any) -> None:
+    """Evaluate a model with the command's options, and print the report."""
     if not texts and (sys.stdin is None or sys.stdin.isatty()):
         raise Refusal("There is no text to score. Name a file after the model, or pipe one in.")
     with joining_ranks() as ranks:

@@ -12,6 +12,8 @@ from natloss._reporting.display import Section
 
 
 class Terminal:
+    """Standard output, with styles and wrapping if it is a terminal."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False)
         if not self._console.is_terminal:  # a file or a pipe has no edge to wrap at
@@ -35,7 +37,7 @@ class Terminal:
         rows: Sequence[Sequence[str]],
         left: Sequence[int] = (0,),
     ) -> None:
-        """Columns are set to the right, but for those in `left`."""
+        """Print a table. Its columns are set to the right, but for those in `left`."""
         table = Table(
             box=None, show_header=heading is not None, header_style="dim", padding=(0, 0, 0, 2)
         )

@@ -4,10 +4,10 @@
 """
 # ruff: noqa: E402
 
-from natloss._reporting import extras
+from natloss._reporting import extras as _extras
 
-extras.require("transformers", needed_by="measuring a language model")
-extras.require("torch", needed_by="measuring a language model")
+_extras.require("transformers", needed_by="measuring a language model")
+_extras.require("torch", needed_by="measuring a language model")
 
 from natloss.lm._evaluation import evaluate
 from natloss.lm._report import Report

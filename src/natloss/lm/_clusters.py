@@ -33,8 +33,6 @@ class Clusters:
             self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
             self.kind = "block" if len(self._edges) > len(lengths) else "document"
         self._tokens = np.diff(self._edges, append=total)
-        #: Each token's cluster.
-        self.of_tokens = np.repeat(np.arange(len(self._edges)), self._tokens)
         #: What a reader should know of the intervals.
         self.notices = ["The text is too short for intervals."] if len(self._edges) < 2 else []
         if self.kind == "block" and len(lengths) > 1:
@@ -42,6 +40,11 @@ class Clusters:
                 "There are too few documents to treat each as a unit, so the intervals are by "
                 "block. They leave out how much other documents would differ."
             )
+
+    @property
+    def of_tokens(self) -> Array:
+        """Each token's cluster."""
+        return np.repeat(np.arange(len(self._edges)), self._tokens)
 
     def mean(self, values: Array, per: Array | None = None) -> Estimate:
         """The mean of the values over the tokens, or over whatever `per` counts in each token."""

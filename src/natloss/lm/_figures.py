@@ -26,34 +26,36 @@ def report_of(
 ) -> Report:
     """The report on the tokens scored so far. It completes `presentation`, which `Report` lists."""
     names, excerpts = presentation["names"], Excerpts(corpus, measures)
-    lengths = np.add.reduceat(measures.is_scored, corpus.starts[:-1], dtype=np.int64)
-    clusters, at = Clusters(lengths[lengths > 0]), np.flatnonzero(measures.is_scored)
-    scored, sizes = measures.take(at), np.diff(corpus.offsets)[at]
-    losses = list(map(Losses.of, scored.loss, scored.entropy))
-    figures = dict[str, Any](documents=int(np.count_nonzero(lengths)), tokens=len(at))
-    figures |= _loss_figures(losses[0], sizes, clusters)
-    figures |= _named("entropy", clusters.mean(scored.entropy[0]))
-    figures |= _share("accuracy", scored.top_token[0] == corpus.ids[at], clusters)
-    if len(names) == 1:
-        figures |= dict.fromkeys(_OF_A_REFERENCE)
-    else:
-        own, other = scored.top_token
-        figures |= _share("top_agreement", (own == other) & (own >= 0), clusters)
-        figures["kl"] = _spread(scored.kl[0], clusters)
-        figures["comparison"] = _comparison(losses[0], losses[1], names[1], clusters)
+    scored = measures.is_scored
+    lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
+    clusters, sizes = Clusters(lengths[lengths > 0]), np.diff(corpus.offsets)[scored]
+    pairs = zip(measures.loss, measures.entropy, strict=True)
+    own, *references = (Losses.of(loss[scored], entropy[scored]) for loss, entropy in pairs)
+    top = measures.top_token
+    figures = _loss_figures(own, sizes, clusters)
+    figures |= _named("entropy", clusters.mean(measures.entropy[0][scored]))
+    figures |= _share("accuracy", (top[0] == corpus.ids)[scored], clusters)
+    if references:
+        figures |= _share("top_agreement", ((top[0] == top[1]) & (top[0] >= 0))[scored], clusters)
+        figures["kl"] = _spread(measures.kl[0][scored], clusters)
+        figures["comparison"] = _comparison(own, references[0], names[1], clusters)
         figures["worst_passages"] = excerpts.worst_passages()
+    else:
+        figures |= dict.fromkeys(_OF_A_REFERENCE)
 
-    if is_partial := len(at) < corpus.to_score:
-        notices.insert(0, f"Stopped after {len(at):,} of {counted(corpus.to_score, 'token')}.")
-    for name, is_bad in zip(names, ~np.isfinite(scored.loss), strict=True):
+    if is_partial := (tokens := len(sizes)) < corpus.to_score:
+        notices.insert(0, f"Stopped after {tokens:,} of {counted(corpus.to_score, 'token')}.")
+    for name, is_bad in zip(names, ~np.isfinite(measures.loss) & scored, strict=True):
         if is_bad.any():
             notices.append(
                 f"The loss of {name} is not finite at {counted(int(is_bad.sum()), 'token')}, first "
-                f"at {corpus.describe(int(at[is_bad.argmax()]))}. If it overflowed in float16, "
+                f"at {corpus.describe(int(is_bad.argmax()))}. If it overflowed in float16, "
                 "pass --dtype bfloat16 or float32."
             )
     return Report(
         **figures,
+        documents=int(np.count_nonzero(lengths)),
+        tokens=tokens,
         bytes=int(sizes.sum()),
         partial=is_partial,
         notices=notices + clusters.notices,

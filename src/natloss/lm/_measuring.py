@@ -35,10 +35,6 @@ class TokenMeasures(NamedTuple):
         by_model = (np.zeros((models, tokens), kind) for kind in (float, float, np.int32))
         return cls(np.zeros(tokens, bool), *by_model, np.zeros((models - 1, tokens)))
 
-    def take(self, tokens: Array) -> TokenMeasures:
-        """The measures of some tokens, given by their positions."""
-        return self._make(array.take(tokens, axis=-1) for array in self)
-
 
 def measure(
     batch: list[Window],

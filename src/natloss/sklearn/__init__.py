@@ -4,9 +4,9 @@
 """
 # ruff: noqa: E402
 
-from natloss._reporting import extras
+from natloss._reporting import extras as _extras
 
-extras.require("sklearn", needed_by=__name__)
+_extras.require("sklearn", needed_by=__name__)
 
 from natloss.sklearn._classifier import SoftmaxClassifier
 from natloss.sklearn._log_loss import log_loss

@@ -4,10 +4,10 @@
 """
 # ruff: noqa: E402
 
-from natloss._reporting import extras
+from natloss._reporting import extras as _extras
 
-extras.require("transformers", needed_by=__name__)
-extras.require("torch", needed_by=__name__)
+_extras.require("transformers", needed_by=__name__)
+_extras.require("torch", needed_by=__name__)
 
 from natloss.transformers._fusion import fuse, unfuse
 from natloss.transformers._head import head

@@ -1,4 +1,4 @@
-"""`fuse` and `unfuse`.
+"""Makes a model take its training loss through `Linear`, and undoes that.
 
 The model's `forward` is wrapped, as hooks would miss a wrapper that calls it directly. All that is
 kept on the model is a dict of plain values, so it can be copied and pickled.
@@ -80,16 +80,22 @@ def _is_wrapped(model: Any) -> bool:
 
 def _is_outermost(model: Any) -> bool:
     """Whether the model's `forward` is our wrapper itself, and not another library's around it."""
-    return getattr(getattr(model.forward, "__func__", None), "__code__", None) is _WRAPPER_CODE
+    return getattr(model.forward, "__globals__", None) is globals()
 
 
 def _replicate_for_data_parallel(model: Any) -> Any:
-    """A replica with a wrapper of its own. torch would copy the one bound to the original."""
-    replica = getattr(type(model), _REPLICATE)(model)
-    if _is_outermost(model):
+    """A replica whose `forward` is bound to it. torch would copy the one bound to the original."""
+    replica, state = getattr(type(model), _REPLICATE)(model), vars(model)[_STATE]
+    is_method = getattr(model.forward, "__self__", None) is model
+    if model.training and state["tail"] and (state["forward"] or not is_method):
+        raise ValueError(
+            f"This {type(model).__name__} cannot be fused under DataParallel: another library has "
+            "tied its forward to the original model. Launch with torchrun, which uses DDP."
+        )
+    if is_method:
         # A cycle would keep each step's copy of the weights until the collector ran.
-        itself = weakref.ref(replica)
-        replica.forward = lambda *arguments, **options: _forward(itself(), arguments, options)
+        function, itself = model.forward.__func__, weakref.ref(replica)
+        replica.forward = lambda *arguments, **options: function(itself(), *arguments, **options)
     return replica
 
 
@@ -118,20 +124,13 @@ def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
 
 def _wrapper_for(model: Any) -> MethodType:
     """The fused `forward`, as a method that `deepcopy` rebinds and `Trainer` can inspect."""
-    forward = _new_wrapper()
-    forward.__signature__ = inspect.signature(type(model).forward)
-    forward.__doc__ = type(model).forward.__doc__
-    return MethodType(forward, model)
 
-
-def _new_wrapper() -> Any:
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
         return _forward(self, arguments, options)
 
-    return forward
-
-
-_WRAPPER_CODE = _new_wrapper().__code__
+    vars(forward)["__signature__"] = inspect.signature(type(model).forward)
+    forward.__doc__ = type(model).forward.__doc__
+    return MethodType(forward, model)
 
 
 # `torch.compile` takes up the model's own `forward` below this, with the stand-in in place.

@@ -1,4 +1,4 @@
-"""`head`: a model's output layer as a `Linear`."""
+"""Gives a model's output layer as a `Linear`."""
 
 from __future__ import annotations
 

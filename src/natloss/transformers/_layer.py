@@ -74,6 +74,7 @@ def output_layer(model: Any) -> nn.Linear:
 
 
 def require_plain_weight(layer: nn.Linear) -> None:
+    """Raise `InexactError` if the layer's weight is quantised, or a subclass of `Tensor`."""
     weight = layer.weight
     if type(weight) not in (nn.Parameter, torch.Tensor):
         raise InexactError(f"its output layer's weight is a {type(weight).__name__}")

@@ -1,4 +1,4 @@
-"""One call of a model whose loss goes through `Linear`."""
+"""Runs one call of a model with its loss taken through `Linear`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from natloss.transformers._probe import Tail
 
 
 def require_usual_loss(model: Any) -> None:
+    """Raise `InexactError` unless the model's loss is the usual one, of the next token."""
     if model.loss_function is not ForCausalLMLoss:
         name = getattr(model.loss_function, "__name__", type(model.loss_function).__name__)
         raise _layer.InexactError(f"its loss_function is {name}, not ForCausalLMLoss")

@@ -52,6 +52,7 @@ def trial_tokens(model: Any, rows: int, positions: int) -> Tensor:
 
 
 def call(model: nn.Module, tokens: Tensor, mask: Tensor, **options: Any) -> Any:
+    """Call a model on tokens, with no cache, for its output by name."""
     return model(
         input_ids=tokens, attention_mask=mask, use_cache=False, return_dict=True, **options
     )
@@ -107,6 +108,7 @@ def probing(wrapped: nn.Module) -> Iterator[Probe]:
 
 @contextmanager
 def in_evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode for a block, and then restore each module's own mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

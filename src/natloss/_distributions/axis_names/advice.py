@@ -114,6 +114,8 @@ def _names(axis: Axis) -> str:
             return axis.variable
         case "xarray":
             return f"{axis.variable}.indexes[{axis.dims[axis.position]!r}]"
+        case "polars struct":
+            return f"{axis.variable}.struct.fields"
         case "pyarrow":
             return f"{axis.variable}.column_names"
         case _:
@@ -128,6 +130,8 @@ def _reindexed(axis: Axis, names: str, fill: str = "") -> str:
             call = f"reindex({('index', 'columns')[axis.position]}={names}{fill})"
         case "xarray":
             call = f"reindex({{{axis.dims[axis.position]!r}: {as_list}}}{fill})"
+        case "polars struct":
+            call = f"struct.unnest().select({as_list}).to_struct()"
         case _:
             call = f"select({as_list})"
     return f"{axis.variable} = {axis.variable}.{call}"

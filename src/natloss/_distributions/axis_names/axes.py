@@ -23,7 +23,7 @@ class Axis(NamedTuple):
     Pickled wrappers hold these, so this module's path and the fields' order are a stored format.
     """
 
-    library: Literal["pandas", "xarray", "polars", "pyarrow", "list"]
+    library: Literal["pandas", "xarray", "polars", "polars struct", "pyarrow", "list"]
     #: Among the container's axes.
     position: int
     #: A pandas index or an array of objects. None for an xarray dimension without coordinates.
@@ -62,6 +62,8 @@ def axes_of(value: Any, variable: str = "", *, strict: bool = False) -> Axes | N
     if _is_instance(value, "polars", "DataFrame"):
         is_default = all(name == f"column_{k}" for k, name in enumerate(value.columns))
         return None, Axis("polars", 1, as_names(value.columns), is_default, variable=variable)
+    if _is_instance(value, "polars", "Series") and hasattr(value.dtype, "fields"):
+        return None, Axis("polars struct", 1, as_names(value.struct.fields), variable=variable)
     if _is_instance(value, "pyarrow", "Table", "RecordBatch"):
         return None, Axis("pyarrow", 1, as_names(value.column_names), variable=variable)
     return None
