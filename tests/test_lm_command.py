@@ -44,7 +44,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _beside_the_models(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("natloss.lm._loading._default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr("natloss.lm._loading.default_device", lambda: torch.device("cpu"))
     for folder in folders.iterdir():
         shutil.copytree(folder, folder.name)
     write("texts.jsonl", LINES)
@@ -121,6 +121,11 @@ def test_a_full_disk_does_not_lose_the_result(monkeypatch):
     found = as_json("model", "texts.jsonl", "--html", "page.html")
     assert "page.html cannot be written: No space" in found["notices"].pop()
     assert found == expected()
+
+
+def test_a_read_only_folder_is_refused_before_the_work(monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode, **options: mode != os.W_OK)  # even to root
+    assert "folder is read-only" in refusal("lm", "model", "texts.jsonl", "--html", "page.html")
 
 
 def test_text_cannot_drive_the_terminal():
