@@ -258,7 +258,7 @@ def test_a_cluster_is_never_split_between_folds():
 
 
 def test_a_large_file_is_sampled_for_the_split_alone(monkeypatch):
-    monkeypatch.setattr("natloss.scoring._sample.MOST_ROWS", 3000)
+    monkeypatch.setattr("natloss.scoring._tally.MOST_ROWS", 3000)
     monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 8000)
     z, y = calibrated(20_000, 3)
     z[10_000:] *= 4
@@ -267,7 +267,7 @@ def test_a_large_file_is_sampled_for_the_split_alone(monkeypatch):
         metrics.log_loss(y, special.softmax(z, axis=1)), rel=1e-3
     )
     assert report.decomposition["rows"] == 3000 and "seeded sample of 3,000" in report.notices[0]
-    monkeypatch.setattr("natloss.scoring._sample.MOST_ROWS", 20_000)
+    monkeypatch.setattr("natloss.scoring._tally.MOST_ROWS", 20_000)
     temperature = score(z, truth=y, logits=True).decomposition["temperature"]
     assert report.decomposition["temperature"] == pytest.approx(temperature, rel=0.1)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -32,6 +33,9 @@ class Classes:
     prefix such as "LABEL_". The match must be unique.
     """
 
+    #: The class that a single probability is for.
+    positive: str | None = None
+
     def __init__(self, names: Sequence[str], *, are_numbered: bool = False) -> None:
         self.names, self.are_numbered = list(names), are_numbered
         self._keys = _KEYS if are_numbered else (*_KEYS, _words.class_key)
@@ -43,20 +47,21 @@ class Classes:
         return Classes(list(map(str, range(count))), are_numbered=True)
 
     def _index_names(self) -> None:
-        self._indexes: list[dict[Hashable, list[int]]] = [defaultdict(list) for _ in self._keys]
-        for column, name in enumerate(self.names):
-            for key, index in zip(self._keys, self._indexes, strict=True):
-                if (value := key(name)) is not None:
-                    index[value].append(column)
+        self._indexes = {key: defaultdict[Hashable, list[int]](list) for key in self._keys}
+        for (key, index), (column, name) in product(self._indexes.items(), enumerate(self.names)):
+            if (value := key(name)) is not None:
+                index[value].append(column)
 
     def __len__(self) -> int:
         return len(self.names)
 
     def matches(self, label: str) -> list[int]:
-        pairs = zip(self._keys, self._indexes, strict=True)
-        return next(filter(None, (index.get(key(label)) for key, index in pairs)), [])
+        """The columns that a label could be for, by the strictest spelling that has any."""
+        found = (index.get(key(label)) for key, index in self._indexes.items())
+        return next(filter(None, found), [])
 
     def column_of(self, label: str) -> int:
+        """The one column that a label is for. Raises `NoMatchError` if there is none."""
         if len(found := self.matches(label)) == 1:
             return found[0]
         if found:
@@ -75,6 +80,7 @@ class Classes:
         )
 
     def encode(self, labels: pl.Series) -> Array:
+        """The column of each label. A `NoMatchError` has the row of the first without one."""
         distinct = labels.unique(maintain_order=True)
         columns = np.empty(len(distinct), np.int64)
         for position, label in enumerate(distinct):
@@ -85,11 +91,6 @@ class Classes:
                 raise
         encoded: Array = columns[labels.cast(pl.Enum(distinct)).to_physical().to_numpy()]
         return encoded
-
-    @property
-    def positive(self) -> str | None:
-        """The class that a single probability is for."""
-        return None
 
     @property
     def column_of_one(self) -> int | None:
@@ -109,11 +110,8 @@ class OneAgainstOther(Classes):
         if value in (0, 1):
             other = str(not value).lower() if positive.isalpha() else str(int(not value))
         self._others, self._is_other_known = Classes(others), False
+        self.positive = positive
         super().__init__([other, positive])
-
-    @property
-    def positive(self) -> str:
-        return self.names[1]
 
     def name_other(self, label: str) -> None:
         """Take a label for the first class, if that is still open and may have this name."""

@@ -1,4 +1,4 @@
-"""From the rows' losses and sums to a report."""
+"""Works out a report's figures from the rows' losses and sums."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import natloss as nl
 from natloss._kernels.protocol import Array
 from natloss._reporting import intervals
 from natloss._reporting.display import counted, quoted
-from natloss._reporting.intervals import Losses
 from natloss.scoring import _recalibration
-from natloss.scoring._passes import Scored
-from natloss.scoring._plan import Plan, RivalPlan
+from natloss.scoring._layout import Layout
+from natloss.scoring._passes import Rival, Scored
 from natloss.scoring._report import Report
 from natloss.scoring._report_data import Presentation
 
@@ -22,34 +21,24 @@ from natloss.scoring._report_data import Presentation
 _ENOUGH_UNITS = 30
 
 
-def report_of(
-    plan: Plan,
-    scored: Scored,
-    rival: tuple[RivalPlan, Losses] | None,
-    notices: list[str],
-    bits: bool,
-) -> Report:
-    tally, names = scored.tally, plan.forecasts.classes.names
-    if not (total := float(tally.weight.sum())):
-        assert plan.weight is not None
-        raise plan.weight.table.refuse(
-            "every weight is 0. Give some row more.", None, plan.weight.column
-        )
-    own = Losses(scored.loss, scored.margin)
-    estimate = intervals.mean_loss(own, scored.weight, scored.clusters)
-    loss, baseline = estimate.mean, float(nl.entropy(nl.Counts(tally.weight)))
-    interval, positive = estimate.interval, plan.forecasts.classes.positive
+def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) -> Report:
+    """The report on what the passes kept. It adds its own notices to those given."""
+    tally, classes, names = scored.tally, layout.forecasts.classes, layout.forecasts.classes.names
+    if not (total := float(tally.weight.sum())) and layout.weight:
+        raise layout.weight.refuse("every weight is 0. Give some row more.")
+    estimate = intervals.mean_loss(scored.losses, scored.weight, scored.clusters)
+    loss, interval = estimate.mean, estimate.interval
+    baseline, rows = float(nl.entropy(nl.Counts(tally.weight))), len(scored.losses.loss)
     notices = notices + _doubts(estimate, scored, "log loss")
-    if positive is not None and not tally.rows[1]:
-        notices.append(
-            f"No row's label is {quoted(positive)}, the class whose probability is given."
-        )
-    if idle := len(scored.loss) - _counted_rows(scored):
+    if classes.positive is not None and not tally.rows[1]:
+        positive = quoted(classes.positive)
+        notices.append(f"No row's label is {positive}, the class whose probability is given.")
+    if idle := rows - _counted_rows(scored):
         notices.append(f"A weight of 0 leaves {counted(idle, 'row')} out of the figures.")
     return Report(
-        rows=len(scored.loss),
+        rows=rows,
         classes=names,
-        columns=_columns(plan),
+        columns=_columns(layout),
         log_loss=loss,
         log_loss_interval=None if interval is None else [max(interval[0], 0.0), interval[1]],
         perplexity=math.exp(loss) if loss < math.log(np.finfo(float).max) else math.inf,
@@ -60,42 +49,34 @@ def report_of(
         decomposition=_decomposition(scored, loss, baseline, notices),
         by_class=_by_class(scored, names),
         worst_rows=[
-            {
-                "id": row.id,
-                "label": names[row.label],
-                "probability": row.probability,
-                "predicted": names[row.predicted],
-                "loss": row.loss,
-            }
+            row._asdict() | {"label": names[row.label], "predicted": names[row.predicted]}
             for row in tally.worst
         ],
         impossible_rows=_impossible(scored),
-        comparison=rival and _comparison(own, *rival, scored, loss, notices),
+        comparison=_comparison(scored, scored.rivals[-1], loss, notices) if scored.rivals else None,
         notices=notices,
-        _presentation=_presentation(plan, scored, bits),
+        _presentation=_presentation(layout, scored, bits),
     )
 
 
-def _columns(plan: Plan) -> dict[str, Any]:
-    table, truth, found = plan.forecasts.table, plan.truth, plan.forecasts
+def _columns(layout: Layout) -> dict[str, Any]:
+    truth, found = layout.truth, layout.forecasts
+    matched_by = "id" if layout.truth_join else "position"
     return {
-        "label": list(map(truth.table.name_of, truth.columns)),
-        "pred": list(map(table.name_of, found.columns)),
-        "classes": None if found.names_column is None else table.name_of(found.names_column),
-        "id": None if plan.id is None else table.name_of(plan.id),
-        "weight": plan.weight and plan.weight.name,
-        "cluster": plan.cluster and plan.cluster.name,
+        "label": [column.name for column in truth.columns],
+        "pred": [column.name for column in found.columns],
+        "classes": found.names_columns[0].name if found.names_columns else None,
+        "id": layout.id and layout.id.name,
+        "weight": layout.weight and layout.weight.name,
+        "cluster": layout.cluster and layout.cluster.name,
         "positive": found.classes.positive,
         "logits": found.are_logits,
-        "matched_by": None if truth.table is table else _matched_by(plan.truth_id),
+        "matched_by": None if truth.table is found.table else matched_by,
     }
 
 
-def _matched_by(id_column: int | None) -> str:
-    return "position" if id_column is None else "id"
-
-
 def _doubts(estimate: intervals.Estimate, scored: Scored, figure: str) -> list[str]:
+    """The notice, if any, on why a figure's interval is missing or not to be trusted."""
     noun = "row" if scored.clusters is None else "cluster"
     if estimate.interval is None:
         lack = f"The {figure} has no interval, since it rests on one {noun}."
@@ -112,7 +93,8 @@ def _doubts(estimate: intervals.Estimate, scored: Scored, figure: str) -> list[s
 
 
 def _counted_rows(scored: Scored) -> int:
-    return len(scored.loss) if scored.weight is None else int(np.count_nonzero(scored.weight))
+    weight = scored.weight
+    return len(scored.losses.loss) if weight is None else int(np.count_nonzero(weight))
 
 
 def _sampled(values: Array | None, scored: Scored) -> Array | None:
@@ -122,18 +104,18 @@ def _sampled(values: Array | None, scored: Scored) -> Array | None:
 def _decomposition(
     scored: Scored, loss: float, baseline: float, notices: list[str]
 ) -> dict[str, Any] | None:
+    """The loss as uncertainty - discrimination + miscalibration, if it can be split."""
     if not math.isfinite(loss):
         return None
-    sample, weight = scored.sample, _sampled(scored.weight, scored)
-    found = _recalibration.recalibrate(
-        sample, scored.loss[sample.positions], weight, _sampled(scored.clusters, scored)
-    )
-    if found is None:
+    sample, rows = scored.sample, len(scored.sample.keys)
+    weight, clusters = _sampled(scored.weight, scored), _sampled(scored.clusters, scored)
+    losses = scored.losses.loss[sample.positions]
+    if (found := _recalibration.recalibrate(sample, losses, weight, clusters)) is None:
         return None
-    if len(sample.keys) < _counted_rows(scored):
+    if rows < _counted_rows(scored):
         notices.append(
-            "Miscalibration is estimated on a seeded sample of "
-            f"{counted(len(sample.keys), 'row')}. The loss uses every row."
+            f"Miscalibration is estimated on a seeded sample of {counted(rows, 'row')}. The loss "
+            "uses every row."
         )
     # A sample can hold more than its share of the worst rows.
     miscalibration = min(max(found.saving, 0.0), loss)
@@ -144,17 +126,13 @@ def _decomposition(
         "method": found.method,
         "temperature": found.temperature,
         "biases": found.biases,
-        "rows": len(sample.keys),
+        "rows": rows,
     }
 
 
 def _by_class(scored: Scored, names: list[str]) -> list[dict[str, Any]]:
     tally = scored.tally
-    sums = zip(
-        names,
-        *(part.tolist() for part in (tally.rows, tally.weight, tally.loss, tally.hits)),
-        strict=True,
-    )
+    sums = np.column_stack([tally.rows, tally.weight, tally.loss, tally.hits]).tolist()
     return [
         {
             "class": name,
@@ -162,45 +140,41 @@ def _by_class(scored: Scored, names: list[str]) -> list[dict[str, Any]]:
             "log_loss": loss / weight if weight else None,
             "accuracy": hits / weight if weight else None,
         }
-        for name, rows, weight, loss, hits in sums
+        for name, (rows, weight, loss, hits) in zip(names, sums, strict=True)
     ]
 
 
 def _impossible(scored: Scored) -> dict[str, Any] | None:
-    if not scored.tally.impossible_count:
+    tally, loss = scored.tally, scored.losses.loss
+    if not tally.impossible_count:
         return None
-    weight = np.isfinite(scored.loss) * (1.0 if scored.weight is None else scored.weight)
-    rest = intervals.estimate(scored.loss, weight, None).mean if weight.any() else None
-    return {
-        "count": scored.tally.impossible_count,
-        "ids": scored.tally.impossible,
-        "log_loss_of_rest": rest,
-    }
+    weight = np.isfinite(loss) * (1.0 if scored.weight is None else scored.weight)
+    rest = intervals.estimate(loss, weight, None).mean if weight.any() else None
+    return {"count": tally.impossible_count, "ids": tally.impossible, "log_loss_of_rest": rest}
 
 
-def _comparison(
-    own: Losses, rival: RivalPlan, losses: Losses, scored: Scored, loss: float, notices: list[str]
-) -> dict[str, Any]:
-    other, table = intervals.estimate(losses.loss, scored.weight, None).mean, rival.forecasts.table
-    paired = intervals.mean_difference(own, losses, scored.weight, scored.clusters)
+def _comparison(scored: Scored, rival: Rival, loss: float, notices: list[str]) -> dict[str, Any]:
+    pair = scored.losses, rival.losses, scored.weight, scored.clusters
+    other = intervals.estimate(rival.losses.loss, scored.weight, None).mean
+    paired = intervals.mean_difference(*pair)
     notices += _doubts(paired, scored, "difference")
     return {
-        "against": table.source,
-        "pred": list(map(table.name_of, rival.forecasts.columns)),
-        "matched_by": _matched_by(rival.id),
+        "against": rival.forecasts.table.source,
+        "pred": [column.name for column in rival.forecasts.columns],
+        "matched_by": "id" if rival.join else "position",
         "log_loss": other,
         "difference": paired.mean if math.isfinite(paired.mean) else loss - other,
         "difference_interval": paired.interval and list(paired.interval),
         "verdict": intervals.verdict(paired),
-        "impossible": intervals.without_impossible(own, losses, scored.weight, scored.clusters),
+        "impossible": intervals.without_impossible(*pair),
     }
 
 
-def _presentation(plan: Plan, scored: Scored, bits: bool) -> Presentation:
+def _presentation(layout: Layout, scored: Scored, bits: bool) -> Presentation:
     logs, outcomes = scored.sample.log_probabilities, scored.sample.outcomes
     rows = np.arange(len(logs))
     shown = np.ones(len(logs), np.int64) if logs.shape[1] == 2 else logs.argmax(axis=1)
     happened = (outcomes == shown) * 1.0 if outcomes.ndim == 1 else outcomes[rows, shown]
-    table, loss = plan.forecasts.table, scored.loss[scored.sample.positions]
+    table, loss = layout.forecasts.table, scored.losses.loss[scored.sample.positions]
     forecast, weight = np.exp(logs[rows, shown]), _sampled(scored.weight, scored)
     return Presentation(table.source, table.unit, bits, forecast, happened, loss, weight)

@@ -1,7 +1,8 @@
-"""Reads a batch's predictions as a matrix with a column for each class, and checks them."""
+"""Reads a batch's predictions as scores, which are probabilities or logits for each class."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
@@ -14,51 +15,38 @@ from natloss._reporting.display import quoted
 from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes, NoMatchError, OneAgainstOther
+from natloss.scoring._columns import Column, SumCheck, read_matrix, read_number_lists, read_numbers
 from natloss.scoring._reading import cells
-from natloss.scoring._reading.table import RowBatch, Table
+from natloss.scoring._reading.table import RowBatch
 
 # A row may leave out classes that have no more probability than this between them.
 _NEGLIGIBLE = 1e-3
+_NOT_ONE = (
+    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
+    "with --pred."
+)
 
 
 @dataclass(eq=False)
 class Forecasts:
     """Predictions whose every column, or position in a list, is for one class."""
 
-    table: Table
-    columns: list[int]
+    columns: list[Column]
     classes: Classes
     are_logits: bool
-    is_list: bool
     #: The columns that name classes row by row.
-    names_columns: list[int] = field(default_factory=list)
+    names_columns: Sequence[Column] = ()
     #: Whether only their order, or a convention, says which class the numbers are for.
     is_assumed: bool = False
-    _could_be_probabilities: bool = field(default=True, init=False)
 
-    @property
-    def notices(self) -> list[str]:
-        """What to tell the user of the batches that have been read."""
-        notice = (
-            f"{self.table.source}: the predictions were read as logits, but every row could hold "
-            "probabilities. If they do, leave out --logits."
-        )
-        return [notice] if self.are_logits and self._could_be_probabilities else []
-
-    @property
-    def names_column(self) -> int | None:
-        return self.names_columns[0] if self.names_columns else None
-
-    @property
-    def number_columns(self) -> list[int]:
-        """The columns that the reader may parse straight to numbers."""
-        return [] if self.is_list else self.columns
+    def __post_init__(self) -> None:
+        self.table, self.sum_check = self.columns[0].table, SumCheck(self.columns, _NOT_ONE)
+        self.is_list = len(self.columns) == 1 and self.columns[0].lists is not None
+        self._could_be_probabilities = True
 
     def read(self, batch: RowBatch) -> Array:
-        """The batch's logits, or its probabilities, whose rows may miss 1 by rounding."""
-        return self._checked(
-            batch, cells.matrix(self.table, batch, self.columns, len(self.classes))
-        )
+        """A batch's logits, or its probabilities, whose rows' sums are not yet checked."""
+        return self._checked(batch, read_matrix(batch, self.columns))
 
     def preview(self) -> Array | None:
         """What `read` gives for the table's head, or None if it refuses. Settles nothing."""
@@ -67,14 +55,20 @@ class Forecasts:
         return None
 
     def finish(self) -> None:
-        """Refuse what only the whole table can show to be unclear."""
-        parent, dot, _ = self.table.name_of(self.columns[0]).rpartition(".")
+        """Refuse what only the whole table can show to be unclear, and give it any notices."""
+        parent, dot, _ = self.columns[0].name.rpartition(".")
         for key, place in self.table.late_keys.items():
             may_name_classes = _words.mentions_class(key) or _words.mentions_rank(key)
             if (self.is_assumed and may_name_classes) or (dot and key.startswith(parent + dot)):
                 doubt = "is not in the first rows, and may bear on the classes"
                 fix = "Give it in every row, or in none."
                 raise self.table.refuse(f"the key {quoted(key)} {doubt}. {fix}", place)
+        if self.are_logits and self._could_be_probabilities:
+            self.table.note(
+                "the predictions were read as logits, but every row could hold probabilities. If "
+                "they do, leave out --logits."
+            )
+        self.sum_check.finish()
 
     def _checked(self, batch: RowBatch, scores: Array) -> Array:
         """Return the scores, or refuse any that cannot be probabilities or logits."""
@@ -84,8 +78,7 @@ class Forecasts:
             if scores.min() < 0 or scores.max() > most:
                 raise self._out_of_range(batch, scores, (scores < 0) | (scores > most))
             return scores
-        if self._could_be_probabilities:
-            self._could_be_probabilities = _are_probabilities(scores)
+        self._could_be_probabilities = self._could_be_probabilities and _are_probabilities(scores)
         if not is_single and not (is_fine := np.isfinite(scores.max(axis=1))).all():
             row = int(is_fine.argmin())
             problem = "a logit is +inf, or all are -inf, which is no distribution."
@@ -103,14 +96,14 @@ class Forecasts:
 
     def _refuse(self, problem: str, batch: RowBatch, row: int, position: int) -> Refusal:
         column = self.columns[0 if self.is_list or self.names_columns else position]
-        return self.table.refuse(problem, batch.places[row], column)
+        return column.refuse(problem, batch.places[row])
 
-    def _names(self, batch: RowBatch) -> tuple[pl.Series, Array]:
-        """The classes that the rows name, end to end, and how many each row has."""
+    def _read_names(self, batch: RowBatch) -> tuple[pl.Series, Array]:
+        """The classes that a batch's rows name, end to end, and how many each row has."""
         if self.is_list:
-            items, counts = cells.list_items(self.table, batch, self.names_columns[0])
+            items, counts = self.names_columns[0].read_lists(batch)
             return cells.as_texts(items).fill_null(""), counts
-        columns = [cells.texts(self.table, batch, column, "class") for column in self.names_columns]
+        columns = [column.read_texts(batch, "class") for column in self.names_columns]
         by_row = np.arange(len(columns) * len(batch.places)).reshape(len(columns), -1).T
         return pl.concat(columns).gather(by_row.ravel()), np.full(len(by_row), len(columns))
 
@@ -120,40 +113,32 @@ class PairedForecasts(Forecasts):
 
     def read(self, batch: RowBatch) -> Array:
         if self.is_list:
-            values, lengths = cells.list_numbers(self.table, batch, self.columns[0])
+            values, lengths = read_number_lists(batch, self.columns[0])
         else:
-            values = cells.numbers(self.table, batch, self.columns).ravel()
+            values = read_numbers(batch, self.columns).ravel()
             lengths = np.full(len(batch.places), len(self.columns))
-
-        def refuse_any(is_bad: Array, problem: str) -> None:
-            if is_bad.any():
-                raise self.table.refuse(problem, batch.places[is_bad.argmax()], self.names_column)
-
-        names, counts = self._names(batch)
+        (names, counts), column = self._read_names(batch), self.names_columns[0]
         problem = "the classes are not as many as their numbers. Give one each."
-        refuse_any(counts != lengths, problem)
+        column.refuse_any(batch, counts != lengths, problem)
         rows = np.repeat(np.arange(len(lengths)), lengths)
+        scores = np.full((len(lengths), len(self.classes)), np.nan)
         try:
-            columns = self.classes.encode(names)
+            scores[rows, self.classes.encode(names)] = values
         except NoMatchError as error:
             problem = "it names a class that the first rows do not. List every class in every row."
-            place = batch.places[rows[error.row]]
-            raise self.table.refuse(problem, place, self.names_column) from None
-        scores = np.full((len(lengths), len(self.classes)), np.nan)
-        scores[rows, columns] = values
+            raise column.refuse(problem, batch.places[rows[error.row]]) from None
         is_absent = np.isnan(scores)
-        refuse_any((~is_absent).sum(axis=1) != lengths, "it names a class twice. List each once.")
+        problem = "it names a class twice. List each once."
+        column.refuse_any(batch, (~is_absent).sum(axis=1) != lengths, problem)
         scores[is_absent] = -np.inf if self.are_logits else 0
         self._checked(batch, scores)
         # Logits over a row's own choices are whole, unlike the top few of all the classes.
         is_ranked = (values[1:] <= values[:-1])[rows[1:] == rows[:-1]].all()
         if is_absent.any() and (is_ranked or not self.are_logits):
             listed = (np.exp(scores.clip(max=1)) if self.are_logits else scores).sum(axis=1)
-            refuse_any(
-                is_absent.any(axis=1) & (np.abs(listed - 1) > _NEGLIGIBLE),
-                "it lists only some classes, so the others' probabilities are not known. List "
-                "every class in every row.",
-            )
+            is_partial = is_absent.any(axis=1) & (np.abs(listed - 1) > _NEGLIGIBLE)
+            problem = "it lists only some classes, so the others' probabilities are not known."
+            column.refuse_any(batch, is_partial, f"{problem} List every class in every row.")
         return scores
 
 
@@ -170,8 +155,6 @@ class SingleForecasts(Forecasts):
     is_chosen: bool = False
     #: Whether it may be the confidence in a predicted label: false if its name gives its class.
     may_be_confidence: bool = False
-    #: Whether its name says what it is the probability of, be that a label or not.
-    has_subject: bool = False
     #: Whether another column holds only 0 and 1, as predicted labels would.
     is_beside_flag: bool = False
     is_confidence: bool | None = field(default=None, init=False)
@@ -179,21 +162,8 @@ class SingleForecasts(Forecasts):
     _least: float = field(default=1, init=False)
     _least_of_second: float = field(default=np.inf, init=False)
 
-    @property
-    def notices(self) -> list[str]:
-        if not self.is_confidence:
-            return super().notices
-        number, label = (self.table.name_of(c[0]) for c in (self.columns, self.names_columns))
-        return [
-            f"{self.table.source}: {quoted(number)} was read as the probability of each row's "
-            f"predicted label, {quoted(label)}."
-        ]
-
     def read(self, batch: RowBatch) -> Array:
-        if self.is_list:
-            scores = self._checked(batch, cells.matrix(self.table, batch, self.columns, 1))
-        else:
-            scores = self._checked(batch, cells.numbers(self.table, batch, self.columns))
+        scores = super().read(batch)
         if self.are_logits:  # infinite log-odds become a masked class
             logits: Array = np.minimum(np.hstack([-scores, scores]), 0)
             return logits
@@ -214,10 +184,15 @@ class SingleForecasts(Forecasts):
         if is_doubted and self._least >= 0.5 and not (self.is_chosen or self.are_logits):
             fix = " If it is that already, choose it with --pred."
             raise self._unclear("it is never below 0.5", None, fix)
+        if self.is_confidence:
+            self.table.note(
+                f"{quoted(self.columns[0].name)} was read as the probability of each row's "
+                f"predicted label, {quoted(self.names_columns[0].name)}."
+            )
 
     @property
     def _is_named_confidence(self) -> bool:
-        return _words.has_word(self.table.name_of(self.columns[0]), "conf|confidence|max|top")
+        return _words.has_word(self.columns[0].name, "conf|confidence|max|top")
 
     def _decide_if_confidence(self, batch: RowBatch, scores: Array) -> None:
         """Decide whether the number is a confidence, if this batch shows it."""
@@ -237,34 +212,31 @@ class SingleForecasts(Forecasts):
         elif len(first):
             self.is_confidence = self._is_named_confidence or not is_by_threshold
         if self.is_confidence is False:
-            self.names_columns = []
+            self.names_columns = ()
 
     def _predicts_first(self, batch: RowBatch, *, may_name_class: bool = True) -> Array:
         """Whether each row's predicted label is the first class."""
-        names, counts = self._names(batch)
+        names, counts = self._read_names(batch)
         if may_name_class and self._least_of_second < np.inf:
             # The truth may have come to only one class so far.
             for name in names.unique(maintain_order=True):
                 self.classes.name_other(name)
-        is_first = {name: self.classes.matches(name) == [0] for name in names.unique()}
-        is_bad = ~names.is_in([name for name in is_first if self.classes.matches(name)])
-        if is_bad.any() or (counts > 1).any():
-            row = int(np.argmax(counts > 1)) if (counts > 1).any() else is_bad.arg_max() or 0
-            first, second = map(quoted, self.classes.names)
-            raise self.table.refuse(
+        matches = {name: self.classes.matches(name) for name in names.unique()}
+        is_bad = ~names.is_in([name for name in matches if matches[name]]).to_numpy()
+        if (is_bad := counts > 1 if counts.max() > 1 else is_bad).any():
+            row, (first, second) = int(is_bad.argmax()), map(quoted, self.classes.names)
+            raise self.names_columns[0].refuse(
                 f"the predicted label {quoted(names[row])} is neither {first} nor {second}. Spell "
                 "it as the true labels are. More than two classes need a probability each.",
                 batch.places[row],
-                self.names_column,
             )
-        return names.is_in([name for name in is_first if is_first[name]]).to_numpy()
+        return names.is_in([name for name in matches if matches[name] == [0]]).to_numpy()
 
     def _unclear(self, cause: str, place: int | None, more: str = "") -> Refusal:
-        return self.table.refuse(
+        return self.columns[0].refuse(
             f"{cause}, so it may be the confidence in each row's predicted label. Save one class's "
             f"probability under a name such as {quoted(f'p_{self.classes.positive}')}.{more}",
             place,
-            self.columns[0],
         )
 
 

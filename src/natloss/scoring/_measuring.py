@@ -1,4 +1,4 @@
-"""The figures of each row in a batch."""
+"""Measures each row of a batch against its outcome."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class Measured:
             self.brier /= 2
 
     def log_probabilities(self, rows: Array | slice) -> Array:
+        """The normalised and clipped log-probabilities of some rows."""
         with np.errstate(divide="ignore"):
             logits = self.scores[rows] if self.sums is None else np.log(self.scores[rows])
         return self._clipped(nl.log_softmax(np.ascontiguousarray(logits)))

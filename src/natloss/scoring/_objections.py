@@ -11,12 +11,12 @@ import numpy as np
 
 import natloss as nl
 from natloss._kernels.protocol import Array
-from natloss._reporting.display import listed, quoted
+from natloss._reporting.display import quoted
 from natloss.scoring import _words
+from natloss.scoring._columns import Column, are_one_to_one, names_of
 from natloss.scoring._forecasts import Forecasts, SingleForecasts
-from natloss.scoring._outcomes import Truth, as_shares
+from natloss.scoring._outcomes import Truth, as_shares, class_totals
 from natloss.scoring._reading.table import RowBatch
-from natloss.scoring._sums import SumCheck
 
 # Odds beyond 1 in 100, or 2.5 standard errors, are not put down to chance.
 _LOG_ODDS, _ERRORS = math.log(100), 2.5
@@ -26,10 +26,6 @@ _UNUSUAL_ROWS, _TELLING_ROWS = 8, 20
 _LAST_ROWS = 5
 # Names that are as usual for a model's output as for the truth.
 _OUTPUTS = "label|class|category|answer|response|result"
-_NOT_ONE = (
-    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
-    "with --pred."
-)
 
 
 class Objections:
@@ -37,7 +33,6 @@ class Objections:
 
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
-        self._sum_check = SumCheck(forecasts.table, forecasts.columns, _NOT_ONE)
         self._checks: list[_MeanRow | _PredictedTruth | _Ranks | _Direction] = []
         if truth is not None:
             self._checks += [_MeanRow(forecasts), _PredictedTruth(forecasts, truth)]
@@ -51,7 +46,7 @@ class Objections:
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> Array | None:
         """Check a batch. Returns each row's sum of probabilities, or None for logits."""
-        sums = None if self._forecasts.are_logits else self._sum_check.sums(batch, scores)
+        sums = None if self._forecasts.are_logits else self._forecasts.sum_check.sums(batch, scores)
         with np.errstate(all="ignore"):
             for check in self._checks:
                 check.add(batch, scores, outcomes)
@@ -63,7 +58,6 @@ class Objections:
         for check in self._checks:
             check.finish()
         self._forecasts.finish()
-        self._forecasts.table.notices += self._forecasts.notices + self._sum_check.notices
 
 
 class _Ranks:
@@ -108,8 +102,8 @@ class _Ranks:
             fix = "Give each class its own column, under a name such as 'class_0'."
             more = "Or add a list of the classes beside each list of numbers."
         if not self._is_borne_out():
-            raise found.table.refuse(f"{doubt}. {fix} {more}", column=found.columns[0])
-        found.table.notices.append(f"{found.table.source}: {doubt}. The labels suggest not.")
+            raise found.columns[0].refuse(f"{doubt}. {fix} {more}")
+        found.table.note(f"{doubt}. The labels suggest not.")
 
     def _is_borne_out(self) -> bool:
         """Whether the labels show that the predictions' top class is always the likeliest."""
@@ -142,24 +136,22 @@ class _Direction:
         if found.is_confidence:
             return
         column, positive = found.columns[0], found.classes.names[1]
-        name = found.table.name_of(column)
-        is_named = found.table.names is not None and not _words.is_score(name)
+        has_subject = _words.plainest_subject(column.header) is not None
         spread = self._products[1:, 1:] - np.outer(sums, sums) / rows
         correlation = spread[0, 1] / np.sqrt(np.diag(spread).prod())
         # A name such as "p_died" may point either way, so that less will do.
-        least = min(_ERRORS / math.sqrt(rows), 0.3 if found.has_subject and rows > 3 else math.inf)
+        least = min(_ERRORS / math.sqrt(rows), 0.3 if has_subject and rows > 3 else math.inf)
         if -correlation > least and spread[0, 0] > 1e-12 * rows:
             doubt = f"it is lower where the label is {quoted(positive)}"
-        elif not sums[1] and _words.value_of(positive) is None and found.has_subject:
+        elif not sums[1] and _words.value_of(positive) is None and has_subject:
             doubt = f"no label is {quoted(positive)}"
         else:
             return
-        refusal = found.table.refuse(
+        refusal = column.refuse(
             f"{doubt}, so it may be for the other class. Name its class with --positive, or in a "
-            f"file for --against by a header such as {quoted(f'p_{positive}')}.",
-            column=column,
+            f"file for --against by a header such as {quoted(f'p_{positive}')}."
         )
-        if is_named:
+        if found.table.names is not None and not _words.is_score(column.name):
             raise refusal
         found.table.notices.append(str(refusal))
 
@@ -191,10 +183,18 @@ class _PredictedTruth:
         found, truth = self._forecasts, self._truth
         if not self._has_labels:
             return
-        name, is_many = truth.table.name_of(truth.columns[0]), self._rows >= _TELLING_ROWS
+        name, is_many = truth.columns[0].name, self._rows >= _TELLING_ROWS
         is_always_right = self._is_top and self._telling_rows > 0
-        if is_always_right and isinstance(found, SingleForecasts) and found.is_confidence:
-            self._refuse_copy_of_truth()
+        is_confidence = isinstance(found, SingleForecasts) and found.is_confidence
+        if (
+            is_always_right
+            and is_confidence
+            and not _words.is_predicted(found.names_columns[0].name)
+        ):
+            raise found.names_columns[0].refuse(
+                "it equals the truth in every row, so it may not hold predicted labels. If it "
+                "does, rename it to 'predicted'. If not, remove it."
+            )
         if truth.alternatives is None:
             return
         is_by_threshold = is_many and -math.inf < self._highest < self._lowest < math.inf
@@ -204,18 +204,16 @@ class _PredictedTruth:
             is_output and is_single and not found.names_columns and self._lowest_of_all >= 0
         )
         is_suspect = is_many or is_output
-        # In a sorted file, a column may begin to add something after the first batch.
-        is_whole_head = self._rows == len(truth.table.head.places)
         rivals = [
-            other.name
+            other
             for other in truth.alternatives
-            if not (other.adds_nothing and is_whole_head)
-            and (other.is_likely or self._rows >= _UNUSUAL_ROWS or is_beside_confidence)
+            if not self._adds_nothing(other)
+            and (self._rows >= _UNUSUAL_ROWS or is_beside_confidence or self._is_likely(other))
         ]
         if is_suspect and rivals and (is_always_right or is_by_threshold or is_beside_confidence):
             raise truth.table.refuse(
                 f"{quoted(name)} looks like the model's predicted label, and the truth could be "
-                f"{listed(rivals)}. Choose the truth with --label."
+                f"{names_of(rivals)}. Choose the truth with --label."
             )
         if is_always_right and is_many and truth.table is found.table:
             found.table.notices.append(
@@ -223,14 +221,18 @@ class _PredictedTruth:
                 "labels, choose the truth with --label or --truth."
             )
 
-    def _refuse_copy_of_truth(self) -> None:
-        table, column = self._forecasts.table, self._forecasts.names_columns[0]
-        if not _words.is_predicted(table.name_of(column)):
-            raise table.refuse(
-                "it equals the truth in every row, so it may not hold predicted labels. If it "
-                "does, rename it to 'predicted'. If not, remove it.",
-                column=column,
-            )
+    def _adds_nothing(self, other: Column) -> bool:
+        """Whether a column is constant, or only spells the truth in another way."""
+        if self._rows > len(other.table.head.places):  # later rows of a sorted file may differ
+            return False
+        return len(other.labels) == 1 or are_one_to_one(other.texts, self._truth.columns[0].texts)
+
+    def _is_likely(self, other: Column) -> bool:
+        """Whether a column's name or its values suggest labels."""
+        classes = self._forecasts.classes
+        if _words.is_truth(other.header) or all(map(classes.matches, other.labels)):
+            return True
+        return other.keys == {"yes", "no"} or len(other.keys) == len(classes) > 2
 
 
 class _MeanRow:
@@ -246,8 +248,7 @@ class _MeanRow:
         width = scores.shape[1]
         if self._forecasts.are_logits and isinstance(self._forecasts, SingleForecasts):
             scores = scores - scores[:, :1]
-        counts = outcomes.sum(axis=0) if outcomes.ndim == 2 else np.bincount(outcomes, None, width)
-        self._sums = self._sums + np.array([counts, scores.sum(axis=0)])
+        self._sums = self._sums + np.array([class_totals(outcomes, width), scores.sum(axis=0)])
         last = range(max(len(scores) - _LAST_ROWS, 0), len(scores))
         for row in last if self._rows else sorted({0, *last}):
             truth = as_shares(outcomes[row : row + 1], width)[0]

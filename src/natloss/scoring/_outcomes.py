@@ -1,96 +1,95 @@
-"""Reads the truth as the predictions' class numbers, or as rows of shares if it is soft."""
+"""Reads the truth as outcomes: the predictions' class numbers, or rows of shares if it is soft."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from natloss._kernels.protocol import SUM_TOLERANCE, Array
 from natloss._reporting.display import quoted
+from natloss.scoring import _words
 from natloss.scoring._classes import Classes, NoMatchError
+from natloss.scoring._columns import Column, SumCheck, read_matrix
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import RowBatch, Table
-from natloss.scoring._sums import SumCheck
 
 _NOT_ONE = (
     "Each row has one true class, or shares that sum to 1. To choose another truth, pass --label."
 )
 
 
-class Alternative(NamedTuple):
-    """Another column that could be the truth, as the first batch shows it."""
-
-    name: str
-    #: Whether it is constant, or only spells the truth in another way.
-    adds_nothing: bool
-    #: Whether its name or its values suggest labels.
-    is_likely: bool
-
-
+@dataclass(eq=False)
 class Truth:
     """The columns that say what happened in each row: labels, or one-hot or soft shares."""
 
-    def __init__(self, table: Table, columns: list[int], classes: list[str] | None) -> None:
-        """`classes` names those of one-hot or soft rows, and is None for a column of labels."""
-        self.table, self.columns, self.share_classes = table, columns, classes
-        #: None if the user, or a name such as "y_true", leaves no doubt that this is the truth.
-        self.alternatives: list[Alternative] | None = None
-        self.sum_check = SumCheck(table, columns, _NOT_ONE)
+    columns: list[Column]
+    #: The class of each column or list item, for one-hot and soft rows. None for labels.
+    share_classes: list[str] | None = None
+    #: Whether only its values speak for it.
+    is_guess: bool = False
+    #: Other columns that could be the truth. None if the user, or the name, leaves no doubt.
+    alternatives: list[Column] | None = None
+
+    def __post_init__(self) -> None:
+        self.table, self.sum_check = self.columns[0].table, SumCheck(self.columns, _NOT_ONE)
 
     @property
-    def number_columns(self) -> list[int]:
-        return self.columns if len(self.columns) > 1 else []
+    def labels(self) -> list[str]:
+        """The classes that the table's head shows."""
+        return self.share_classes or self.columns[0].labels
+
+    @property
+    def has_sure_name(self) -> bool:
+        return _words.is_surely_truth(self.columns[0].header)
 
     def read(self, batch: RowBatch, classes: Classes) -> Array:
+        """A batch's outcomes, in terms of the predictions' classes."""
         if self.share_classes is None:
-            return self._labels(batch, classes)
-        shares = cells.matrix(self.table, batch, self.columns, len(self.share_classes))
+            return _read_labels(batch, self.columns[0], classes)
+        shares = read_matrix(batch, self.columns)
         if shares.min() < 0:
             row, position = np.argwhere(shares < 0)[0]
             problem = f"the share {shares[row, position]:.6g} is negative. Make it from 0 to 1."
-            column = self.columns[position % len(self.columns)]
-            raise self.table.refuse(problem, batch.places[row], column)
+            raise self.columns[position % len(self.columns)].refuse(problem, batch.places[row])
         shares = shares / self.sum_check.sums(batch, shares)[:, np.newaxis]
         return renumbered(self.table, _as_labels_if_one_hot(shares), self.share_classes, classes)
 
-    def require_equal(
-        self, batch: RowBatch, classes: Classes, outcomes: Array, source: str
-    ) -> None:
+    def require_equal(self, batch: RowBatch, classes: Classes, known: Array, source: str) -> None:
+        """Refuse a row whose outcome is not the one that is `known` from `source`."""
         own = self.read(batch, classes)
-        if own.ndim == outcomes.ndim == 1:
-            differs = own != outcomes
+        if own.ndim == known.ndim == 1:
+            differs = own != known
         else:
-            gaps = as_shares(own, len(classes)) - as_shares(outcomes, len(classes))
+            gaps = as_shares(own, len(classes)) - as_shares(known, len(classes))
             differs = np.abs(gaps).max(axis=1) > SUM_TOLERANCE
-        if differs.any():
-            problem = (
-                f"the truth is not that of the same row in {source}. "
-                "Compare predictions for the same examples, in the same order or joined with --id. "
-                "If this column holds predicted labels, rename it to 'predicted'."
-            )
-            raise self.table.refuse(problem, batch.places[differs.argmax()], self.columns[0])
+        problem = (
+            f"the truth is not that of the same row in {source}. "
+            "Compare predictions for the same examples, in the same order or joined with --id. "
+            "If this column holds predicted labels, rename it to 'predicted'."
+        )
+        self.columns[0].refuse_any(batch, differs, problem)
 
-    def _labels(self, batch: RowBatch, classes: Classes) -> Array:
-        column = self.columns[0]
-        labels = cells.texts(self.table, batch, column, "label")
-        if (one := classes.column_of_one) is not None:
-            share = cells.as_numbers(labels, self.table.has_decimal_comma)
-            if (is_share := (share >= 0) & (share <= 1)).all():
-                if not share.all():
-                    classes.column_of("0")  # so that a later -1 is not taken for the same class
-                return _as_labels_if_one_hot(
-                    np.column_stack([1 - share, share] if one else [share, 1 - share])
-                )
-            if ((share > 0) & (share < 1)).any():
-                row = int(is_share.argmin())
-                problem = f"{quoted(labels[row])} is not from 0 to 1, as the other outcomes are."
-                raise self.table.refuse(f"{problem} Correct it.", batch.places[row], column)
-        try:
-            return classes.encode(labels)
-        except NoMatchError as error:
-            raise self.table.refuse(str(error), batch.places[error.row], column) from None
+
+def _read_labels(batch: RowBatch, column: Column, classes: Classes) -> Array:
+    """The outcomes in a column of labels. For classes 0 and 1, a label may be any share."""
+    labels = column.read_texts(batch, "label")
+    if (one := classes.column_of_one) is not None:
+        share = cells.as_numbers(labels, column.table.has_decimal_comma)
+        if (is_share := (share >= 0) & (share <= 1)).all():
+            if not share.all():
+                classes.column_of("0")  # so that a later -1 is not taken for the same class
+            both = [1 - share, share] if one else [share, 1 - share]
+            return _as_labels_if_one_hot(np.column_stack(both))
+        if ((share > 0) & (share < 1)).any():
+            row = int(is_share.argmin())
+            problem = f"{quoted(labels[row])} is not from 0 to 1, as the other outcomes are."
+            raise column.refuse(f"{problem} Correct it.", batch.places[row])
+    try:
+        return classes.encode(labels)
+    except NoMatchError as error:
+        raise column.refuse(str(error), batch.places[error.row]) from None
 
 
 def _as_labels_if_one_hot(shares: Array) -> Array:
@@ -99,19 +98,28 @@ def _as_labels_if_one_hot(shares: Array) -> Array:
 
 
 def as_shares(outcomes: Array, classes: int) -> Array:
+    """Outcomes as a matrix with a column for each class."""
     return outcomes if outcomes.ndim == 2 else (outcomes[:, np.newaxis] == np.arange(classes)) * 1.0
 
 
-def concatenate(parts: Sequence[Array], classes: int) -> Array:
-    """Concatenate batches of outcomes, as shares if any batch is soft."""
-    is_soft = any(part.ndim == 2 for part in parts)
-    return np.concatenate([as_shares(part, classes) if is_soft else part for part in parts])
+def class_totals(outcomes: Array, classes: int, weight: Array | None = None) -> Array:
+    """The rows of each class, or their weight. A soft row counts towards each by its share."""
+    if outcomes.ndim == 1:
+        return np.bincount(outcomes, weight, classes)
+    totals: Array = (outcomes if weight is None else outcomes * weight[:, np.newaxis]).sum(axis=0)
+    return totals
+
+
+def concatenate(parts: Sequence[Array]) -> Array:
+    """Concatenate the batches of an array. Outcomes all become shares if any batch is soft."""
+    width = next((part.shape[1] for part in parts if part.ndim == 2), 0)
+    return np.concatenate([as_shares(part, width) if width else part for part in parts])
 
 
 def renumbered(table: Table, outcomes: Array, names: Sequence[str], classes: Classes) -> Array:
     """Renumber outcomes from the classes `names` to `classes`, which may lack unused ones."""
-    totals = outcomes.sum(axis=0) if outcomes.ndim == 2 else np.bincount(outcomes, None, len(names))
-    present, columns = np.flatnonzero(totals), np.zeros(len(names), np.int64)
+    present = np.flatnonzero(class_totals(outcomes, len(names)))
+    columns = np.zeros(len(names), np.int64)
     try:
         columns[present] = [classes.column_of(names[column]) for column in present.tolist()]
     except NoMatchError as error:

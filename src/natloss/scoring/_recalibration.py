@@ -10,7 +10,7 @@ from scipy import optimize
 import natloss as nl
 from natloss._kernels.protocol import Array
 from natloss.scoring import _outcomes
-from natloss.scoring._sample import Sample
+from natloss.scoring._tally import Sample
 
 FOLDS = 5
 _COLDEST, _HOTTEST = 0.01, 100.0
@@ -20,6 +20,8 @@ _BIAS_PRECISION = 0.1
 
 
 class Recalibration(NamedTuple):
+    """The best way found to recalibrate the predictions, and what it saves."""
+
     #: In the mean loss of held-out rows. It may be negative.
     saving: float
     method: str
@@ -67,9 +69,9 @@ def _scaled_losses(
     narrow = np.maximum(logs, -_LARGEST_LOG_ODDS).astype(np.float32)
     truth = outcomes if outcomes.ndim == 1 else outcomes.astype(np.float32)
     whole, losses = _fit_scaling(narrow, truth, weight, start), np.empty(len(logs))
-    for held in folds:
-        fit = _fit_scaling(narrow[~held], truth[~held], weight[~held], whole)
-        losses[held] = nl.cross_entropy(_wrapped(outcomes[held]), _scaled(logs[held], fit))
+    for is_test in folds:
+        fit = _fit_scaling(narrow[~is_test], truth[~is_test], weight[~is_test], whole)
+        losses[is_test] = nl.cross_entropy(_wrapped(outcomes[is_test]), _scaled(logs[is_test], fit))
     return whole, losses
 
 
@@ -79,7 +81,7 @@ def _fit_scaling(logs: Array, outcomes: Array, weight: Array, start: Array) -> A
     The biases have a normal prior, so that a class with no rows gets a finite one.
     """
     truth, biases = _wrapped(outcomes), len(start) - 1
-    rows = np.bincount(outcomes, weight, logs.shape[1]) if outcomes.ndim == 1 else weight @ outcomes
+    rows = _outcomes.class_totals(outcomes, logs.shape[1], weight)
     # In these units, which are roughly standard errors, the optimiser needs few steps.
     units = np.sqrt(np.r_[weight.sum(), rows[:biases]] / 2 + _BIAS_PRECISION)
 
@@ -115,28 +117,20 @@ def _wrapped(outcomes: Array) -> Any:
 
 def _isotonic_losses(logs: Array, outcomes: Array, weight: Array, folds: list[Array]) -> Array:
     """Each row's loss under a monotone fit to the other folds."""
-    losses = np.empty(len(logs))
-    for held in folds:
-        fitted = _isotonic(logs[~held], outcomes[~held], weight[~held], logs[held])
-        positives = _outcomes.as_shares(outcomes[held], 2)[:, 1]
-        losses[held] = nl.binary_cross_entropy(nl.Probs(positives), fitted)
+    log_odds = np.clip(logs[:, 1] - logs[:, 0], -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
+    truth, losses = _outcomes.as_shares(outcomes, 2)[:, 1], np.empty(len(logs))
+    for is_test in folds:
+        levels, fitted = _fit_isotonic(log_odds[~is_test], truth[~is_test], weight[~is_test])
+        predicted = np.interp(log_odds[is_test], levels, fitted)
+        losses[is_test] = nl.binary_cross_entropy(nl.Probs(truth[is_test]), predicted)
     return losses
 
 
-def _isotonic(logs: Array, outcomes: Array, weight: Array, new_logs: Array) -> Array:
-    """The probability of the second class for each new row, by a monotone fit to the others."""
-    levels, members = np.unique(_log_odds(logs), return_inverse=True)
-    rows = np.bincount(members, weight)
-    positives = np.bincount(members, weight * _outcomes.as_shares(outcomes, 2)[:, 1])
+def _fit_isotonic(log_odds: Array, truth: Array, weight: Array) -> tuple[Array, Array]:
+    """The distinct log-odds in order, and the probability that a monotone fit gives each."""
+    levels, members = np.unique(log_odds, return_inverse=True)
+    rows, positives = np.bincount(members, weight), np.bincount(members, weight * truth)
     edges = optimize.isotonic_regression(positives / rows, weights=rows).blocks
+    rows, positives = np.add.reduceat([rows, positives], edges[:-1], axis=1)
     # The added half and one keep a pure block from costing a new row infinity.
-    fitted = (np.add.reduceat(positives, edges[:-1]) + 0.5) / (
-        np.add.reduceat(rows, edges[:-1]) + 1
-    )
-    found: Array = np.interp(_log_odds(new_logs), levels, np.repeat(fitted, np.diff(edges)))
-    return found
-
-
-def _log_odds(logs: Array) -> Array:
-    odds: Array = np.clip(logs[:, 1] - logs[:, 0], -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-    return odds
+    return levels, np.repeat((positives + 0.5) / (rows + 1), np.diff(edges))

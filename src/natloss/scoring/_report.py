@@ -17,7 +17,7 @@ class Report(ReportData):
     """The figures of `score`, in nats. `docs/scoring.md` explains each field."""
 
     def to_dict(self) -> dict[str, Any]:
-        """As `--json` prints it, so a number that is not finite is a string such as "Infinity"."""
+        """The report as `--json` prints it, with a string for a number that is not finite."""
         found: dict[str, Any] = output.as_json(asdict(self))
         return found
 

@@ -15,7 +15,7 @@ class Presentation(NamedTuple):
     #: What an id is, where there is no column of them: "line" or "row".
     place: str
     bits: bool
-    #: Of the second of two classes, or else of the likeliest.
+    #: The probability of the second of two classes, or else of the likeliest, and its outcome.
     forecast: Array
     happened: Array
     loss: Array

@@ -17,7 +17,7 @@ from natloss._reporting import extras, output
 from natloss._reporting.display import quoted
 from natloss._reporting.refusal import Refusal
 from natloss.scoring import _figures, _layout, _words
-from natloss.scoring._options import Options
+from natloss.scoring._layout.search import Options
 from natloss.scoring._passes import Passes, Watch
 from natloss.scoring._reading import open_table
 from natloss.scoring._reading.heading import Hints
@@ -93,18 +93,19 @@ def watched_score(
         known = table if truth is None else open_table(truth, "truth", hints, order, resources)
         others = {role: _one_column(role, arrays[role], order, resources) for role in arrays}
         layout = _layout.of_tables(table, known, options, others)
-        other = None if against is None else open_table(against, "against", hints, order, resources)
-        scored, rival = Passes(layout, options, watch).run(other)
-    tables = filter(None, dict.fromkeys([table, known, other]))
-    notices = [notice for each in tables for notice in each.notices]
-    for notice in order.notices:
+        rivals = (
+            [] if against is None else [open_table(against, "against", hints, order, resources)]
+        )
+        scored = Passes(layout, options.clip, watch).run(rivals)
+    notices = [notice for each in dict.fromkeys([table, known, *rivals]) for notice in each.notices]
+    for notice in dict.fromkeys(order.notices):
         warnings.warn(notice, stacklevel=3)
         notices.append(notice)
     if options.clip:
         notices.append(
             f"Probabilities count as at least {options.clip:g} and at most 1 - {options.clip:g}."
         )
-    report = _figures.report_of(layout, scored, rival, notices, bits)
+    report = _figures.report_of(layout, scored, notices, bits)
     if html is not None:
         output.write(Path(html), report.to_html().encode())
     return report
@@ -131,6 +132,7 @@ def _is_name(value: Any) -> bool:
 
 
 def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
+    """Check the arguments of `score` that are no data, and give them one form."""
     if not isinstance(logits, bool):
         raise TypeError(f"logits must be True or False, not {logits!r:.60}.")
     for role in ("label", "id"):
@@ -149,6 +151,7 @@ def _options_of(pred: Any, logits: Any, clip: Any, **names: Any) -> Options:
 
 
 def _one_column(role: str, array: Any, order: RowOrder, resources: ExitStack) -> Table:
+    """A table of the weights or the clusters, if they came as an array."""
     array, _ = order.arrange(role, array)
     table = open_table(getattr(array, "values", array), role, Hints(), order, resources)
     if table.width != 1:

@@ -1,4 +1,4 @@
-"""Sums over all rows, and the few rows that a report names."""
+"""What is kept of the batches in bounded memory: sums, the worst rows, and a sample."""
 
 from __future__ import annotations
 
@@ -8,18 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from natloss._kernels.protocol import Array
+from natloss.scoring import _outcomes
 from natloss.scoring._measuring import Measured
 
 WORST_ROWS, NAMED_IMPOSSIBLE = 10, 20
+# The size of the sample.
+MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 100_000, 2**22, 200
 RowName = str | int
 
 
 class BadRow(NamedTuple):
-    loss: float
+    """One of the rows with the highest loss. Its classes are numbers."""
+
     id: RowName
     label: int
-    predicted: int
     probability: float
+    predicted: int
+    loss: float
 
 
 class Tally:
@@ -28,43 +33,74 @@ class Tally:
     def __init__(self, classes: int) -> None:
         #: By true class: its rows, and its weight, loss and hits, weighted.
         self.rows, self.weight, self.loss, self.hits = np.zeros((4, classes))
-        self.brier = 0.0
+        self.brier, self.impossible_count = 0.0, 0
         self.worst: list[BadRow] = []
         self.impossible: list[RowName] = []
-        self.impossible_count = 0
 
-    def add(self, batch: Measured, weight: Array | None, name_of: Callable[[int], RowName]) -> None:
-        loss = batch.loss if weight is None else np.where(weight > 0, batch.loss, 0)
-        with np.errstate(all="ignore"):
-            self._add_by_class(batch, loss, weight)
-        self.brier += float(batch.brier.sum() if weight is None else (batch.brier * weight).sum())
+    @np.errstate(all="ignore")
+    def add(self, new: Measured, weight: Array | None, name_of: Callable[[int], RowName]) -> None:
+        """Count a batch's rows. `name_of` gives the id of one that the report may name."""
+        outcomes, classes = new.outcomes, len(self.rows)
+        loss = new.loss if weight is None else np.where(weight > 0, new.loss, 0)
+        self.rows += _outcomes.class_totals(outcomes, classes)
+        self.weight += _outcomes.class_totals(outcomes, classes, weight)
+        factor = 1.0 if weight is None else weight
+        self.hits += np.bincount(new.top, new.hit * factor, classes)
+        self.brier += float((new.brier * factor).sum())
+        if outcomes.ndim == 1:
+            self.loss += np.bincount(outcomes, loss * factor, classes)
+        else:
+            self.loss += np.where(np.greater(factor, 0), new.terms.T * factor, 0).sum(axis=1)
+
         impossible = np.flatnonzero(loss == np.inf)
         self.impossible_count += len(impossible)
-        self.impossible += map(
-            name_of, impossible[: NAMED_IMPOSSIBLE - len(self.impossible)].tolist()
-        )
+        self.impossible += map(name_of, map(int, impossible[:NAMED_IMPOSSIBLE]))
+        del self.impossible[NAMED_IMPOSSIBLE:]
 
         rows = np.flatnonzero(loss > (self.worst[-1].loss if len(self.worst) == WORST_ROWS else 0))
         rows = rows[np.argsort(-loss[rows], kind="stable")[:WORST_ROWS]]
         if len(rows):
-            outcomes = batch.outcomes[rows]
-            labels = outcomes if outcomes.ndim == 1 else batch.terms[rows].argmax(axis=1)
-            given = np.exp(batch.log_probabilities(rows)[np.arange(len(rows)), labels])
-            parts = loss[rows].tolist(), map(name_of, rows.tolist()), labels.tolist()
-            self.worst += map(BadRow, *parts, batch.top[rows].tolist(), given.tolist())
+            labels = outcomes[rows] if outcomes.ndim == 1 else new.terms[rows].argmax(axis=1)
+            given = np.exp(new.log_probabilities(rows)[np.arange(len(rows)), labels])
+            parts = (part.tolist() for part in (labels, given, new.top[rows], loss[rows]))
+            self.worst += map(BadRow, map(name_of, rows.tolist()), *parts)
             self.worst = sorted(self.worst, key=lambda row: -row.loss)[:WORST_ROWS]
 
-    def _add_by_class(self, batch: Measured, loss: Array, weight: Array | None) -> None:
-        outcomes, classes = batch.outcomes, len(self.rows)
-        hits = batch.hit if weight is None else batch.hit * weight
-        self.hits += np.bincount(batch.top, hits, classes)
-        if outcomes.ndim == 1:
-            counts = np.bincount(outcomes, None, classes)
-            self.rows += counts
-            self.weight += counts if weight is None else np.bincount(outcomes, weight, classes)
-            self.loss += np.bincount(outcomes, loss if weight is None else loss * weight, classes)
-            return
-        factor = np.ones((len(loss), 1)) if weight is None else weight[:, np.newaxis]
-        self.rows += outcomes.sum(axis=0)
-        self.weight += (outcomes * factor).sum(axis=0)
-        self.loss += np.where(factor > 0, batch.terms * factor, 0).sum(axis=0)
+
+class Sample(NamedTuple):
+    """A seeded sample of the rows, on which the calibration is estimated and drawn."""
+
+    #: A random number for each row. The rows with the lowest are the sample.
+    keys: Array
+    #: Each sampled row's index among all rows.
+    positions: Array
+    log_probabilities: Array
+    outcomes: Array
+
+
+class Sampler:
+    """Keeps the rows with the lowest random keys so far, in bounded memory."""
+
+    def __init__(self, classes: int) -> None:
+        self._size = min(max(_MOST_CELLS // classes, _FEWEST_ROWS), MOST_ROWS)
+        self._rng, self._threshold, self._seen = np.random.default_rng(0), 1.0, 0
+        self._parts: list[Sample] = []
+
+    def add(self, measured: Measured, weight: Array | None) -> None:
+        keys = self._rng.random(len(measured.loss))
+        is_taken = keys < self._threshold
+        rows = np.flatnonzero(is_taken if weight is None else is_taken & (weight > 0))
+        logs = measured.log_probabilities(rows)
+        self._parts.append(Sample(keys[rows], self._seen + rows, logs, measured.outcomes[rows]))
+        self._seen += len(keys)
+        if sum(len(part.keys) for part in self._parts) > 2 * self._size:
+            self._parts = [self.sample()]
+            self._threshold = self._parts[0].keys.max()
+
+    def sample(self) -> Sample:
+        """The sample of the rows so far, which is all of them if they are few."""
+        parts = list(map(_outcomes.concatenate, zip(*self._parts, strict=True)))
+        if len(parts[0]) <= self._size:
+            return Sample(*parts)
+        kept = np.sort(np.argpartition(parts[0], self._size)[: self._size])
+        return Sample(*(part[kept] for part in parts))

@@ -22,6 +22,8 @@ _NAME_WIDTH = 40
 
 
 class Wording:
+    """The sentences and tables of one report. A part that does not apply is None."""
+
     def __init__(self, report: ReportData) -> None:
         self._report, self._presentation = report, presentation_of(report)
         self.unit = Unit.of(self._presentation.bits)
@@ -31,6 +33,7 @@ class Wording:
 
     @property
     def columns(self) -> str:
+        """Which columns were used as what."""
         columns = self._report.columns
         kind = "Logits" if columns["logits"] else "Probabilities"
         if columns["positive"] is not None:
@@ -46,6 +49,7 @@ class Wording:
 
     @property
     def impossible(self) -> str | None:
+        """Which rows make the loss infinite."""
         if (found := self._report.impossible_rows) is None:
             return None
         names = ", ".join(printable(name, _NAME_WIDTH) for name in found["ids"][:10])
@@ -61,6 +65,7 @@ class Wording:
 
     @property
     def verdict(self) -> str | None:
+        """How the model compares with its rival."""
         if (found := self._report.comparison) is None:
             return None
         own, other = self._presentation.source, found["against"]
@@ -77,12 +82,8 @@ class Wording:
         return f"{headline} To compare them on every row, pass --clip. {origin}"
 
     def sections(self, most_classes: int, most_rows: int) -> list[Section]:
-        found = [
-            self._summary(),
-            self._split(),
-            self._classes(most_classes),
-            self._worst(most_rows),
-        ]
+        """The tables that have any rows, with the worst classes and rows up to these limits."""
+        found = self._summary(), self._split(), self._classes(most_classes), self._worst(most_rows)
         return [section for section in found if section is not None and section.rows]
 
     @property
@@ -107,21 +108,14 @@ class Wording:
         return f"95% interval {low} to {high}{units}"
 
     def _summary(self) -> Section:
-        report, skill = self._report, self._report.skill
-        saved = ""
+        report, skill, show = self._report, self._report.skill, self.unit.show
+        baseline = "from class frequencies"
         if skill is not None and math.isfinite(skill):
-            saved = (
-                f"; the model saves {skill:.1%} of it"
-                if skill >= 0
-                else f"; the model loses {-skill:.1%} more"
-            )
+            change = f"saves {skill:.1%} of it" if skill >= 0 else f"loses {-skill:.1%} more"
+            baseline += f"; the model {change}"
         rows = [
-            ["Log loss", self.unit.show(report.log_loss), self._interval(report.log_loss_interval)],
-            [
-                "Baseline",
-                self.unit.show(report.baseline_log_loss),
-                f"from class frequencies{saved}",
-            ],
+            ["Log loss", show(report.log_loss), self._interval(report.log_loss_interval)],
+            ["Baseline", show(report.baseline_log_loss), baseline],
             ["Perplexity", number(report.perplexity), ""],
             ["Accuracy", f"{report.accuracy:.2%}", ""],
             ["Brier score", number(report.brier), ""],
@@ -131,12 +125,9 @@ class Wording:
     def _split(self) -> Section | None:
         if (parts := self._report.decomposition) is None:
             return None
-        method = (
-            "isotonic regression"
-            if parts["temperature"] is None
-            else f"a temperature of {parts['temperature']:.3g}"
-            + " and a bias for each class" * bool(parts.get("biases"))
-        )
+        method, biases = "isotonic regression", " and a bias for each class"
+        if (temperature := parts["temperature"]) is not None:
+            method = f"a temperature of {temperature:.3g}" + biases * bool(parts.get("biases"))
         remarks = {
             "uncertainty": "the baseline",
             "discrimination": "saved by telling the classes apart",
@@ -148,9 +139,7 @@ class Wording:
         return Section("Log loss = uncertainty - discrimination + miscalibration", None, rows)
 
     def _classes(self, most: int) -> Section:
-        found: list[dict[str, Any]] = [
-            part for part in self._report.by_class if part["log_loss"] is not None
-        ]
+        found = [part for part in self._report.by_class if part["log_loss"] is not None]
         found.sort(key=lambda part: -part["log_loss"])
         rows = [
             [
@@ -162,9 +151,8 @@ class Wording:
             for part in found[:most]
         ]
         remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
-        return Section(
-            "Loss by true class", ["Class", "Rows", "Log loss", "Accuracy"], rows, remark, (0,)
-        )
+        heading = ["Class", "Rows", "Log loss", "Accuracy"]
+        return Section("Loss by true class", heading, rows, remark, (0,))
 
     def _worst(self, most: int) -> Section:
         rows = [

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal
+from itertools import product
 
 Key = Decimal | str
 _SURE = r"true|truth|actual|gold|groundtruth|gt|observed|obs|real|reference|expected|correct"
@@ -22,7 +24,9 @@ _ID = re.compile(r"(?i:id|uid|uuid|guid|key|idx)|.*([^a-zA-Z](?i:id)|[a-z]I[dD])
 _INDEX = re.compile(
     r"|Unnamed: \d+|__index_level_\d+__|\.\.\.1|(?i:index|row|row.?names?|row.?number)|#"
 )
+# An acronym, a word or a number. A token may also be any one other character.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+_TOKEN, _MOST_TOKENS = re.compile(rf"{_WORD.pattern}|.", re.DOTALL), 8
 _CLASS_PREFIX = re.compile(r"[\W_]*(?:label|class)[_ .:=]*(?=.)", re.IGNORECASE)
 _NEGATIVE = re.compile(
     r"\b(neg|negative|no|non|not|false|absent|other|ham|benign|normal|legit|legitimate|healthy)\b"
@@ -89,13 +93,18 @@ def mentions_rank(name: str) -> bool:
     return has_word(name, "top|topk|rank|ranked|ranking|sorted|best")
 
 
+def mentions_truth(name: str) -> bool:
+    """Whether a probability's name, such as "p_true", may mean that of each row's own label."""
+    return has_word(name, "true|truth|correct|actual|gold|label")
+
+
 def is_truth(name: str) -> bool:
     """Whether a column's name is a usual one for the true labels."""
     return _TRUTH.fullmatch(_letters(name)) is not None
 
 
 def is_surely_truth(name: str) -> bool:
-    """Whether the name says "true" or the like. A model's output may well be called "label"."""
+    """Whether a name says "true" or the like. A model's output may well be called "label"."""
     return is_truth(name) and re.search(_SURE, _letters(name)) is not None
 
 
@@ -104,28 +113,52 @@ def is_predicted(name: str) -> bool:
     return _PREDICTED.search(_letters(name)) is not None
 
 
+def is_labels(name: str) -> bool:
+    """Whether a column's name is one for true labels, or for predicted ones."""
+    return is_truth(name) or is_predicted(name)
+
+
 def is_score(name: str) -> bool:
     """Whether a name says no more than that its column holds a probability, or logits."""
     return _SCORE.fullmatch(_letters(name)[:40]) is not None and not is_truth(name)
 
 
-def is_logit(name: str) -> bool:
-    return "log" in name.casefold()
-
-
 def is_id(name: str) -> bool:
+    """Whether a column's name is a usual one for ids, such as "id" or "image_id"."""
     return _ID.fullmatch(name) is not None and not is_truth(name)
 
 
 def is_index(name: str) -> bool:
-    """Whether it is the header of row names, which a data frame writes without being asked."""
+    """Whether a header is one for row names, which a data frame writes without being asked."""
     return _INDEX.fullmatch(name) is not None
 
 
 def is_column_name(text: str) -> bool:
     """Whether a text is a usual name for a column of labels, scores or ids."""
-    return (
-        len(text) > 1
-        and value_of(text) is None
-        and (is_truth(text) or is_score(text) or is_id(text))
-    )
+    return len(text) > 1 and (is_truth(text) or is_score(text) or is_id(text))
+
+
+def splits(name: str, *, at_words: bool = False) -> Iterator[tuple[str, str, str]]:
+    """Each way to read a column's name as a prefix, a class and a suffix."""
+    edges = [0, *(token.end() for token in _TOKEN.finditer(name))]
+    starts = set(edges[:_MOST_TOKENS])
+    if not at_words:  # as in "pcat" and "probcat"
+        starts |= {len(word) for word in ("p", "prob") if name.casefold().startswith(word)}
+    for start, end in product(starts, edges[-_MOST_TOKENS:]):
+        prefix, stem, suffix = name[:start], name[start:end], name[end:]
+        is_trim = stem == name or stem == stem.strip("_. ")
+        # A number stays with its minus and its decimals.
+        is_cut = stem[:1].isdigit() and re.search(r"(^|_)-$|\d\.$", prefix)
+        if stem and is_trim and not (is_cut or re.match(r"\.\d*[1-9]", suffix)):
+            yield prefix, stem, suffix
+
+
+def subjects(name: str) -> list[str]:
+    """What a column's name may say that it is the probability of, as "prob_spam" does."""
+    return [stem for start, stem, end in splits(name) if stem == name or is_score(start + end)]
+
+
+def plainest_subject(name: str) -> str | None:
+    """The "spam" of a name such as "p_spam", or None if the name has no such part."""
+    stems = [stem for start, stem, end in splits(name, at_words=True) if is_score(start + end)]
+    return None if is_score(name) else min(stems, key=len, default=None)

@@ -12,12 +12,16 @@ from natloss._kernels.protocol import Array
 from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
+from natloss.scoring._columns import Column, are_one_to_one, names_of, without
+from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._layout import groups
-from natloss.scoring._layout.columns import Column, Search, are_one_to_one, names_of, without
+from natloss.scoring._layout.search import Search
 from natloss.scoring._reading import cells
 
 # Rows that agree against longer odds than these do not agree by chance.
 _LOG_ODDS = math.log(4000)
+# In fewer rows, two columns may correspond by chance.
+_FEWEST_ROWS = 5
 _INPUTS = "input|mask|feature|embedding|hot|onehot|type|position|shape|offset"
 
 
@@ -60,14 +64,14 @@ class ClassNames(NamedTuple):
 
 def find(search: Search, predicted: list[Column]) -> ClassNames | None:
     """What names the classes of the `predicted` columns, or None if nothing may."""
-    others, keys = without(search.free, predicted), set(map(_words.class_key, search.labels))
+    others, keys = without(search.free, predicted), search.keys
     is_list = len(predicted) == 1
     tried = _in_lists(predicted[0], others) if is_list else _in_columns(predicted, others)
     found = [each for each in tried if _could_name_classes(each, keys)]
     found = [each for each in found if not _is_derived(search, each, predicted[0])]
 
     def merit(each: ClassNames) -> tuple[int, bool]:
-        """How many labels it has, and whether it is in the same object as the numbers."""
+        """How many labels the names include, and whether they share an object with the numbers."""
         known = keys.intersection(map(_words.class_key, each.vocabulary))
         parents = {column.header.rpartition(".")[0] for column in (each.columns[0], predicted[0])}
         return len(known), len(parents) == 1
@@ -108,11 +112,11 @@ def _in_columns(predicted: list[Column], others: Sequence[Column]) -> Iterator[C
     whole = {c.position: c for c in others if c.is_whole and c.lists is None and not c.is_index}
     if len(whole) < len(predicted):
         return
-    stems = groups.stripped(predicted).stems
+    stems = groups.stripped(predicted).classes
     by_name = [
-        [group.columns[group.stems.index(stem)] for stem in stems]
+        [group.columns[group.classes.index(stem)] for stem in stems]
         for group in groups.groups_of(list(whole.values()))
-        if sorted(group.stems) == sorted(set(stems)) and len(group.stems) == len(stems)
+        if len(group.stems) == len(stems) and sorted(group.classes) == sorted(set(stems))
     ]
     by_place = [
         [whole[column.position + offset] for column in predicted]
@@ -135,7 +139,7 @@ def _is_named_as_classes(column: Column) -> bool:
 
 
 def _could_name_classes(found: ClassNames, keys: set[_words.Key]) -> bool:
-    """Whether these look like names of classes, and not like features, tokens or other text."""
+    """Whether the supposed names look like classes, and not like features, tokens or text."""
     first, width = found.columns[0], found.names.shape[1]
     own = set(map(_words.class_key, found.vocabulary))
     is_known, is_complete = not keys.isdisjoint(own), len(own) <= width
@@ -180,3 +184,42 @@ def _is_derived(search: Search, found: ClassNames, numbers: Column) -> bool:
         f"{quoted(name)} ranks the classes, but the numbers in {quoted(numbers.name)} are in "
         "another order. Give each class its own column, named after it."
     )
+
+
+def require_same_numbering(search: Search, found: Forecasts) -> None:
+    """Refuse classes by position if a column of labels numbers them in another way."""
+    classes, truth = found.classes, search.truth
+
+    def codes(column: Column) -> list[int]:
+        return [(classes.matches(text) or [-1])[0] for text in column.texts]
+
+    def renumbers(column: Column, others: list[int]) -> bool:
+        return (own := codes(column)) != others and are_one_to_one(own, others)
+
+    labelled = [
+        c
+        for c in without(search.free, found.columns)
+        if (_words.mentions_class(c.header) or _words.is_labels(c.header) or not c.header)
+        and len(c.texts) >= _FEWEST_ROWS
+        and 1 < len(c.labels) <= len(classes)
+        and all(map(classes.matches, c.labels))
+    ]
+    for column in labelled:
+        may_be_truth = column.header and not _words.is_predicted(column.header)
+        if truth and may_be_truth and renumbers(column, codes(truth)):
+            if search.options.label is not None:
+                return
+            raise search.table.refuse(
+                f"the truth could be {quoted(truth.name)} or {quoted(column.name)}, which number "
+                "the classes differently. Choose the one that counts the predictions' positions "
+                "with --label."
+            )
+    if not labelled or (scores := found.preview()) is None:
+        return
+    for column in labelled:
+        if renumbers(column, scores[:: column.stride].argmax(axis=1).tolist()):
+            raise column.refuse(
+                "it numbers the likeliest class otherwise than by its position, so the predictions "
+                "are in another order than the labels. Give each class its own column, under a "
+                "name such as 'class_0'."
+            )

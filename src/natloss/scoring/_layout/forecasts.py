@@ -9,21 +9,22 @@ from natloss._reporting.display import listed, quoted
 from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
+from natloss.scoring._columns import Column, names_of, sums_to_one, without
 from natloss.scoring._forecasts import Forecasts, PairedForecasts
-from natloss.scoring._layout import class_names, groups, numbering, single_probability, unseen
-from natloss.scoring._layout.columns import Column, Search, names_of, require, sums_to_one, without
+from natloss.scoring._layout import class_names, groups
 from natloss.scoring._layout.groups import Group
+from natloss.scoring._layout.search import Search
+from natloss.scoring._layout.single_probability import SingleColumn
 
 
 def find(search: Search) -> Forecasts:
     """Find the predictions: those of --pred, a column for each class, a list, or one column."""
     if names := search.options.pred:
-        named = [c for name in names for c in require(search.table, search.free, name, "--pred")]
+        named = [c for name in names for c in search.require(name, "--pred")]
         # A pattern passes over the columns of text.
         usable = [c for c in named if c.is_numeric or c.name in names or c.holds_number_lists]
         return _of_columns(search, list(dict.fromkeys(usable or named)))
-    keys = set(map(_words.loose_key, search.labels))
-    numeric = [column for column in search.free if _could_hold_scores(column, keys)]
+    numeric = [column for column in search.free if _could_hold_scores(column, search.loose_keys)]
     lists = [column for column in search.free if column.holds_number_lists]
     if not numeric and not lists:
         _refuse_printed_objects(search.free)
@@ -31,8 +32,8 @@ def find(search: Search) -> Forecasts:
         raise search.table.refuse(problem)
     if search.table.names is None and not lists:
         return _of_columns(search, _without_labels(search, numeric))
-    if found := _groups_in(search, numeric, keys):
-        return _of_group(search, _widest(search, found))
+    if group := _group_among(search, numeric):
+        return _of_group(search, group)
     # Whole numbers are ids or one-hot rows, unless there is nothing else.
     likely = [c for c in lists if c.has_fractions_in_lists and not _words.is_truth(c.name)]
     shares = [column for column in numeric if column.is_share and not column.is_whole]
@@ -40,14 +41,24 @@ def find(search: Search) -> Forecasts:
         return _of_columns(search, [_sole(search, likely or lists)])
     if sums_to_one(shares):
         return _of_columns(search, shares)  # reading the labels will show which has no column
-    if not any(map(single_probability.sounds_predicted, shares)):
+    if not any(map(_sounds_predicted, shares)):
         _refuse_printed_objects(search.free)
     return _of_columns(search, [_single_among(search, numeric, shares)])
 
 
+def _sounds_predicted(column: Column) -> bool:
+    """Whether a column's name suggests a model's output, and not a feature."""
+    name = column.name.casefold()
+    has_word = any(word in name for word in ("prob", "score", "logit", "conf", "risk"))
+    has_subject = len(_words.subjects(column.header)) > 1
+    return has_word or has_subject or _words.is_predicted(name) or _words.is_score(name)
+
+
 def _refuse_printed_objects(columns: Sequence[Column]) -> None:
-    for column in columns:
-        if column.holds_printed_probabilities:
+    """Refuse text with probabilities in it, such as a printed dict or "b:0.9 a:0.1"."""
+    for column in (each for each in columns if not each.is_numeric and each.lists is None):
+        has_fractions = 2 * column.texts.str.contains(r"\b0\.\d").sum() > len(column.texts)
+        if has_fractions and len(column.labels) > min(len(column.texts) // 2, 20):
             raise column.refuse(
                 "its probabilities have been written out as text. Save the table as JSON Lines or "
                 "Parquet, or give each class a column."
@@ -74,22 +85,18 @@ def _could_hold_scores(column: Column, keys: set[_words.Key]) -> bool:
     return column.is_numeric and not (column.is_index or column.is_pandas_index or is_label)
 
 
-def _groups_in(search: Search, numeric: list[Column], keys: set[_words.Key]) -> list[Group]:
-    """The groups of columns that are named after the labels, and could be the predictions."""
+def _group_among(search: Search, numeric: list[Column]) -> Group | None:
+    """The widest group that is named after the labels, if any. It must contain every other."""
     are_logits, distinct = search.options.logits, dict[tuple[Column, ...], Group]()
-    for group in groups.best_for(numeric, search.labels):
-        kept = unseen.trimmed(group, keys, are_logits=are_logits)
+    for group in groups.best_for(numeric, search.loose_keys):
+        kept = groups.trimmed(group, search.loose_keys, are_logits=are_logits)
         distinct.setdefault(tuple(kept.columns), kept)
-    found = [group for group in distinct.values() if len(group.columns) > 1]
+    found = [group for group in distinct.values() if len(group.stems) > 1]
     # One-hot columns beside others are the truth, or the predicted class.
     found = [group for group in found if not group.is_one_hot] or found
-    return [group for group in found if group.is_distribution != are_logits] or found
-
-
-def _widest(search: Search, found: list[Group]) -> Group:
-    """The group that contains every other. Refuses if there is none."""
-    widest = max(found, key=lambda group: len(group.columns))
-    if all(set(group.columns) <= set(widest.columns) for group in found):
+    found = [group for group in found if sums_to_one(group.columns) != are_logits] or found
+    widest = max(found, key=lambda group: len(group.stems), default=None)
+    if widest is None or all(group.stems.keys() <= widest.stems.keys() for group in found):
         return widest
     readings = " or ".join(f"({names_of(group.columns)})" for group in found[:3])
     raise search.table.refuse(f"the predictions could be {readings}. Choose them with --pred.")
@@ -101,7 +108,7 @@ def _single_among(search: Search, numeric: list[Column], shares: list[Column]) -
     whole = [column for column in numeric if column.is_whole]
     usable = fractional if search.options.logits else shares or fractional
     # It may be a feature, beside predictions of only 0 and 1.
-    if len(usable) == 1 and whole and not single_probability.sounds_predicted(usable[0]):
+    if len(usable) == 1 and whole and not _sounds_predicted(usable[0]):
         raise _unclear(search, usable + whole)
     return _sole(search, usable or whole)
 
@@ -109,7 +116,7 @@ def _single_among(search: Search, numeric: list[Column], shares: list[Column]) -
 def _sole(search: Search, columns: list[Column]) -> Column:
     """The only column, or the only one that is named as a score of the right kind."""
     scores = [column for column in columns if _words.is_score(column.name)]
-    of_kind = [c for c in scores if _words.is_logit(c.name) == search.options.logits]
+    of_kind = [c for c in scores if ("log" in c.name.casefold()) == search.options.logits]
     if len(likely := of_kind or scores or columns) > 1:
         raise _unclear(search, columns)
     return likely[0]
@@ -126,13 +133,13 @@ def _unclear(search: Search, columns: list[Column]) -> Refusal:
 def _of_columns(search: Search, columns: list[Column]) -> Forecasts:
     """The predictions in these columns, whether they are one number, a list, or several."""
     if len(columns) > 1:
-        best = groups.best_for(columns, search.labels)
+        best = groups.best_for(columns, search.loose_keys)
         whole = [group for group in best if len(group.columns) == len(columns)]
         return _of_group(search, whole[0] if whole else groups.stripped(columns))
     (column,) = columns
     _refuse_printed_objects(columns)
     if column.width == 1:
-        return single_probability.forecasts_of(search, column)
+        return SingleColumn(search, column).forecasts()
     if column.width > 3 and _holds_pairs(column):
         problem = "its lists hold classes between the numbers. Give each a list of its own."
         raise column.refuse(problem)
@@ -142,55 +149,42 @@ def _of_columns(search: Search, columns: list[Column]) -> Forecasts:
 
 def _of_group(search: Search, group: Group) -> Forecasts:
     """The predictions in several columns, whose classes are in other columns or in the names."""
-    columns, values = group.columns, list(map(_words.value_of, group.stems))
+    columns, values = group.columns, list(map(_words.value_of, group.classes))
     is_numbered = set(values) in ({*range(len(values))}, {*range(1, len(values) + 1)})
-    keys = set(map(_words.loose_key, search.labels))
-    is_by_name = not is_numbered and not keys.isdisjoint(map(_words.loose_key, group.stems))
-    if not is_by_name and (paired := _with_class_names(search, columns)):
+    has_labels = not search.loose_keys.isdisjoint(map(_words.loose_key, group.classes))
+    if (is_numbered or not has_labels) and (paired := _with_class_names(search, columns)):
         return paired
     if search.table.names is None:
         return _by_position(search, columns, Classes.numbered(len(columns)))
-    if twice := [stem for stem, count in Counter(group.stems).items() if count > 1]:
+    if twice := [stem for stem, count in Counter(group.classes).items() if count > 1]:
         problem = f"the class {quoted(twice[0])} has two columns. Rename or remove one."
         raise search.table.refuse(problem)
-    if is_numbered and _words.mentions_rank(group.affix_text):
+    if is_numbered and _words.mentions_rank(group.affix):
         raise search.table.refuse(
             f"the columns {names_of(columns)} are named as ranks. Put a column with its class "
             "beside each, or give each class its own column, under a name such as 'class_0'."
         )
     # The numbers in "prob_1, prob_2" may count ranks. Those of "class_1" or "p0, p1" do not.
-    if is_numbered and not _words.mentions_class(group.affix_text) and set(values) != {0, 1}:
-        return _by_position(search, columns, Classes(group.stems))
-    return _forecasts(search, Forecasts, columns, Classes(group.stems))
+    if is_numbered and not _words.mentions_class(group.affix) and set(values) != {0, 1}:
+        return _by_position(search, columns, Classes(group.classes))
+    return Forecasts(columns, Classes(group.classes), search.options.logits)
 
 
 def _with_class_names(search: Search, columns: list[Column]) -> Forecasts | None:
     """The predictions in these columns, if others name their classes row by row."""
     names = class_names.find(search, columns)
-    if names is None:
-        return None
-    found = _forecasts(search, PairedForecasts, columns, names.classes)
-    found.names_columns = [column.position for column in names.columns]
-    return found
+    return names and PairedForecasts(columns, names.classes, search.options.logits, names.columns)
 
 
 def _by_position(search: Search, columns: list[Column], classes: Classes) -> Forecasts:
     """The predictions in these columns, with only their order to say which class is which."""
-    found = _forecasts(search, Forecasts, columns, classes)
-    found.is_assumed = True
-    numbering.require_agreement(search, found)
+    found = Forecasts(columns, classes, search.options.logits, is_assumed=True)
+    class_names.require_same_numbering(search, found)
     return found
 
 
-def _forecasts(
-    search: Search, kind: type[Forecasts], columns: list[Column], classes: Classes
-) -> Forecasts:
-    positions = [column.position for column in columns]
-    return kind(search.table, positions, classes, search.options.logits, is_list=len(columns) == 1)
-
-
 def _holds_pairs(column: Column) -> bool:
-    """Whether every other item of its lists is a class number, between fractions."""
+    """Whether every other item of a column's lists is a class number, between fractions."""
     halves = column.items[::2], column.items[1::2]
     are_classes = any((half == half.round()).all() and half.max() > 0 for half in halves)
     is_telling = column.width % 2 == 0 and len(column.items) > 2 * column.width

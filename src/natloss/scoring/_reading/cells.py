@@ -1,15 +1,11 @@
-"""Reads a batch's cells as numbers or as text, and names the first that is neither."""
+"""Converts a column of cells, of any type, to numbers, text or lists."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from natloss._kernels.protocol import Array
-from natloss._reporting.display import quoted
-from natloss.scoring._reading.table import RowBatch, Table
 
 _IN_A_DAY = {"days": 1, "ms": 86_400e3, "us": 86_400e6, "ns": 86_400e9}
 _MOST_DAYS = 90_000_000
@@ -25,41 +21,15 @@ def as_numbers(series: pl.Series, has_decimal_comma: bool = False) -> Array:
     return _as_floats(series, has_decimal_comma).to_numpy()
 
 
-def numbers(table: Table, batch: RowBatch, columns: Sequence[int]) -> Array:
-    """The columns' cells as a column-major matrix. Refuses the first that is no number."""
-    frame = batch.frame[:, list(columns)]
+def as_matrix(frame: pl.DataFrame, has_decimal_comma: bool) -> Array:
+    """The cells as a column-major matrix of float64, with NaN for any that is no number."""
     if any(dtype != pl.Float64 for dtype in frame.dtypes):
-        frame = pl.DataFrame([_as_floats(series, table.has_decimal_comma) for series in frame])
-    values = frame.to_numpy(order="fortran")
-    if np.isnan(values.min()):
-        row, position = map(int, np.argwhere(np.isnan(values))[0])
-        problem = _not_a_number(batch.frame[row, columns[position]])
-        raise table.refuse(problem, batch.places[row], columns[position])
-    return values
-
-
-def matrix(table: Table, batch: RowBatch, columns: Sequence[int], width: int) -> Array:
-    """The numbers of several columns, or of one column whose lists must be `width` long."""
-    if len(columns) > 1:
-        return numbers(table, batch, columns)
-    values, lengths = list_numbers(table, batch, columns[0])
-    if (lengths != width).any():
-        row = int(np.argmax(lengths != width))
-        problem = f"the list has {lengths[row]} numbers, and the first has {width}."
-        raise table.refuse(f"{problem} Give one for each class.", batch.places[row], columns[0])
-    return values.reshape(-1, width)
-
-
-def texts(table: Table, batch: RowBatch, column: int, noun: str) -> pl.Series:
-    """A column's cells as text. Refuses an empty one; "NA" and "None" are names like any other."""
-    series = as_texts(batch.frame.to_series(column))
-    if (is_missing := (series == "").fill_null(True)).any():
-        problem = f"the {noun} is missing. Fill it in, or remove the {table.unit}."
-        raise table.refuse(problem, batch.places[is_missing.arg_true()[0]], column)
-    return series
+        frame = pl.DataFrame([_as_floats(series, has_decimal_comma) for series in frame])
+    return frame.to_numpy(order="fortran")
 
 
 def as_texts(series: pl.Series) -> pl.Series:
+    """The cells as text, with null for a missing one or NaN."""
     if series.dtype.is_float():
         series = series.fill_nan(None)
     if series.dtype.is_nested() or (series.dtype.is_temporal() and not _is_in_calendar(series)):
@@ -99,29 +69,6 @@ def items_of(lists: pl.Series) -> pl.Series:
     return lists.filter(lists.list.len() > 0).explode(empty_as_null=False)
 
 
-def list_items(table: Table, batch: RowBatch, column: int) -> tuple[pl.Series, Array]:
-    """The items of a column of lists, end to end, and how many each row has."""
-    series = batch.frame.to_series(column)
-    if (lists := as_lists(series)) is None:
-        lists = as_bare_lists(series)
-    lengths = np.zeros(1) if lists is None else lists.list.len().fill_null(0).to_numpy()
-    if lists is None or not lengths.all():
-        problem = f"the list is missing. Fill it in, or remove the {table.unit}."
-        raise table.refuse(problem, batch.places[lengths.argmin()], column)
-    return items_of(lists), lengths.astype(np.int64)
-
-
-def list_numbers(table: Table, batch: RowBatch, column: int) -> tuple[Array, Array]:
-    """The numbers of a column of lists, end to end, and how many each row has."""
-    items, lengths = list_items(table, batch, column)
-    values = as_numbers(items)
-    if (is_missing := np.isnan(values)).any():
-        item = int(is_missing.argmax())
-        place = np.repeat(batch.places, lengths)[item]
-        raise table.refuse(_not_a_number(items[item]), place, column)
-    return values, lengths
-
-
 def _is_in_calendar(times: pl.Series) -> bool:
     """Whether Polars can print these times. It panics on a database's date of "infinity"."""
     unit = "days" if times.dtype == pl.Date else getattr(times.dtype, "time_unit", "ns")
@@ -151,14 +98,3 @@ def _as_floats(series: pl.Series, has_decimal_comma: bool) -> pl.Series:
     values = bare.replace({"true": "1", "false": "0"}).cast(pl.Float64, strict=False).to_numpy()
     values = np.where(text.str.ends_with("%").fill_null(False).to_numpy(), values / 100, values)
     return pl.Series(series.name, np.where(is_unclear.fill_null(False).to_numpy(), np.nan, values))
-
-
-def _not_a_number(cell: object) -> str:
-    if isinstance(cell, pl.Series):
-        cell = as_texts(cell.implode())[0]
-    if cell is None or cell == "":
-        return "the number is missing. Fill it in, or remove the row."
-    return (
-        f"{quoted(cell)} is not a number. Write one, without a thousands separator, or remove the "
-        "row."
-    )

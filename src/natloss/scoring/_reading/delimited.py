@@ -40,11 +40,10 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str])
 
     if (head := next((batch for batch in rest(()) if len(batch.places)), None)) is None:
         raise no_rows(source)
-    table = Table(source, "line", heading.names, head, rest, notices=notices)
-    table.has_decimal_comma = heading.has_decimal_comma
+    table = Table(source, "line", heading.names, head, rest, notices, heading.has_decimal_comma)
     if titles := heading.titles:
         text = quoted(heading.separator.join(filter(None, titles[0].cells)))
-        table.notices.append(f"{source}: skipped {counted(len(titles), 'title line')}: {text}.")
+        table.note(f"skipped {counted(len(titles), 'title line')}: {text}.")
     return table
 
 
@@ -108,8 +107,8 @@ def _parse_carefully(source: str, chunk: Chunk, heading: Heading, notices: list[
             places.append(line)
     except BrokenRecordError as error:
         raise Refusal(
-            f"{source}, line {chunk.first_line + error.line}: a quote is not closed properly. The "
-            'file may be cut short. Inside a quoted cell, write a quote as "".'
+            f"{source}, line {chunk.first_line + error.args[0]}: a quote is not closed properly. "
+            'The file may be cut short. Inside a quoted cell, write a quote as "".'
         ) from None
     columns = zip(*rows, strict=True) if rows else [()] * width
     frame = pl.DataFrame([pl.Series(str(n), cells, pl.String) for n, cells in enumerate(columns)])

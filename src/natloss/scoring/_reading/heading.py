@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from natloss._reporting.refusal import Refusal
 from natloss.scoring import _words
-from natloss.scoring._reading.records import Record
-from natloss.scoring._reading.separator import Split, best_split
+from natloss.scoring._reading.records import Record, Split, best_split
 from natloss.scoring._reading.table import no_rows
 from natloss.scoring._words import is_column_name, looks_numeric
 
@@ -26,6 +25,8 @@ class Hints(NamedTuple):
 
 
 class Heading(NamedTuple):
+    """What the first lines of delimited text say about the rest."""
+
     separator: str
     width: int
     names: list[str] | None

@@ -14,6 +14,10 @@ _ONLY_DEFAULT_DIFFERS = (
     "have the same index in different orders, but one is pandas' default, so it was not used to "
     "match their rows. To use it, call sort_index() on both."
 )
+_PARTLY_SHARED = (
+    "share only some of their index labels, so their rows were matched by position. If that is "
+    "right, call reset_index(drop=True) on both. If not, keep only the rows that they share."
+)
 
 
 def index_of(data: Any) -> Any:
@@ -27,6 +31,12 @@ def is_default(index: Any) -> bool:
     """Whether an index is the 0, 1, 2, ... that pandas gives when none is set."""
     is_range = isinstance(index, sys.modules["pandas"].RangeIndex)
     return is_range and index.name is None and (index.start, index.step) == (0, 1)
+
+
+def _counts_rows(index: Any) -> bool:
+    """Whether an index only numbers its rows in order, from 0 or from 1."""
+    counts = (sys.modules["pandas"].RangeIndex(start, start + len(index)) for start in (0, 1))
+    return any(map(index.equals, counts))
 
 
 class RowOrder:
@@ -48,7 +58,10 @@ class RowOrder:
             if index.equals(first):
                 data = data.set_axis(index)
                 break
-            if not (index.isin(first).all() and first.isin(index).all()):
+            is_shared = index.isin(first)
+            if not (is_shared.all() and first.isin(index).all()):
+                if is_shared.any() and not (_counts_rows(first) or _counts_rows(index)):
+                    self.notices.append(f"{first_source} and {source} {_PARTLY_SHARED}")
                 continue
             if is_default(first) or is_default(index):
                 self.notices.append(f"{first_source} and {source} {_ONLY_DEFAULT_DIFFERS}")

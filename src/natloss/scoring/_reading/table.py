@@ -16,6 +16,8 @@ MOST_COLUMNS = 50_000
 
 
 class RowBatch(NamedTuple):
+    """Some consecutive rows of a table."""
+
     frame: pl.DataFrame
     #: The line or row at which each of the frame's rows starts.
     places: Array
@@ -33,10 +35,10 @@ class Table:
     head: RowBatch
     #: Reads the batches after the head, once. It takes the columns to parse straight to numbers.
     rest: Callable[[Collection[int]], Iterator[RowBatch]]
+    notices: list[str] = field(default_factory=list)
+    has_decimal_comma: bool = False
     #: The share that has been read, if that can be known.
     progress: Callable[[], float | None] = lambda: None
-    has_decimal_comma: bool = False
-    notices: list[str] = field(default_factory=list)
     #: Keys that the head lacks, and so are not read, with the place where each first occurs.
     late_keys: dict[str, int] = field(default_factory=dict)
     #: The pandas index that the last column holds, if any.
@@ -47,6 +49,7 @@ class Table:
         return self.head.frame.width
 
     def batches(self, numbers: Collection[int]) -> Iterator[RowBatch]:
+        """Every batch, once. The columns in `numbers` may be parsed straight to numbers."""
         yield self.head
         yield from (batch for batch in self.rest(numbers) if len(batch.places))
 
@@ -63,8 +66,13 @@ class Table:
             where.append(f"column {quoted(self.name_of(column))}")
         return Refusal(f"{', '.join(where)}: {problem}")
 
+    def note(self, remark: str) -> None:
+        """Add a notice that names the source."""
+        self.notices.append(f"{self.source}: {remark}")
+
 
 def require_width(source: str, width: int) -> None:
+    """Refuse a table with too many columns."""
     if width > MOST_COLUMNS:
         raise Refusal(
             f"{source} has {width:,} columns, and the limit is {MOST_COLUMNS:,}. Give each example "
@@ -73,4 +81,5 @@ def require_width(source: str, width: int) -> None:
 
 
 def no_rows(source: str) -> Refusal:
+    """The error for a source without any row."""
     return Refusal(f"{source} is empty: it has no rows to score. Check the step that wrote it.")

@@ -14,6 +14,8 @@ _NEWLINE, _QUOTE = b'\n"'
 
 
 class Chunk(NamedTuple):
+    """Whole lines of UTF-8, with the number of the first and how many they are."""
+
     data: bytes
     first_line: int
     lines: int
