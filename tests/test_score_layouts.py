@@ -20,6 +20,7 @@ from natloss.scoring import score
 Y = np.array([1, 0, 0, 1, 1, 0, 1, 0])
 P = np.array([0.8, 0.3, 0.6, 0.9, 0.35, 0.1, 0.7, 0.45])
 TOP, CONFIDENCE = (P > 0.5) * 1, np.maximum(P, 1 - P)
+TUNED = (P > 0.32) * 1
 
 
 def loss_of(y, p):
@@ -83,6 +84,7 @@ READABLE = {
     ],
     "a probability beside its predicted label": lambda: [csv(y=Y, predicted=TOP, score=P)],
     "another threshold": lambda: [csv(y=Y, predicted=(P > 0.75) * 1, score=P)],
+    "the probability of 'true'": lambda: [csv(y=Y, p_true=P)],
     "labels -1 and 1": lambda: [csv(y=2 * Y - 1, score=P)],
     "a truth with a negative name": lambda: [csv(no_show=Y, p_no_show=P)],
     "a one-hot list beside the label": lambda: [
@@ -138,6 +140,28 @@ REFUSED = {
         lambda: [csv(churn=Y, Label=TOP, Score_0=1 - P, Score_1=P)],
         ["--label", "churn"],
     ),
+    "'target' looks like the model's predicted label": (
+        lambda: [csv(churn=Y[:6], target=TOP[:6], p=P[:6])],
+        None,
+    ),
+    "could be 'default'": (
+        lambda: [csv(default=Y, Label=TUNED, Score=P)],
+        ["--label", "default"],
+    ),
+    "could be 'paid'": (lambda: [csv(paid=Y[:6], Label=TUNED[:6], Score=P[:6])], None),
+    "could be 'left'": (lambda: [csv(left=Y, Label=TUNED, Score=np.where(TUNED, P, 1 - P))], None),
+    "column 'p_true': it is high for both labels": (
+        lambda: [csv(y=Y, p_true=np.where(Y, P, 1 - P))],
+        None,
+    ),
+    "line 10: it holds the median or the spread": (
+        lambda: [csv(y=Y, p=P, after=f"{Y.std(ddof=1):.4f},{P.std(ddof=1):.4f}\n")],
+        None,
+    ),
+    "line 9: it holds the median or the spread": (
+        lambda: [csv(y=Y[:7], p=P[:7], after=f"1,0.6\n{Y[:7].std():.3f},{P[:7].std():.3f}\n")],
+        None,
+    ),
     "could be 'kind'": (
         lambda: [csv("p", p=P), "--truth", csv("t", kind=Y, label=TOP)],
         ["--label", "kind"],
@@ -180,7 +204,7 @@ REFUSED = {
         None,
     ),
     "it is high wherever the other class": (
-        lambda: [csv(y=Y, pred=(P > 0.32) * 1, score=np.where(P > 0.32, P, 1 - P))],
+        lambda: [csv(y=Y, pred=TUNED, score=np.where(TUNED, P, 1 - P))],
         None,
     ),
     "it is never below 0.5": (lambda: [csv(y=np.tile(Y, 5), p=np.tile(CONFIDENCE, 5))], None),
@@ -228,6 +252,14 @@ def test_an_unclear_file_is_refused_with_advice_that_works(words):
     if flags:
         assert flags[0] in message
         assert scored(*arguments, *flags)["log_loss"] == pytest.approx(LOSS, rel=1e-9)
+
+
+def test_what_may_be_chance_is_scored_with_a_notice():
+    median = scored(csv(y=Y[:7], p=P[:7], after="1,0.6\n"))
+    assert median["rows"] == 8 and "line 9: it holds the median" in median["notices"][0]
+    perfect = scored(csv(male=1 - Y, target=TOP, p=P))
+    assert perfect["log_loss"] == pytest.approx(loss_of(TOP, P))
+    assert "the truth could be 'male'" in perfect["notices"][0]
 
 
 def test_sorted_rows_are_classes_if_they_are_few_or_the_labels_bear_it_out():
@@ -321,8 +353,11 @@ def test_pandas_objects_are_matched_by_their_index(kind):
 
 
 def test_other_indexes_are_matched_by_position():
-    for own, other in ((None, range(50, 58)), (range(4, 12), range(8, 16)), ([0] * 8, [0] * 8)):
+    for own, other in ((None, range(50, 58)), (range(1, 9), range(4, 12)), ([0] * 8, [0] * 8)):
         assert score(pd.Series(P, own), truth=pd.Series(Y, other)).log_loss == pytest.approx(LOSS)
+    with pytest.warns(UserWarning, match="share only some"):
+        found = score(pd.Series(P, range(4, 12)), truth=pd.Series(Y, range(8, 16)))
+    assert found.log_loss == pytest.approx(LOSS)
     with pytest.warns(UserWarning, match="sort_index"):
         assert score(pd.Series(P), truth=pd.Series(Y, SHUFFLE)).log_loss == pytest.approx(LOSS)
     with pytest.raises(ValueError, match="its labels repeat"):

@@ -155,6 +155,8 @@ class SingleForecasts(Forecasts):
     is_chosen: bool = False
     #: Whether it may be the confidence in a predicted label: false if its name gives its class.
     may_be_confidence: bool = False
+    #: Whether its name, such as "p_true", may mean the probability of each row's own label.
+    may_be_of_truth: bool = False
     #: Whether another column holds only 0 and 1, as predicted labels would.
     is_beside_flag: bool = False
     is_confidence: bool | None = field(default=None, init=False)
@@ -206,7 +208,7 @@ class SingleForecasts(Forecasts):
         self._least_of_second = scores.min(where=~is_first, initial=self._least_of_second)
         is_by_threshold = first.max(initial=0) < self._least_of_second < np.inf
         if scores.min() < 0.5:
-            if len(first) > 1 and first.min() >= 0.5 and not is_by_threshold and self.is_assumed:
+            if len(first) and first.min() >= 0.5 and not is_by_threshold and self.is_assumed:
                 raise self._unclear("it is high wherever the other class is predicted", None)
             self.is_confidence = False
         elif len(first):

@@ -6,6 +6,7 @@ Each keeps a few sums as the batches pass, and refuses at the end if they speak 
 from __future__ import annotations
 
 import math
+from operator import eq
 
 import numpy as np
 
@@ -20,8 +21,8 @@ from natloss.scoring._reading.table import RowBatch
 
 # Odds beyond 1 in 100, or 2.5 standard errors, are not put down to chance.
 _LOG_ODDS, _ERRORS = math.log(100), 2.5
-# A model that is always right is unusual from 8 rows up, and suspect from 20.
-_UNUSUAL_ROWS, _TELLING_ROWS = 8, 20
+# A model that is always right says nothing in under 4 rows, is unusual from 8, and suspect from 20.
+_FEWEST_ROWS, _UNUSUAL_ROWS, _TELLING_ROWS = 4, 8, 20
 # Rows of totals are looked for among this many last rows, and in the first.
 _LAST_ROWS = 5
 # Names that are as usual for a model's output as for the truth.
@@ -33,13 +34,13 @@ class Objections:
 
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
-        self._checks: list[_MeanRow | _PredictedTruth | _Ranks | _Direction] = []
+        self._checks: list[_StatisticsRow | _PredictedTruth | _Ranks | _Direction] = []
         if truth is not None:
-            self._checks += [_MeanRow(forecasts), _PredictedTruth(forecasts, truth)]
+            self._checks += [_StatisticsRow(forecasts), _PredictedTruth(forecasts, truth)]
         if isinstance(forecasts, SingleForecasts):
             if forecasts.may_be_confidence and not forecasts.is_chosen:
                 self._checks.append(_Ranks(forecasts))
-            if forecasts.is_assumed:
+            if forecasts.is_assumed or forecasts.may_be_of_truth:
                 self._checks.append(_Direction(forecasts))
         elif forecasts.is_assumed:
             self._checks.append(_Ranks(forecasts))
@@ -120,7 +121,7 @@ class _Ranks:
 
 
 class _Direction:
-    """Refuses one probability that falls as its class gets commoner: it may be the other's."""
+    """Refuses one probability that does not follow its class: it may be for another."""
 
     def __init__(self, forecasts: SingleForecasts) -> None:
         self._forecasts, self._products = forecasts, np.zeros((3, 3))
@@ -141,6 +142,14 @@ class _Direction:
         correlation = spread[0, 1] / np.sqrt(np.diag(spread).prod())
         # A name such as "p_died" may point either way, so that less will do.
         least = min(_ERRORS / math.sqrt(rows), 0.3 if has_subject and rows > 3 else math.inf)
+        negatives, in_negatives = rows - sums[1], sums[0] - self._products[1, 2]
+        if found.may_be_of_truth and 2 * in_negatives > negatives > 1:
+            raise column.refuse(
+                "it is high for both labels, so it may be the probability of each row's own. Save "
+                "one class's probability. If it is that already, name the class with --positive."
+            )
+        if not found.is_assumed:
+            return
         if -correlation > least and spread[0, 0] > 1e-12 * rows:
             doubt = f"it is lower where the label is {quoted(positive)}"
         elif not sums[1] and _words.value_of(positive) is None and has_subject:
@@ -161,10 +170,9 @@ class _PredictedTruth:
 
     def __init__(self, forecasts: Forecasts, truth: Truth) -> None:
         self._forecasts, self._truth = forecasts, truth
-        self._rows = self._telling_rows = 0
-        self._is_top = self._has_labels = True
-        #: Of two classes, the second's highest lead in rows of the first, and lowest in its own.
-        self._highest, self._lowest, self._lowest_of_all = -math.inf, math.inf, math.inf
+        self._rows, self._has_labels, self._is_top, self._is_uniform = 0, True, True, True
+        #: Of two classes, the second's lowest and highest lead, in the rows of each.
+        self._lowest, self._highest = np.full(2, np.inf), np.full(2, -np.inf)
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         self._rows += len(scores)
@@ -172,54 +180,67 @@ class _PredictedTruth:
         if self._has_labels and self._is_top:
             top = scores.max(axis=1)
             self._is_top = bool((scores[np.arange(len(top)), outcomes] == top).all())
-            self._telling_rows += int(np.count_nonzero(top > scores.min(axis=1)))
+            self._is_uniform &= bool((top == scores.min(axis=1)).all())
         if self._has_labels and scores.shape[1] == 2:
             lead = scores[:, 1] - scores[:, 0]
-            self._highest = lead.max(where=outcomes == 0, initial=self._highest)
-            self._lowest = lead.min(where=outcomes == 1, initial=self._lowest)
-            self._lowest_of_all = lead.min(initial=self._lowest_of_all)
+            np.minimum.at(self._lowest, outcomes, lead)
+            np.maximum.at(self._highest, outcomes, lead)
 
     def finish(self) -> None:
-        found, truth = self._forecasts, self._truth
-        if not self._has_labels:
+        found, truth, name = self._forecasts, self._truth, self._truth.columns[0].name
+        is_always_right = self._has_labels and self._is_top and not self._is_uniform
+        if is_always_right and isinstance(found, SingleForecasts) and found.is_confidence:
+            self._require_named_as_predicted(found.names_columns[0])
+        if truth.alternatives is None or not self._has_labels or self._rows < _FEWEST_ROWS:
             return
-        name, is_many = truth.columns[0].name, self._rows >= _TELLING_ROWS
-        is_always_right = self._is_top and self._telling_rows > 0
-        is_confidence = isinstance(found, SingleForecasts) and found.is_confidence
-        if (
-            is_always_right
-            and is_confidence
-            and not _words.is_predicted(found.names_columns[0].name)
-        ):
-            raise found.names_columns[0].refuse(
-                "it equals the truth in every row, so it may not hold predicted labels. If it "
-                "does, rename it to 'predicted'. If not, remove it."
-            )
-        if truth.alternatives is None:
-            return
-        is_by_threshold = is_many and -math.inf < self._highest < self._lowest < math.inf
-        is_output = self._rows > 3 and _words.has_word(name, _OUTPUTS)
+        is_many, is_output = self._rows >= _TELLING_ROWS, _words.has_word(name, _OUTPUTS)
         is_single = isinstance(found, SingleForecasts) and found.may_be_confidence
-        is_beside_confidence = (
-            is_output and is_single and not found.names_columns and self._lowest_of_all >= 0
+        may_be_its_label = is_output and is_single and not found.names_columns
+        is_by_threshold = -np.inf < self._highest[0] < self._lowest[1] < np.inf
+        is_beside_confidence = may_be_its_label and self._lowest.min() >= 0
+        # With a threshold of t, a confidence is over t for one label, and over 1 - t for the other.
+        is_tuned = is_by_threshold or (may_be_its_label and 0 <= self._lowest.sum() < np.inf)
+        if not (is_always_right or is_beside_confidence or is_tuned):
+            return
+        rivals = [other for other in truth.alternatives if not self._adds_nothing(other)]
+        if self._rows < _UNUSUAL_ROWS and not is_beside_confidence:
+            rivals = list(filter(self._is_likely, rivals))
+        is_given_away = is_always_right or is_by_threshold
+        is_clear = is_beside_confidence or (is_given_away and (is_many or is_output))
+        if not is_always_right and not is_many:  # a threshold parts a few rows by chance
+            rivals = [other for other in rivals if not self._is_top_class(other)]
+        doubt = (
+            f"{quoted(name)} looks like the model's predicted label, and the truth could be "
+            f"{names_of(rivals)}. Choose the truth with --label."
         )
-        is_suspect = is_many or is_output
-        rivals = [
-            other
-            for other in truth.alternatives
-            if not self._adds_nothing(other)
-            and (self._rows >= _UNUSUAL_ROWS or is_beside_confidence or self._is_likely(other))
-        ]
-        if is_suspect and rivals and (is_always_right or is_by_threshold or is_beside_confidence):
-            raise truth.table.refuse(
-                f"{quoted(name)} looks like the model's predicted label, and the truth could be "
-                f"{names_of(rivals)}. Choose the truth with --label."
-            )
-        if is_always_right and is_many and truth.table is found.table:
+        if any(is_clear or self._mostly_agrees(other) for other in rivals):
+            raise truth.table.refuse(doubt)
+        if rivals:
+            truth.table.note(doubt)
+        elif is_always_right and is_many and truth.table is found.table:
             found.table.notices.append(
                 f"{quoted(name)} is the likeliest class in every row. If it holds predicted "
                 "labels, choose the truth with --label or --truth."
             )
+
+    @staticmethod
+    def _require_named_as_predicted(labels: Column) -> None:
+        if not _words.is_predicted(labels.name):
+            raise labels.refuse(
+                "it equals the truth in every row, so it may not hold predicted labels. If it "
+                "does, rename it to 'predicted'. If not, remove it."
+            )
+
+    def _mostly_agrees(self, other: Column) -> bool:
+        """Whether a column equals the supposed truth in half the rows or more."""
+        own, others = (map(_words.answer_key, c.texts) for c in (self._truth.columns[0], other))
+        return self._rows > _FEWEST_ROWS and 2 * sum(map(eq, own, others)) >= len(other.texts)
+
+    def _is_top_class(self, other: Column) -> bool:
+        """Whether a column of the predictions' own table holds each row's likeliest class."""
+        scores = self._forecasts.preview() if other.table is self._forecasts.table else None
+        tops = [] if scores is None else scores[:: other.stride].argmax(axis=1).tolist()
+        return scores is not None and are_one_to_one(other.texts, tops)
 
     def _adds_nothing(self, other: Column) -> bool:
         """Whether a column is constant, or only spells the truth in another way."""
@@ -235,19 +256,23 @@ class _PredictedTruth:
         return other.keys == {"yes", "no"} or len(other.keys) == len(classes) > 2
 
 
-class _MeanRow:
-    """Refuses a row at either end that is the mean of the others, in truth and prediction."""
+class _StatisticsRow:
+    """Refuses a row at either end that holds a statistic of the others' truth and prediction."""
 
     def __init__(self, forecasts: Forecasts) -> None:
         self._forecasts, self._rows, self._soft_rows = forecasts, 0, 0
         self._sums: Array | float = 0.0
         self._ends: list[tuple[int, Array]] = []
         self._ranges: list[Array] = []
+        #: The second class's truth and prediction, if there are two classes and only one batch.
+        self._whole: Array | None = None
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         width = scores.shape[1]
         if self._forecasts.are_logits and isinstance(self._forecasts, SingleForecasts):
             scores = scores - scores[:, :1]
+        is_head_of_two = width == 2 and not self._rows
+        self._whole = np.c_[as_shares(outcomes, 2)[:, 1], scores[:, 1]] if is_head_of_two else None
         self._sums = self._sums + np.array([class_totals(outcomes, width), scores.sum(axis=0)])
         last = range(max(len(scores) - _LAST_ROWS, 0), len(scores))
         for row in last if self._rows else sorted({0, *last}):
@@ -269,6 +294,24 @@ class _MeanRow:
                 raise self._forecasts.table.refuse(
                     "it holds the mean of the other rows, and so is no example. Remove it.", place
                 )
+        for count in (1, 2):
+            if self._whole is not None and self._rows - count >= _FEWEST_ROWS:
+                self._check_last_rows(self._whole[:-count], self._whole[-count:])
+
+    def _check_last_rows(self, others: Array, last: Array) -> None:
+        """Object to last rows that hold the others' median or spread. A median may be chance."""
+        spreads = [spread(others, axis=0, ddof=n) for spread in (np.std, np.var) for n in (0, 1)]
+        statistics = [np.median(others, axis=0), *spreads]
+        if not all(any(_is_rounded(row, each, 2) for each in statistics) for row in last):
+            return
+        refusal = self._forecasts.table.refuse(
+            "it holds the median or the spread of the rows above. If it is no example, remove it.",
+            self._ends[-len(last)][0],
+        )
+        if self._soft_rows and np.isin(others[:, 0], (0, 1)).all() and np.ptp(others[:, 1]):
+            raise refusal
+        if 2 * len(np.unique(others[:, 1])) > len(others):
+            self._forecasts.table.notices.append(str(refusal))
 
     def _is_mean(self, row: Array, mean: Array) -> bool:
         is_soft, names = row[0].max() < 1, self._forecasts.classes.names

@@ -187,6 +187,7 @@ def _matcher(table: Table, known: Table, join: Join | None, kept: RowArrays) -> 
 
 
 def _read_weights(batch: RowBatch, column: Column) -> Array:
+    """A batch's weights. Refuses one that is negative or huge."""
     weights = np.array(read_numbers(batch, [column])[:, 0])
     is_bad = (weights < 0) | (weights > _HEAVIEST)
     problem = f"the weight {weights[is_bad.argmax()]:.6g} is not from 0 to {_HEAVIEST:g}."

@@ -67,6 +67,11 @@ def class_key(text: str) -> Key:
     return loose_key(text[prefix.end() :] if prefix else text)
 
 
+def answer_key(text: str) -> Key:
+    """`class_key`, but with "yes" and "no" as 1 and 0."""
+    return class_key({"yes": "1", "no": "0"}.get(fold(text), text))
+
+
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
@@ -86,16 +91,13 @@ def polarity(name: str) -> int:
 
 
 def mentions_class(name: str) -> bool:
+    """Whether a name has a word such as "label" or "class"."""
     return has_word(name, "label|class|category|categories")
 
 
 def mentions_rank(name: str) -> bool:
+    """Whether a name has a word such as "top" or "rank"."""
     return has_word(name, "top|topk|rank|ranked|ranking|sorted|best")
-
-
-def mentions_truth(name: str) -> bool:
-    """Whether a probability's name, such as "p_true", may mean that of each row's own label."""
-    return has_word(name, "true|truth|correct|actual|gold|label")
 
 
 def is_truth(name: str) -> bool:
@@ -121,6 +123,12 @@ def is_labels(name: str) -> bool:
 def is_score(name: str) -> bool:
     """Whether a name says no more than that its column holds a probability, or logits."""
     return _SCORE.fullmatch(_letters(name)[:40]) is not None and not is_truth(name)
+
+
+def is_score_of_truth(name: str) -> bool:
+    """Whether a name, such as "p_true", may mean the probability of each row's own label."""
+    rest, count = re.subn("true|truth|correct|actual|gold|label", "", _letters(name))
+    return count > 0 and is_score(rest) and not is_predicted(name)
 
 
 def is_id(name: str) -> bool:

@@ -30,15 +30,17 @@ class SingleColumn:
         """The column's predictions. Refuses if it is not clear which class they are for."""
         (classes, is_assumed), options = self._classes(), self._options
         predicted = self._predicted_labels()
-        may_follow_truth = options.positive is None and _words.mentions_truth(self._column.header)
+        spelled = set(map(_words.fold, self._labels)) & set(map(_words.fold, self._subjects))
+        names_class = bool(options.positive or spelled)
         return SingleForecasts(
             [self._column],
             classes,
             options.logits,
             names_columns=[] if predicted is None else [predicted],
-            is_assumed=is_assumed or may_follow_truth,
+            is_assumed=is_assumed,
             is_chosen=bool(options.pred),
             may_be_confidence=not (self._named or options.logits),
+            may_be_of_truth=not names_class and _words.is_score_of_truth(self._column.header),
             is_beside_flag=any(other.is_whole and other.keys == {0, 1} for other in self._others),
         )
 

@@ -24,9 +24,7 @@ _INDEX = "__index_level_0__"
 
 def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[RowBatch]) -> Table:
     """A table with the first batch's columns. Those that a later one lacks are empty there."""
-    flat = (
-        RowBatch(_flattened(batch.frame), batch.places) for batch in batches if len(batch.places)
-    )
+    flat = (RowBatch(_flattened(frame), places) for frame, places in batches if len(places))
     if (head := next(flat, None)) is None or not head.frame.width:
         raise no_rows(source)
     names = head.frame.columns
@@ -36,9 +34,8 @@ def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[RowBat
     def aligned(batch: RowBatch) -> RowBatch:
         for name in set(batch.frame.columns) - set(names):
             late.setdefault(name, batch.places[batch.frame[name].is_not_null().arg_max() or 0])
-        absent = [pl.lit(None).alias(name) for name in set(names) - set(batch.frame.columns)]
-        frame = batch.frame.with_columns(absent) if absent else batch.frame
-        columns = [frame.get_column(name).alias(str(n)) for n, name in enumerate(names)]
+        found, empty = batch.frame.to_dict(), pl.Series().clear(batch.frame.height)
+        columns = {str(n): found.get(name, empty) for n, name in enumerate(names)}
         return RowBatch(pl.DataFrame(columns), batch.places)
 
     headers = [name.strip() for name in names]
@@ -51,13 +48,12 @@ def of_frames(
     """A table of `rows` rows in all, which messages count from 0, or else name by `places`."""
     done = 0
 
-    def batches() -> Iterator[RowBatch]:
+    def numbered(frame: pl.DataFrame) -> RowBatch:
         nonlocal done
-        for frame in frames:
-            start, done = done, done + frame.height
-            yield RowBatch(frame, np.arange(start, done) if places is None else places[start:done])
+        start, done = done, done + frame.height
+        return RowBatch(frame, np.arange(start, done) if places is None else places[start:done])
 
-    table = table_of(source, "row", batches())
+    table = table_of(source, "row", map(numbered, frames))
     table.progress = lambda: done / max(rows, done)
     return table
 
@@ -74,7 +70,7 @@ def of_object(source: str, data: Any, order: RowOrder) -> Table:
         return _of_columns(source, list(data.to_dict().items()))
     if isinstance(data, Mapping):
         parts = {name: order.arrange(f"{source}[{name!r}]", data[name])[0] for name in data}
-        return _of_columns(source, [(name, series_of(source, parts[name])) for name in parts])
+        return _of_columns(source, [(name, _series_of(source, parts[name])) for name in parts])
     if isinstance(data, list | tuple) and data and _holds_objects(data[0]):
         return _of_columns(source, [("", _nested_series(source, data))])
     return of_array(source, _as_array(source, data))
@@ -95,6 +91,7 @@ def _of_pandas(source: str, data: Any, places: Array | None) -> Table:
 
 
 def _holds_objects(row: Any) -> bool:
+    """Whether a row is a dict, or a list of dicts or of pairs."""
     first = row[0] if isinstance(row, list | tuple) and row else row
     return isinstance(first, Mapping) or (first is not row and isinstance(first, tuple))
 
@@ -118,8 +115,9 @@ def _as_json_types(item: Any) -> Any:
 
 
 def of_array(source: str, array: Any) -> Table:
+    """A table of a NumPy array, whose columns have names only if it is structured."""
     if array.dtype.names and array.ndim == 1:
-        return _of_columns(source, [(n, series_of(source, array[n])) for n in array.dtype.names])
+        return _of_columns(source, [(n, _series_of(source, array[n])) for n in array.dtype.names])
     if array.ndim not in (1, 2):
         raise Refusal(
             f"{source} has shape {array.shape}. Reshape it to a row for each example, and a column "
@@ -131,13 +129,13 @@ def of_array(source: str, array: Any) -> Table:
     require_width(source, matrix.shape[1])
     step = _rows_at_once(matrix.shape[1])
     blocks = (np.asfortranarray(matrix[n : n + step]).T for n in range(0, len(matrix), step))
-    parts = ({str(n): series_of(source, c) for n, c in enumerate(block)} for block in blocks)
+    parts = ({str(n): _series_of(source, c) for n, c in enumerate(block)} for block in blocks)
     table = of_frames(source, map(pl.DataFrame, parts), len(matrix))
     table.names = None
     return table
 
 
-def series_of(source: str, values: Any) -> pl.Series:
+def _series_of(source: str, values: Any) -> pl.Series:
     """Convert an array or a list to a Polars column of numbers, text or lists."""
     array = _as_array(source, values)
     if array.ndim not in (1, 2) or array.dtype.kind == "c" or array.dtype.type is np.void:
@@ -177,7 +175,9 @@ def _as_array(source: str, data: Any) -> Any:
 def _from_pandas(column: Any) -> pl.Series:
     """Convert a pandas column through NumPy, since Polars would need PyArrow for some types."""
     is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
-    return series_of("", np.asarray(column) if is_plain else column.to_numpy(object, na_value=None))
+    return _series_of(
+        "", np.asarray(column) if is_plain else column.to_numpy(object, na_value=None)
+    )
 
 
 def _of_columns(

@@ -154,7 +154,10 @@ def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> b
     once = [cell for n, cell in enumerate(row) if all(below[n : n + 1] != [cell] for below in body)]
     words = filter(_is_word, once)
     is_known = any(is_column_name(c) or _words.fold(c) in hints.column_names for c in words)
-    if is_known or _has_words_above_numbers(row, numeric):
+    above = _cells_at(row, numeric)
+    # One "NA" is a missing number, but classes may be called "NA" and "None".
+    has_no_number = len(numeric) > 1 and all(cell and not looks_numeric(cell) for cell in above)
+    if is_known or has_no_number or any(map(_is_word, above)):
         return True
     if not body:
         return not any(map(looks_numeric, row))
@@ -163,13 +166,6 @@ def _is_header(row: Row, body: list[Row], numeric: list[int], hints: Hints) -> b
     # All is words, as in a file of labels.
     is_class = any(_words.fold(row[-1]) in name for name in hints.class_columns)
     return once == row and not is_class and _words.value_of(row[-1]) is None
-
-
-def _has_words_above_numbers(row: Row, numeric: list[int]) -> bool:
-    cells = _cells_at(row, numeric)
-    # One "NA" is a missing number, but classes may be called "NA" and "None".
-    has_no_number = len(numeric) > 1 and all(cell and not looks_numeric(cell) for cell in cells)
-    return has_no_number or any(map(_is_word, cells))
 
 
 def _is_numbering(row: Row) -> bool:

@@ -32,6 +32,7 @@ _ROWS_AT_ONCE = 20_000
 
 
 def read_array(source: str, data: bytes) -> Table:
+    """Read one JSON array, bare or as an object's only value."""
     try:
         whole = json.loads(data, parse_constant=str)
         if isinstance(whole, dict):
@@ -49,6 +50,7 @@ def read_array(source: str, data: bytes) -> Table:
 
 
 def read(source: str, chunks: Iterator[Chunk]) -> Table:
+    """Read JSON that has an object or a list on each line."""
     parts = (enumerate(chunk.data.split(b"\n"), chunk.first_line) for chunk in chunks)
     filled = ([(number, line) for number, line in part if line.strip()] for part in parts)
     return frames.table_of(source, "line", (_parse(source, "line", p) for p in filled if p))

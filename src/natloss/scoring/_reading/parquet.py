@@ -23,6 +23,7 @@ _WORKER = Path(__file__).with_name("parquet_worker.py")
 
 
 def read(source: str, file: IO[bytes], resources: ExitStack) -> Table:
+    """Read Parquet in batches, from a process that ends when `resources` is closed."""
     worker = subprocess.Popen(
         [sys.executable, "-P", _WORKER, str(frames.BATCH_CELLS)],
         stdin=subprocess.PIPE if isinstance(file, io.BytesIO) else file,
@@ -36,19 +37,20 @@ def read(source: str, file: IO[bytes], resources: ExitStack) -> Table:
         with suppress(BrokenPipeError), worker.stdin, file:
             worker.stdin.write(file.read())
     total = _receive(source, worker)
-    return frames.of_frames(source, _received_frames(source, worker, total), total)
 
+    def received() -> Iterator[Any]:
+        done = 0
+        while (frame := _receive(source, worker)) is not None:
+            done += frame.height
+            yield frame
+        if done != total:  # a panic in one of Polars' threads only ends the batches
+            raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
 
-def _received_frames(source: str, worker: subprocess.Popen[bytes], total: int) -> Iterator[Any]:
-    done = 0
-    while (frame := _receive(source, worker)) is not None:
-        done += frame.height
-        yield frame
-    if done != total:  # a panic in one of Polars' threads only ends the batches
-        raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
+    return frames.of_frames(source, received(), total)
 
 
 def _receive(source: str, worker: subprocess.Popen[bytes]) -> Any:
+    """The worker's next message. Refuses the file if that is an error, or never comes."""
     assert worker.stdout is not None
     try:
         message = pickle.load(worker.stdout)

@@ -26,7 +26,7 @@ _FIRST_COLUMNS, _COMPARED_COLUMNS = 5, 50
 
 
 def checked(table: Table, batch: RowBatch) -> RowBatch:
-    """Return the batch, or refuse it if it has a row of totals."""
+    """Return a table's batch, or refuse it if it has a row of totals."""
     for column in sorted({*range(min(_FIRST_COLUMNS, table.width)), table.width - 1}):
         texts = batch.frame.to_series(column)
         if texts.dtype != pl.String:

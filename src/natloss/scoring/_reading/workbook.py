@@ -19,6 +19,7 @@ _BLOCK = 2**20
 
 
 def blocks(source: str, file: IO[bytes], notices: list[str]) -> Iterator[bytes]:
+    """The first visible sheet that holds anything, as blocks of tab-separated text."""
     try:
         _check_archive(source, file)
         import openpyxl  # noqa: PLC0415 - slow to import
