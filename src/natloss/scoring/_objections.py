@@ -6,30 +6,27 @@ Each keeps a few sums as the batches pass, and refuses at the end if they speak 
 from __future__ import annotations
 
 import math
+from operator import eq
 
 import numpy as np
 
 import natloss as nl
 from natloss._kernels.protocol import Array
-from natloss._reporting.display import listed, quoted
+from natloss._reporting.display import quoted
 from natloss.scoring import _words
+from natloss.scoring._columns import Column, are_one_to_one, names_of
 from natloss.scoring._forecasts import Forecasts, SingleForecasts
-from natloss.scoring._outcomes import Truth, as_shares
+from natloss.scoring._outcomes import Truth, as_shares, class_totals
 from natloss.scoring._reading.table import RowBatch
-from natloss.scoring._sums import SumCheck
 
 # Odds beyond 1 in 100, or 2.5 standard errors, are not put down to chance.
 _LOG_ODDS, _ERRORS = math.log(100), 2.5
-# A model that is always right is unusual from 8 rows up, and suspect from 20.
-_UNUSUAL_ROWS, _TELLING_ROWS = 8, 20
+# A model that is always right says nothing in under 4 rows, is unusual from 8, and suspect from 20.
+_FEWEST_ROWS, _UNUSUAL_ROWS, _TELLING_ROWS = 4, 8, 20
 # Rows of totals are looked for among this many last rows, and in the first.
 _LAST_ROWS = 5
 # Names that are as usual for a model's output as for the truth.
 _OUTPUTS = "label|class|category|answer|response|result"
-_NOT_ONE = (
-    "Each row needs the probability of every class. If the wrong columns were taken, choose them "
-    "with --pred."
-)
 
 
 class Objections:
@@ -37,21 +34,20 @@ class Objections:
 
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
-        self._sum_check = SumCheck(forecasts.table, forecasts.columns, _NOT_ONE)
-        self._checks: list[_MeanRow | _PredictedTruth | _Ranks | _Direction] = []
+        self._checks: list[_StatisticsRow | _PredictedTruth | _Ranks | _Direction] = []
         if truth is not None:
-            self._checks += [_MeanRow(forecasts), _PredictedTruth(forecasts, truth)]
+            self._checks += [_StatisticsRow(forecasts), _PredictedTruth(forecasts, truth)]
         if isinstance(forecasts, SingleForecasts):
             if forecasts.may_be_confidence and not forecasts.is_chosen:
                 self._checks.append(_Ranks(forecasts))
-            if forecasts.is_assumed:
+            if forecasts.is_assumed or forecasts.may_be_of_truth:
                 self._checks.append(_Direction(forecasts))
         elif forecasts.is_assumed:
             self._checks.append(_Ranks(forecasts))
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> Array | None:
         """Check a batch. Returns each row's sum of probabilities, or None for logits."""
-        sums = None if self._forecasts.are_logits else self._sum_check.sums(batch, scores)
+        sums = None if self._forecasts.are_logits else self._forecasts.sum_check.sums(batch, scores)
         with np.errstate(all="ignore"):
             for check in self._checks:
                 check.add(batch, scores, outcomes)
@@ -63,7 +59,6 @@ class Objections:
         for check in self._checks:
             check.finish()
         self._forecasts.finish()
-        self._forecasts.table.notices += self._forecasts.notices + self._sum_check.notices
 
 
 class _Ranks:
@@ -108,8 +103,8 @@ class _Ranks:
             fix = "Give each class its own column, under a name such as 'class_0'."
             more = "Or add a list of the classes beside each list of numbers."
         if not self._is_borne_out():
-            raise found.table.refuse(f"{doubt}. {fix} {more}", column=found.columns[0])
-        found.table.notices.append(f"{found.table.source}: {doubt}. The labels suggest not.")
+            raise found.columns[0].refuse(f"{doubt}. {fix} {more}")
+        found.table.note(f"{doubt}. The labels suggest not.")
 
     def _is_borne_out(self) -> bool:
         """Whether the labels show that the predictions' top class is always the likeliest."""
@@ -126,7 +121,7 @@ class _Ranks:
 
 
 class _Direction:
-    """Refuses one probability that falls as its class gets commoner: it may be the other's."""
+    """Refuses one probability that does not follow its class: it may be for another."""
 
     def __init__(self, forecasts: SingleForecasts) -> None:
         self._forecasts, self._products = forecasts, np.zeros((3, 3))
@@ -142,24 +137,30 @@ class _Direction:
         if found.is_confidence:
             return
         column, positive = found.columns[0], found.classes.names[1]
-        name = found.table.name_of(column)
-        is_named = found.table.names is not None and not _words.is_score(name)
+        has_subject = _words.plainest_subject(column.header) is not None
         spread = self._products[1:, 1:] - np.outer(sums, sums) / rows
         correlation = spread[0, 1] / np.sqrt(np.diag(spread).prod())
         # A name such as "p_died" may point either way, so that less will do.
-        least = min(_ERRORS / math.sqrt(rows), 0.3 if found.has_subject and rows > 3 else math.inf)
+        least = min(_ERRORS / math.sqrt(rows), 0.3 if has_subject and rows > 3 else math.inf)
+        negatives, in_negatives = rows - sums[1], sums[0] - self._products[1, 2]
+        if found.may_be_of_truth and 2 * in_negatives > negatives > 1:
+            raise column.refuse(
+                "it is high for both labels, so it may be the probability of each row's own. Save "
+                "one class's probability. If it is that already, name the class with --positive."
+            )
+        if not found.is_assumed:
+            return
         if -correlation > least and spread[0, 0] > 1e-12 * rows:
             doubt = f"it is lower where the label is {quoted(positive)}"
-        elif not sums[1] and _words.value_of(positive) is None and found.has_subject:
+        elif not sums[1] and _words.value_of(positive) is None and has_subject:
             doubt = f"no label is {quoted(positive)}"
         else:
             return
-        refusal = found.table.refuse(
+        refusal = column.refuse(
             f"{doubt}, so it may be for the other class. Name its class with --positive, or in a "
-            f"file for --against by a header such as {quoted(f'p_{positive}')}.",
-            column=column,
+            f"file for --against by a header such as {quoted(f'p_{positive}')}."
         )
-        if is_named:
+        if found.table.names is not None and not _words.is_score(column.name):
             raise refusal
         found.table.notices.append(str(refusal))
 
@@ -169,10 +170,9 @@ class _PredictedTruth:
 
     def __init__(self, forecasts: Forecasts, truth: Truth) -> None:
         self._forecasts, self._truth = forecasts, truth
-        self._rows = self._telling_rows = 0
-        self._is_top = self._has_labels = True
-        #: Of two classes, the second's highest lead in rows of the first, and lowest in its own.
-        self._highest, self._lowest, self._lowest_of_all = -math.inf, math.inf, math.inf
+        self._rows, self._has_labels, self._is_top, self._is_uniform = 0, True, True, True
+        #: Of two classes, the second's lowest and highest lead, in the rows of each.
+        self._lowest, self._highest = np.full(2, np.inf), np.full(2, -np.inf)
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         self._rows += len(scores)
@@ -180,74 +180,100 @@ class _PredictedTruth:
         if self._has_labels and self._is_top:
             top = scores.max(axis=1)
             self._is_top = bool((scores[np.arange(len(top)), outcomes] == top).all())
-            self._telling_rows += int(np.count_nonzero(top > scores.min(axis=1)))
+            self._is_uniform &= bool((top == scores.min(axis=1)).all())
         if self._has_labels and scores.shape[1] == 2:
             lead = scores[:, 1] - scores[:, 0]
-            self._highest = lead.max(where=outcomes == 0, initial=self._highest)
-            self._lowest = lead.min(where=outcomes == 1, initial=self._lowest)
-            self._lowest_of_all = lead.min(initial=self._lowest_of_all)
+            np.minimum.at(self._lowest, outcomes, lead)
+            np.maximum.at(self._highest, outcomes, lead)
 
     def finish(self) -> None:
-        found, truth = self._forecasts, self._truth
-        if not self._has_labels:
-            return
-        name, is_many = truth.table.name_of(truth.columns[0]), self._rows >= _TELLING_ROWS
-        is_always_right = self._is_top and self._telling_rows > 0
+        found, truth, name = self._forecasts, self._truth, self._truth.columns[0].name
+        is_always_right = self._has_labels and self._is_top and not self._is_uniform
         if is_always_right and isinstance(found, SingleForecasts) and found.is_confidence:
-            self._refuse_copy_of_truth()
-        if truth.alternatives is None:
+            self._require_named_as_predicted(found.names_columns[0])
+        if truth.alternatives is None or not self._has_labels or self._rows < _FEWEST_ROWS:
             return
-        is_by_threshold = is_many and -math.inf < self._highest < self._lowest < math.inf
-        is_output = self._rows > 3 and _words.has_word(name, _OUTPUTS)
+        is_many, is_output = self._rows >= _TELLING_ROWS, _words.has_word(name, _OUTPUTS)
         is_single = isinstance(found, SingleForecasts) and found.may_be_confidence
-        is_beside_confidence = (
-            is_output and is_single and not found.names_columns and self._lowest_of_all >= 0
+        may_be_its_label = is_output and is_single and not found.names_columns
+        is_by_threshold = -np.inf < self._highest[0] < self._lowest[1] < np.inf
+        is_beside_confidence = may_be_its_label and self._lowest.min() >= 0
+        # With a threshold of t, a confidence is over t for one label, and over 1 - t for the other.
+        is_tuned = is_by_threshold or (may_be_its_label and 0 <= self._lowest.sum() < np.inf)
+        if not (is_always_right or is_beside_confidence or is_tuned):
+            return
+        rivals = [other for other in truth.alternatives if not self._adds_nothing(other)]
+        if self._rows < _UNUSUAL_ROWS and not is_beside_confidence:
+            rivals = list(filter(self._is_likely, rivals))
+        is_given_away = is_always_right or is_by_threshold
+        is_clear = is_beside_confidence or (is_given_away and (is_many or is_output))
+        if not is_always_right and not is_many:  # a threshold parts a few rows by chance
+            rivals = [other for other in rivals if not self._is_top_class(other)]
+        doubt = (
+            f"{quoted(name)} looks like the model's predicted label, and the truth could be "
+            f"{names_of(rivals)}. Choose the truth with --label."
         )
-        is_suspect = is_many or is_output
-        # In a sorted file, a column may begin to add something after the first batch.
-        is_whole_head = self._rows == len(truth.table.head.places)
-        rivals = [
-            other.name
-            for other in truth.alternatives
-            if not (other.adds_nothing and is_whole_head)
-            and (other.is_likely or self._rows >= _UNUSUAL_ROWS or is_beside_confidence)
-        ]
-        if is_suspect and rivals and (is_always_right or is_by_threshold or is_beside_confidence):
-            raise truth.table.refuse(
-                f"{quoted(name)} looks like the model's predicted label, and the truth could be "
-                f"{listed(rivals)}. Choose the truth with --label."
-            )
-        if is_always_right and is_many and truth.table is found.table:
+        if any(is_clear or self._mostly_agrees(other) for other in rivals):
+            raise truth.table.refuse(doubt)
+        if rivals:
+            truth.table.note(doubt)
+        elif is_always_right and is_many and truth.table is found.table:
             found.table.notices.append(
                 f"{quoted(name)} is the likeliest class in every row. If it holds predicted "
                 "labels, choose the truth with --label or --truth."
             )
 
-    def _refuse_copy_of_truth(self) -> None:
-        table, column = self._forecasts.table, self._forecasts.names_columns[0]
-        if not _words.is_predicted(table.name_of(column)):
-            raise table.refuse(
+    @staticmethod
+    def _require_named_as_predicted(labels: Column) -> None:
+        if not _words.is_predicted(labels.name):
+            raise labels.refuse(
                 "it equals the truth in every row, so it may not hold predicted labels. If it "
-                "does, rename it to 'predicted'. If not, remove it.",
-                column=column,
+                "does, rename it to 'predicted'. If not, remove it."
             )
 
+    def _mostly_agrees(self, other: Column) -> bool:
+        """Whether a column equals the supposed truth in half the rows or more."""
+        own, others = (map(_words.answer_key, c.texts) for c in (self._truth.columns[0], other))
+        return self._rows > _FEWEST_ROWS and 2 * sum(map(eq, own, others)) >= len(other.texts)
 
-class _MeanRow:
-    """Refuses a row at either end that is the mean of the others, in truth and prediction."""
+    def _is_top_class(self, other: Column) -> bool:
+        """Whether a column of the predictions' own table holds each row's likeliest class."""
+        scores = self._forecasts.preview() if other.table is self._forecasts.table else None
+        tops = [] if scores is None else scores[:: other.stride].argmax(axis=1).tolist()
+        return scores is not None and are_one_to_one(other.texts, tops)
+
+    def _adds_nothing(self, other: Column) -> bool:
+        """Whether a column is constant, or only spells the truth in another way."""
+        if self._rows > len(other.table.head.places):  # later rows of a sorted file may differ
+            return False
+        return len(other.labels) == 1 or are_one_to_one(other.texts, self._truth.columns[0].texts)
+
+    def _is_likely(self, other: Column) -> bool:
+        """Whether a column's name or its values suggest labels."""
+        classes = self._forecasts.classes
+        if _words.is_truth(other.header) or all(map(classes.matches, other.labels)):
+            return True
+        return other.keys == {"yes", "no"} or len(other.keys) == len(classes) > 2
+
+
+class _StatisticsRow:
+    """Refuses a row at either end that holds a statistic of the others' truth and prediction."""
 
     def __init__(self, forecasts: Forecasts) -> None:
         self._forecasts, self._rows, self._soft_rows = forecasts, 0, 0
         self._sums: Array | float = 0.0
         self._ends: list[tuple[int, Array]] = []
         self._ranges: list[Array] = []
+        #: The second class's truth and prediction, if there are two classes and only one batch.
+        self._whole: Array | None = None
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
         width = scores.shape[1]
         if self._forecasts.are_logits and isinstance(self._forecasts, SingleForecasts):
             scores = scores - scores[:, :1]
-        counts = outcomes.sum(axis=0) if outcomes.ndim == 2 else np.bincount(outcomes, None, width)
-        self._sums = self._sums + np.array([counts, scores.sum(axis=0)])
+        is_head_of_two = width == 2 and not self._rows
+        self._whole = np.c_[as_shares(outcomes, 2)[:, 1], scores[:, 1]] if is_head_of_two else None
+        self._sums = self._sums + np.array([class_totals(outcomes, width), scores.sum(axis=0)])
         last = range(max(len(scores) - _LAST_ROWS, 0), len(scores))
         for row in last if self._rows else sorted({0, *last}):
             truth = as_shares(outcomes[row : row + 1], width)[0]
@@ -268,6 +294,24 @@ class _MeanRow:
                 raise self._forecasts.table.refuse(
                     "it holds the mean of the other rows, and so is no example. Remove it.", place
                 )
+        for count in (1, 2):
+            if self._whole is not None and self._rows - count >= _FEWEST_ROWS:
+                self._check_last_rows(self._whole[:-count], self._whole[-count:])
+
+    def _check_last_rows(self, others: Array, last: Array) -> None:
+        """Object to last rows that hold the others' median or spread. A median may be chance."""
+        spreads = [spread(others, axis=0, ddof=n) for spread in (np.std, np.var) for n in (0, 1)]
+        statistics = [np.median(others, axis=0), *spreads]
+        if not all(any(_is_rounded(row, each, 2) for each in statistics) for row in last):
+            return
+        refusal = self._forecasts.table.refuse(
+            "it holds the median or the spread of the rows above. If it is no example, remove it.",
+            self._ends[-len(last)][0],
+        )
+        if self._soft_rows and np.isin(others[:, 0], (0, 1)).all() and np.ptp(others[:, 1]):
+            raise refusal
+        if 2 * len(np.unique(others[:, 1])) > len(others):
+            self._forecasts.table.notices.append(str(refusal))
 
     def _is_mean(self, row: Array, mean: Array) -> bool:
         is_soft, names = row[0].max() < 1, self._forecasts.classes.names
