@@ -7,6 +7,7 @@ is unusual, a bad row included, gives None and is left to the general way.
 from __future__ import annotations
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
 from operator import attrgetter
@@ -16,7 +17,7 @@ import numpy as np
 
 from natloss._engine import counting, evaluation, faults
 from natloss._kernels import arrays, forks
-from natloss._kernels.cpu.interface import NARROW_CLASSES, SMALL_ELEMENTS, SMALL_ROWS
+from natloss._kernels.cpu.interface import MOST_CLASSES, SMALL_ELEMENTS, SMALL_ROWS, TEMPERATURES
 from natloss._kernels.measures import Side
 from natloss._kernels.protocol import (
     CLASS_NUMBERS,
@@ -30,6 +31,7 @@ from natloss._kernels.protocol import (
 )
 
 _UNCHANGED_LOGITS = Options()[:4]
+_FEWEST_CLASSES = [2, *(most + 1 for most in MOST_CLASSES.values())]
 
 
 class Library(NamedTuple):
@@ -57,13 +59,16 @@ def plan_for(spec: Spec, operands: Operands, library: Library) -> DirectPlan | N
     if not (
         (q is not None and p_head is None and q_head is None)
         and (0 < rows <= SMALL_ROWS and rows * width <= SMALL_ELEMENTS and classes != 1)
-        and (options[:4] == _UNCHANGED_LOGITS and options.columns is None)
+        and options.columns is None
         and (ignore is None or (type(ignore) is int and -(2**63) <= ignore < 2**63))
     ):
         return None
-    alike = classes and (2 if classes <= NARROW_CLASSES else NARROW_CLASSES + 1)
+    tempered = (False, False) if options[:4] == _UNCHANGED_LOGITS else _tempered(options)
+    alike = classes and _FEWEST_CLASSES[bisect_right(_FEWEST_CLASSES, classes) - 1]
     p_type = None if p is None else p.dtype
-    plan = _plan(spec, library, alike, p_type, q.dtype, weights is None, class_weight is None)
+    plan = tempered and _plan(
+        spec, library, alike, p_type, q.dtype, weights is None, class_weight is None, tempered
+    )
     # An array of fewer bytes is shared by several rows.
     if plan is None or q.nbytes != rows * width * plan.q_size or not library.is_contiguous(q):
         return None
@@ -78,6 +83,15 @@ def plan_for(spec: Spec, operands: Operands, library: Library) -> DirectPlan | N
     return plan
 
 
+def _tempered(options: Options) -> tuple[bool, bool] | None:
+    """Whether each side has a temperature, or None if a kernel cannot apply these options."""
+    low, high = TEMPERATURES
+    p_temperature, p_softcap, q_temperature, q_softcap = options[:4]
+    if p_softcap or q_softcap or not (low < p_temperature < high and low < q_temperature < high):
+        return None
+    return p_temperature != 1, q_temperature != 1
+
+
 @cache
 @forks.held_off()
 def _plan(
@@ -88,12 +102,14 @@ def _plan(
     q_type: Any,
     lacks_sample_weight: bool,
     lacks_class_weight: bool,
+    tempered: tuple[bool, bool],
 ) -> DirectPlan | None:
     """`classes` stands for all that share a kernel, so there are only so many plans."""
     shape, has_labels = (2,) if classes is None else (2, classes), spec.p in CLASS_NUMBERS
     p = None if p_type is None else np.empty(2 if has_labels else shape, library.to_numpy(p_type))
     q = np.empty(shape, library.to_numpy(q_type))
-    example = Operands((2,), classes, Options(), p, q)._replace(
+    options = Options(p_temperature=1.0 + tempered[0], q_temperature=1.0 + tempered[1])
+    example = Operands((2,), classes, options, p, q)._replace(
         sample_weight=None if lacks_sample_weight else np.empty(2),
         class_weight=None if lacks_class_weight else np.empty(shape[-1]),
     )
@@ -106,7 +122,7 @@ def _plan(
 
 
 class DirectPlan:
-    """The kernels of one spec, for one combination of types and for narrow rows or wide ones."""
+    """The kernels of one spec, for one combination of types and one layout of rows."""
 
     def __init__(self, spec: Spec, library: Library, example: Operands) -> None:
         from natloss._kernels.cpu.direct import DirectKernel  # noqa: PLC0415 - it imports Numba
@@ -160,7 +176,9 @@ class DirectPlan:
                 count = totals[-1]
             gradient = library.empty_like(q if by == "q" else p)
             scale = upstream * (1 / options.unit) / count if count else 0.0
-            totals = self.gradients[by].run(given, address(gradient), scale)
+            totals = self.gradients[by].run(
+                given, address(gradient), scale / options.temperature(by)
+            )
             if not (self._is_fused and by == "q"):
                 return totals and ([], gradient)
         elif spec.reduction == "none":

@@ -15,11 +15,18 @@ from natloss._kernels.cpu.simd.value import BOOL, F64, Value, constant, where
 from natloss._kernels.cpu.tiles.base import Formula, Lanes, Tile
 from natloss._kernels.cpu.tiles.long import LongTile
 from natloss._kernels.cpu.tiles.narrow import NarrowTile
+from natloss._kernels.cpu.tiles.short import ShortTile
 from natloss._kernels.cpu.tiles.wide import WideTile
-from natloss._kernels.measures import MEASURES, Formulas
+from natloss._kernels.measures import MEASURES, Formulas, Side
 
 FORMULAS = Formulas()
 formula = FORMULAS.register
+
+_TILES: dict[str, Callable[..., Tile]] = {
+    "narrow": NarrowTile,
+    "short": ShortTile,
+    "wide": WideTile,
+}
 
 
 class Arguments(NamedTuple):
@@ -45,6 +52,8 @@ class Arguments(NamedTuple):
     lowest_weight: Value
     p_tolerance: Value
     q_tolerance: Value
+    p_temperature: Value
+    q_temperature: Value
     smoothing: Value
     z_loss: Value
     beta: Value
@@ -64,8 +73,8 @@ class Batch:
         return_if: Callable[[Value, Value], None],
     ) -> None:
         self.variant, self.arguments, self.rows = variant, arguments, rows
-        self.p = Scores(arguments.p, variant.p_type, rows.element, "p" in variant.turned)
-        self.q = Scores(arguments.q, variant.q_type, rows.element, "q" in variant.turned)
+        self.p = self._scores("p", arguments.p, variant.p_type, arguments.p_temperature)
+        self.q = self._scores("q", arguments.q, variant.q_type, arguments.q_temperature)
         self.weight, self.counted = constant(1, F64, rows.lanes), rows.present
         bad = nowhere = constant(False, BOOL, rows.lanes)
         #: Rows whose value is NaN.
@@ -94,6 +103,10 @@ class Batch:
             self.counted = self.counted & ((self.class_share != 0) | (arguments.z_loss != 0))
         self._return_if = return_if
 
+    def _scores(self, side: Side, array: Array, stored_as: str, temperature: Value) -> Scores:
+        divisor = temperature if side in self.variant.tempered else None
+        return Scores(array, stored_as, self.rows.element, side in self.variant.turned, divisor)
+
     def open_tile(self) -> Tile:
         arguments = self.arguments
         if self.variant.layout == "long":
@@ -108,8 +121,7 @@ class Batch:
                 return_if=self._return_if,
             )
         else:
-            layout = NarrowTile if self.variant.layout == "narrow" else WideTile
-            self._tile = layout(self.rows, arguments.columns, self.counted)
+            self._tile = _TILES[self.variant.layout](self.rows, arguments.columns, self.counted)
         return self._tile
 
     def option(self, scalar: Value) -> Value:

@@ -14,7 +14,7 @@ from natloss._kernels.protocol import NO_UPSTREAM, Operands, Options, Spec
 # `batch.Arguments`, with padding for what such a call does not read.
 _MATRIX, _VECTOR, _UNUSED, _RESULTS = "q16xq", "q24x", "32x", "qq8xq"
 _ARRAYS = (_MATRIX * 2, _VECTOR * 2, _UNUSED, _VECTOR, _UNUSED, _RESULTS, _VECTOR, _MATRIX, _VECTOR)
-_pack = struct.Struct("=" + "".join(_ARRAYS) + "qq8xqqq9d").pack
+_pack = struct.Struct("=" + "".join(_ARRAYS) + "qq8xqqq11d").pack
 _Totals = ctypes.c_double * TOTALS
 
 
@@ -57,7 +57,7 @@ class DirectKernel:
             p, classes * p_size, q, classes * q_size, p, sample_weight, class_weight,
             results, results, rows * self._result_size, top_class, matrix, classes * matrix_size,
             ctypes.addressof(totals), rows, classes, classes, ignore is not None, ignore or 0,
-            lowest, p_tolerance, q_tolerance,
+            lowest, p_tolerance, q_tolerance, options.p_temperature, options.q_temperature,
             options.smoothing, options.z_loss, options.beta, scale, 0.0, options.unit,
         )  # fmt: skip
         return totals if self._function(arguments) == DONE else None

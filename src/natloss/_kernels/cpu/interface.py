@@ -8,11 +8,16 @@ from natloss._kernels.measures import Side
 
 #: Up to here a vector holds one class of many rows. Beyond, it holds many classes of one row.
 NARROW_CLASSES = 96
+#: Up to here several rows are swept side by side.
+SHORT_CLASSES = 256
 #: A longer row is cut into segments of this length, a power of two, which threads can share.
 SEGMENT_CLASSES = 2**18
 
 #: A pass of up to so many elements and rows is one block, even if its arrays have to be copied.
 SMALL_ELEMENTS, SMALL_ROWS = 2**18, 2**16
+
+#: A kernel can divide by a temperature between these, whose reciprocal fits two float32s.
+TEMPERATURES = 2.0**-100, 2.0**100
 
 # A kernel returns the position of its first bad row, or one of these.
 DONE = -1
@@ -22,8 +27,14 @@ NEEDS_SWEEP = -2
 #: The length of a segment's record, or of a block's `totals`, whose last is the denominator.
 TOTALS = 12
 
-Layout = Literal["elements", "narrow", "wide", "long"]
+Layout = Literal["elements", "narrow", "short", "wide", "long"]
 Form = Literal["logits", "masses", "labels", "smoothed", "values"]
+#: For each layout of whole rows, the most classes that it takes.
+MOST_CLASSES: dict[Layout, int] = {
+    "narrow": NARROW_CLASSES,
+    "short": SHORT_CLASSES,
+    "wide": SEGMENT_CLASSES,
+}
 
 
 class Variant(NamedTuple):
@@ -50,3 +61,5 @@ class Variant(NamedTuple):
     outputs: int = 1
     #: False for an element-wise measure.
     has_classes: bool = True
+    #: The sides that the kernel divides by their temperature.
+    tempered: tuple[Side, ...] = ()

@@ -14,6 +14,7 @@ from natloss._kernels.cpu.formulas import (  # noqa: F401 - they list themselves
     binary_gradients,
     cross_entropy,
     divergence,
+    expectation,
     gradients,
     single,
 )
@@ -39,7 +40,7 @@ from natloss._kernels.protocol import SUM_TOLERANCE, Spec
 
 # What ends a row is one long chain of dependent instructions. Several chains side by side keep
 # the processor busy.
-_REGISTERS_OF_ROWS = {"elements": 4, "narrow": 2, "wide": 1, "long": 1}
+_REGISTERS_OF_ROWS = {"elements": 4, "narrow": 2}
 
 
 @cache
@@ -77,7 +78,7 @@ def _argument_types(variant: Variant) -> list[Any]:
 
 def _emit(variant: Variant, arguments: Arguments) -> Value:
     element = F32 if variant.arithmetic == "float32" else F64
-    lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS[variant.layout]
+    lanes = target.register_lanes(element) * _REGISTERS_OF_ROWS.get(variant.layout, 1)
     step = rows_per_tile(arguments.columns, element, lanes) if variant.layout == "wide" else lanes
     slots = [*range(variant.outputs), TOTALS - 1]
     formula = FORMULAS[variant.measure, variant.by]

@@ -60,6 +60,7 @@ class Launcher:
         ignore = labels.IGNORED if is_encoded else options.ignore
         self._numbers = (
             *(self.classes, int(ignore is not None), int(ignore or 0), *kernel.limits_of(spec)),
+            *(options.p_temperature, options.q_temperature),
             *(options.smoothing, options.z_loss, options.beta),
             *(
                 upstream.scale / options.temperature(spec.by or "q"),
@@ -139,7 +140,7 @@ class Launcher:
         slopes = (
             self._as_taken(slopes, side) if slopes is not None and side == self._spec.by else None
         )
-        options, dtype = self._operands.options, self.tiling.types[side]
+        options, dtype = self.tiling.staged_options, self.tiling.types[side]
         return as_stored(staging.load(scores, side, options, dtype, slopes))
 
     def _as_taken(self, rows: Array, name: str) -> Array:

@@ -11,16 +11,18 @@ from natloss._kernels import labels
 from natloss._kernels.blocks import evenly_spaced_rows
 from natloss._kernels.cpu import staging
 from natloss._kernels.cpu.interface import (
-    NARROW_CLASSES,
+    MOST_CLASSES,
     SEGMENT_CLASSES,
     SMALL_ELEMENTS,
     SMALL_ROWS,
+    TEMPERATURES,
     Form,
     Layout,
     Variant,
 )
 from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.cpu.simd import target
+from natloss._kernels.measures import Side
 from natloss._kernels.protocol import (
     CLASS_NUMBERS,
     FLOAT64,
@@ -72,6 +74,13 @@ class Tiling:
             if spec.kind(side) not in (None, *LABELS) and not _is_table(spec):
                 self._arrays[side] = operands.array(side)
 
+        tempered = tuple([side for side in SIDES if self._divides_in_kernel(side)])
+        #: The options that are left for `staging` to apply.
+        self.staged_options = operands.options
+        for side in tempered:
+            change: dict[str, Any] = {f"{side}_temperature": 1.0}
+            self.staged_options = self.staged_options._replace(**change)
+
         self.arithmetic, layout = _arithmetic_type(spec, operands), self._layout()
         turned = self._turned() if layout == "narrow" else ()
         #: The types in which the kernel reads p and q, and writes its matrix.
@@ -99,6 +108,7 @@ class Tiling:
             turned,
             spec.outputs,
             operands.classes is not None,
+            tempered,
         )
 
     def rows_per_block(self) -> int:
@@ -128,13 +138,20 @@ class Tiling:
         elements = SMALL_ELEMENTS if self.is_staged() else share
         return max(elements // SEGMENT_CLASSES, 1) * SEGMENT_CLASSES
 
+    def _divides_in_kernel(self, side: Side) -> bool:
+        """Whether a side's temperature needs no copy of its logits."""
+        options = self._operands.options
+        if options.temperature(side) == 1 or options.softcap(side) is not None:
+            return False
+        is_single = side in self._arrays and not self._spec.in_float64
+        low, high = TEMPERATURES
+        return is_single and low < options.temperature(side) < high and target.fuses_multiply_add()
+
     def _layout(self) -> Layout:
         spec, classes = self._spec, self._operands.classes
         if classes is None or _is_table(spec) or (not spec.q and spec.p in (None, *HARD_LABELS)):
             return "elements"
-        if classes <= NARROW_CLASSES:
-            return "narrow"
-        return "wide" if classes <= SEGMENT_CLASSES else "long"
+        return next((layout for layout, most in MOST_CLASSES.items() if classes <= most), "long")
 
     def _turned(self) -> tuple[str, ...]:
         """The arrays that a narrow tile can take as classes × rows."""
@@ -156,7 +173,7 @@ class Tiling:
 
     def _needs_no_copy(self, name: str, turned: tuple[str, ...]) -> bool:
         """Whether a kernel could use an array where it lies, but for its type."""
-        options, array = self._operands.options, self._arrays[name]
+        options, array = self.staged_options, self._arrays[name]
         if name != "matrix":
             is_changed = options.transforms("p" if name == "p" else "q")
         else:

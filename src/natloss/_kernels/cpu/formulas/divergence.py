@@ -10,16 +10,17 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch, formula
+from natloss._kernels.cpu.formulas import quick_kl
+from natloss._kernels.cpu.formulas.attempts import first_sure
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import cross_entropy, cross_entropy_of
 from natloss._kernels.cpu.formulas.exponentials import decay_and_shortfall
 from natloss._kernels.cpu.formulas.logarithms import log_ratio
-from natloss._kernels.cpu.formulas.quick_kl import quick_kl
 from natloss._kernels.cpu.formulas.ratios import Pair, Pairing, kl_term, pair_up
 from natloss._kernels.cpu.formulas.rows import Rows
 from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.single import entropy_of
-from natloss._kernels.cpu.simd.control import Variable, each, leavable, when
+from natloss._kernels.cpu.simd.control import Variable, each, leavable
 from natloss._kernels.cpu.simd.value import Number, Value, any_lane, at_least, multiply_add, where
 from natloss._kernels.cpu.tiles.base import Cursor, Tile
 
@@ -39,16 +40,8 @@ def kl_divergence(batch: Batch) -> list[Value]:
         sweep(batch, tile, p, q)
         return _kl(batch, tile, p, q)
 
-    if batch.variant.p not in ("logits", "masses"):
-        return [in_general()]
-    quick, is_sure = quick_kl(batch, tile)
-    result, undefined, bad = map(Variable, (quick, batch.undefined, batch.bad))
-    with when(any_lane(tile.counted & ~is_sure)), tile.only(~is_sure):
-        result.set(where(is_sure, quick, in_general()))
-        undefined.set(batch.undefined & ~is_sure)
-        bad.set(batch.bad & ~is_sure)
-    batch.undefined, batch.bad = undefined.get(), bad.get()
-    return [result.get()]
+    attempts = quick_kl.attempts(batch, tile) if batch.variant.p in ("logits", "masses") else []
+    return [first_sure(batch, tile, attempts, in_general)]
 
 
 @formula("decompose")

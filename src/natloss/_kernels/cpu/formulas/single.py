@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 
 from natloss._kernels.cpu.batch import Batch, formula
-from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.labelled import observe
 from natloss._kernels.cpu.formulas.rows import LIFT, Rows, unlifted
 from natloss._kernels.cpu.formulas.scored import ScoredRows
@@ -76,15 +75,6 @@ def summarize(batch: Batch) -> list[Value]:
     has_top = batch.counted & ~batch.undefined & ~is_nan(batch.weight)
     batch.rows.store(batch.arguments.top_class.start, where(has_top, top_class, -1))
     return [observed().log - q.top_surprisal, q_entropy(), q.logsumexp]
-
-
-@formula("expectation")
-def expectation(batch: Batch) -> list[Value]:
-    tile = batch.open_tile()
-    values, q = tile.source(batch.p), rows_of_q(batch, tile, weighs=True)
-    average = Average(tile, lambda at: q.at(at).mass.times(at.read(values)))
-    sweep(batch, tile, q)
-    return [average.over(q.total_mass)]
 
 
 @formula("logsumexp")

@@ -303,5 +303,9 @@ def halves(x: Value) -> tuple[Value, Value]:
     return shuffle(x, x, lanes[: len(lanes) // 2]), shuffle(x, x, lanes[len(lanes) // 2 :])
 
 
-def joined(low: Value, high: Value) -> Value:
+def joined(*vectors: Value) -> Value:
+    """One vector from a power of two of like vectors, end to end."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = joined(*vectors[: len(vectors) // 2]), joined(*vectors[len(vectors) // 2 :])
     return shuffle(low, high, range(2 * (low.lanes or 0)))

@@ -65,6 +65,8 @@ class Reduction:
     """A maximum or sum over each row's classes. It has a `value` after the next sweep."""
 
     formula: Formula
+    #: The type of its terms, which may be narrower than the tile's. The value has the tile's.
+    element: Type
     #: Turns a segment's sum, taken against that segment's own maxima, into its share of the row's.
     #: If every sum has one, a long row need not be read first for its maxima.
     rebased: Callable[[Segment], Value] | None = None
@@ -129,21 +131,28 @@ class Tile(ABC):
         self._unfetched: list[Scores] = []
         self._is_light = False
 
-    def max(self, formula: Formula) -> Reduction:
-        self._maxima.append(Reduction(formula))
+    def max(self, formula: Formula, element: Type = None) -> Reduction:
+        self._maxima.append(Reduction(formula, element or self.element))
         return self._maxima[-1]
 
-    def sum(self, formula: Formula, rebased: Callable[[Segment], Value] | None = None) -> Reduction:
-        self._sums.append(Reduction(formula, rebased))
+    def sum(
+        self,
+        formula: Formula,
+        rebased: Callable[[Segment], Value] | None = None,
+        element: Type = None,
+    ) -> Reduction:
+        self._sums.append(Reduction(formula, element or self.element, rebased))
         return self._sums[-1]
 
-    def sums(self, formulas: Callable[[Cursor], Sequence[Value]], count: int) -> list[Value]:
-        """Of several terms that share their work. Makes a sweep."""
+    def sums(
+        self, formulas: Callable[[Cursor], Sequence[Value]], count: int, element: Type = None
+    ) -> list[Value]:
+        """The sums of several terms that share their work. Makes a sweep."""
 
         def term(number: int) -> Formula:
             return lambda at: at.once(formulas)[number]
 
-        sums = [self.sum(term(number)) for number in range(count)]
+        sums = [self.sum(term(number), element=element) for number in range(count)]
         self.sweep()
         return [total.value for total in sums]
 

@@ -58,7 +58,7 @@ class NarrowTile(Tile):
         prefetched = [array for array in self._to_prefetch(combiner) if not array.is_turned]
         totals = [Variable(identity) for _ in reductions]
         with each(0, self.classes, TERMS_PER_CHUNK) as start:
-            chunks = [Variable(identity) for _ in reductions]
+            chunks = [Variable(identity.to(reduction.element)) for reduction in reductions]
             with each(start, at_most(start + TERMS_PER_CHUNK, self.classes)) as column:
                 for array in prefetched:  # as if its rows were adjacent, which they mostly are
                     ahead = self.rows.first + _TILES_AHEAD * self.lanes
@@ -67,7 +67,7 @@ class NarrowTile(Tile):
                 for chunk, reduction in zip(chunks, reductions, strict=True):
                     chunk.set(combiner.join(chunk.get(), reduction.formula(at)))
             for total, chunk in zip(totals, chunks, strict=True):
-                total.set(combiner.join(total.get(), chunk.get()))
+                total.set(combiner.join(total.get(), chunk.get().to(self.element)))
         return [total.get() for total in totals]
 
     @property

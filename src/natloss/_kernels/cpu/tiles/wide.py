@@ -58,7 +58,8 @@ class WideTile(Tile):
         super().__init__(rows, classes, counted)
         self._has_swept = False
         # Several registers a step hide each instruction's latency. AVX-512 has twice as many.
-        self._span = self.lanes * (4 if target.has("avx512f") else 2)
+        self._registers = 4 if target.has("avx512f") else 2
+        self._span = self.lanes * self._registers
 
     def _open(self, array: Scores) -> Scores:
         return array
@@ -102,20 +103,20 @@ class WideTile(Tile):
         prefetched = self._to_prefetch(combiner)
 
         def reduce(start: Value, stop: Value, *, tail: bool) -> list[Value]:
-            identity = constant(combiner.identity, self.element, self.lanes if tail else self._span)
-            running = [Variable(identity) for _ in reductions]
+            width = self.lanes if tail else self._span
+            running = [Variable(constant(combiner.identity, r.element, width)) for r in reductions]
 
             def step(at: Cursor, column: Value, mask: Value | None) -> None:
                 for array in prefetched:
-                    self._ahead(array, lane, column).prefetch(identity.lanes or 1)
+                    self._ahead(array, lane, column).prefetch(width)
                 for total, reduction in zip(running, reductions, strict=True):
                     term = reduction.formula(at)
-                    term = term if mask is None else where(mask, term, identity)
+                    term = term if mask is None else where(mask, term, combiner.identity)
                     total.set(combiner.join(total.get(), term))
 
             self._walk(lane, start, stop, step, tail=tail)
-            joined = [folded(total.get(), combiner) for total in running]
-            return [folded(total.to(F64), SUM) for total in joined] if combiner is SUM else joined
+            wide = F64 if combiner is SUM else self.element
+            return [folded(folded(total.get(), combiner).to(wide), combiner) for total in running]
 
         whole = end & -self._span
         totals = [Variable(total) for total in reduce(whole, end, tail=True)]

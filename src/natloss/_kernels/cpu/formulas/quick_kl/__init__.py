@@ -10,7 +10,10 @@ is good. Rows for which the error cannot be bounded, bad ones too, are left to `
 
 from __future__ import annotations
 
+from functools import partial
+
 from natloss._kernels.cpu.batch import Batch
+from natloss._kernels.cpu.formulas.attempts import Attempt
 from natloss._kernels.cpu.formulas.exponentials import exp_excess, is_small
 from natloss._kernels.cpu.formulas.logarithms import log1p
 from natloss._kernels.cpu.formulas.quick_kl import logits, masses
@@ -21,10 +24,15 @@ from natloss._kernels.cpu.tiles.base import Tile
 _SWEEPS = 2
 
 
-def quick_kl(batch: Batch, tile: Tile) -> tuple[Value, Value]:
-    """The divergence, and the rows in which it meets the bound."""
+def attempts(batch: Batch, tile: Tile) -> list[Attempt]:
+    """The quick ways to the divergence, cheapest first."""
     has_masses = "masses" in (batch.variant.p, batch.variant.q)
-    means_about = (masses if has_masses else logits).prepare(batch, tile)
+    ways = (masses if has_masses else logits).prepare(batch, tile)
+    return [partial(_divergence, tile, means_about) for means_about in ways]
+
+
+def _divergence(tile: Tile, means_about: logits.Means) -> tuple[Value, Value]:
+    """The divergence, and the rows in which it meets the bound."""
     centre, result = Variable(tile.rows.constant(0)), Variable(tile.rows.constant(0))
     is_sure, is_pending = Variable(~tile.rows.present), Variable(tile.counted)
     with leavable() as settled, each(0, _SWEEPS):

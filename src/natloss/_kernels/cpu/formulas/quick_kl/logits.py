@@ -18,9 +18,12 @@ _LOWEST_GAP = -(2.0**32)
 # Lifts p's masses, so that one which e^d makes count has not underflowed first.
 _LIFT = 60
 
+#: From a centre to the means of e^d - 1 and e^d - 1 - d, and whether they can be trusted.
+Means = Callable[[Value], tuple[Value, Value, Value]]
 
-def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, Value]]:
-    """From a centre to the means of e^d - 1 and e^d - 1 - d, and whether they can be trusted."""
+
+def prepare(batch: Batch, tile: Tile) -> list[Means]:
+    """The one way to the means. Makes a sweep."""
     p, q = tile.source(batch.p), tile.source(batch.q)
     p_top, q_top = tile.max(lambda at: at.read(p)), tile.max(lambda at: at.read(q))
     tile.sweep()
@@ -48,4 +51,4 @@ def prepare(batch: Batch, tile: Tile) -> Callable[[Value], tuple[Value, Value, V
         is_resolved = (doubt <= 8 * excess) & is_finite(movement)
         return growth / mass, excess / mass, is_resolved
 
-    return means_about
+    return [means_about]
