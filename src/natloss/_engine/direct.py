@@ -64,9 +64,11 @@ def plan_for(spec: Spec, operands: Operands, library: Library) -> DirectPlan | N
     ):
         return None
     tempered = (False, False) if options[:4] == _UNCHANGED_LOGITS else _tempered(options)
+    if tempered is None:
+        return None
     alike = classes and _FEWEST_CLASSES[bisect_right(_FEWEST_CLASSES, classes) - 1]
     p_type = None if p is None else p.dtype
-    plan = tempered and _plan(
+    plan = _plan(
         spec, library, alike, p_type, q.dtype, weights is None, class_weight is None, tempered
     )
     # An array of fewer bytes is shared by several rows.

@@ -81,7 +81,7 @@ class ShortTile(WideTile):
         return results
 
     def _group(self, first: Value) -> list[Value]:
-        """The lanes of the rows that are swept together. The last row stands in for missing ones."""
+        """The lanes of the rows that are swept together. The last stands in for missing ones."""
         return [at_most(first + number, self.rows.count - 1) for number in range(self._registers)]
 
     def _walk_group(

@@ -38,11 +38,11 @@ def call(
     launch: Launch, *, is_amd: bool = bool(torch.version.hip), only_compile: bool = False
 ) -> Any:
     """Compile the launch's variant if it is new, and run it unless `only_compile` is set."""
-    # Left to choose, NVIDIA's assembler may spill a few values to fit more programs at once.
-    # That pays only where a kernel waits on memory.
+    # Left to choose, NVIDIA's assembler may spill a few values to fit more programs at once. A
+    # kernel that waits on memory needs four programs on an SM, which 128 registers allow.
     is_long_row = launch.config.family == "single" and launch.config.rows == 1
     waits_on_memory = is_long_row and launch.work.q.sharpness is None  # a cap is slow
-    registers = {} if is_amd or waits_on_memory else {"maxnreg": 255}
+    registers = {} if is_amd else {"maxnreg": 128 if waits_on_memory else 255}
     return cast(Any, natloss_kernel).run(
         launch.work,
         _as_constants(launch.config),
