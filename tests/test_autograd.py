@@ -216,32 +216,6 @@ def test_a_half_precision_gradient_is_the_float32_one_rounded(dtype, name):
         assert torch.equal(half, single.to(dtype))
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_a_second_derivative_raises(reduction):
-    z, scale = random(3, 4), leaf(2.0)
-    loss = nl.cross_entropy([0, 1, 2], nl.Logits(z), reduction=reduction).sum() * scale
-    (first,) = torch.autograd.grad(loss, z, create_graph=True)
-    assert_close(first.detach(), gradient(loss, z))
-    for wrt in (z, scale):
-        with pytest.raises(NotImplementedError, match="no second derivatives"):
-            torch.autograd.grad((first * first).sum(), wrt, retain_graph=True)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*:DeprecationWarning")
-def test_forward_mode_raises():
-    z = random(3).detach()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(nl.logsumexp, (z,), (z,))
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        nl.logsumexp(forward_ad.make_dual(z, z))
-    for function in (nl.logsumexp, lambda z: nl.entropy(nl.Linear(z, torch.eye(3)))):
-        with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jacfwd(function)(z)
-    with pytest.raises(ValueError, match="temperature requires a gradient"):
-        torch.func.jvp(lambda t: nl.entropy(nl.Logits(z, temperature=t)), (z[0].abs(),), (z[0],))
-
-
 def test_changing_an_input_before_the_backward_pass_raises():
     z = random(3, 4) * 1
     loss = nl.entropy(nl.Logits(z))

@@ -310,11 +310,6 @@ class TestModes:
         found, expected = (vmap(f, (None, 1, None))(h, heads, y) for f in (loss, plain))
         assert_close(with_gradients(found, (h, heads)), with_gradients(expected, (h, heads)))
 
-    def test_a_second_derivative_raises(self, loss):
-        _, h, w, y = data()
-        with pytest.raises(NotImplementedError, match="no second derivatives"):
-            grad(lambda h: grad(loss)(h, w, y).square().sum())(h)
-
 
 def test_per_sample_gradients_compile():
     _, h, w, y = (tensor.detach() for tensor in data(8))

@@ -105,13 +105,13 @@ def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
 def outside_graph_if_no_grad(array: AnyArray) -> AnyArray:
     """Detach a tensor that is wrapped under `no_grad`, so that it stays out of any later graph.
 
-    `no_grad` does not stop forward mode, so a tangent is kept, to be refused.
+    `no_grad` does not stop forward mode, so there a copy keeps any tangent.
     """
     if not arrays.is_tensor(array) or sys.modules["torch"].is_grad_enabled():
         return array
     if arrays.any_distributed([array]) and sys.modules["torch"].is_inference_mode_enabled():
         return array.data  # there, torch cannot make a view of a sharded parameter
-    return array if arrays.has_tangent(array) else array.detach()
+    return array.clone() if arrays.is_forward_mode() else array.detach()
 
 
 def checked_tensor(tensor: Any, name: str) -> AnyArray:

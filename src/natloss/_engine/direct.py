@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,8 @@ _UNCHANGED_LOGITS = Options()[:4]
 _FEWEST_CLASSES = [2, *(most + 1 for most in MOST_CLASSES.values())]
 
 
-class Library(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Library:
     """How to handle NumPy's arrays, or torch's."""
 
     address: Callable[[AnyArray], int]
@@ -48,8 +50,6 @@ class Library(NamedTuple):
     scalar: Callable[..., AnyArray]
     #: An array as a contiguous one of a `dtype`.
     converted: Callable[..., AnyArray]
-
-    __hash__ = object.__hash__  # there are only two
 
 
 def plan_for(spec: Spec, operands: Operands, library: Library) -> DirectPlan | None:

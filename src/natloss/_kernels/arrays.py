@@ -81,6 +81,11 @@ def is_float(array: AnyArray) -> bool:
     return float_type(array) is not None
 
 
+def namespace(array: AnyArray) -> Any:
+    """NumPy or torch, whichever the array is of, for the functions that both have."""
+    return sys.modules["torch"] if is_tensor(array) else np
+
+
 def address_of(array: Array) -> int:
     """What `PyArray_DATA` gives in C. `array.ctypes.data` takes six times as long."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
@@ -135,6 +140,11 @@ def is_plain_eager(tensors: Iterable[AnyArray]) -> bool:
         if tensor is not None and type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             return False
     return not torch._C._is_tracing()
+
+
+def is_forward_mode() -> bool:
+    """Whether a level of forward-mode differentiation is open, as it is under `torch.func.jvp`."""
+    return bool(sys.modules["torch"].autograd.forward_ad._current_level >= 0)
 
 
 def has_tangent(tensor: AnyArray) -> bool:

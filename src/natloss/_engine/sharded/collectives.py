@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from natloss._engine.tensors import execution
 from natloss._kernels.portable import devices
 from natloss._kernels.protocol import Shape
 
@@ -60,7 +59,14 @@ def awaited(array: Any) -> Any:
 def refuse_create_graph() -> None:
     """Raise if the running backward pass records a graph, as it does for a second derivative."""
     if torch.is_grad_enabled():
-        execution.refuse_second_derivative()
+        refuse_higher_order()
+
+
+def refuse_higher_order(*_: Any) -> Any:
+    raise NotImplementedError(
+        "natloss has no second or forward-mode derivatives for a DTensor. Pass its to_local() if "
+        "only rows are sharded, or else its full_tensor()."
+    )
 
 
 class _Step(torch.autograd.Function):

@@ -47,6 +47,8 @@ def _refuse_unsupported(spec: Spec) -> None:
         what, fix = spec.measure, "Redistribute the classes to Replicate."
         if what in MEASURES["summarize"].joined_as:
             fix = "Use summarize, which gives it too."
+    elif "top_k" in (spec.p, spec.q):
+        what, fix = "a TopK", "Redistribute the classes to Replicate."
     elif spec.q != "logits":
         what, fix = f"probabilities or counts as {spec.q_name}", "Pass Logits or Linear."
     elif spec.p == "one_hot":
@@ -66,7 +68,7 @@ class _Join(torch.autograd.Function):
     It gives columns: each output in float64 and unweighted, `soft_share`, and any top class.
     """
 
-    jvp = staticmethod(execution.refuse_forward_mode)
+    jvp = staticmethod(collectives.refuse_higher_order)
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
@@ -97,7 +99,7 @@ class _Join(torch.autograd.Function):
         return *map(execution.in_own_types(found, operands).get, DIFFERENTIABLE), None
 
 
-def _as_operands(call: LocalCall, scores: Sequence[Tensor | None]) -> Operands:
+def _as_operands(call: LocalCall, scores: Sequence[Any]) -> Operands:
     """This rank's scores as the operands of a call on its classes alone, without weights."""
     return Operands(call.operands.batch, len(call.classes), call.operands.options, *scores)
 

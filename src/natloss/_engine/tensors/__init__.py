@@ -11,7 +11,7 @@ from torch import Tensor
 
 from natloss._engine import linear
 from natloss._engine.plans import backend_for
-from natloss._engine.tensors import conversion, direct, eager, means, operators
+from natloss._engine.tensors import conversion, direct, eager, higher_order, means, operators
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array, Operands, Spec
 
@@ -51,6 +51,14 @@ def visit_logits(
 
 
 def _apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
+    """Run a call, and let autograd differentiate it in any mode."""
+    if operands.q is None or not higher_order.may_have_tangent(operands.arrays()):
+        return _run(spec, operands)
+    exact = _run(spec, operands.with_arrays(higher_order.detached(operands.arrays())))
+    return higher_order.attach_to_results(spec, operands, exact)
+
+
+def _run(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
     """Run a call eagerly, or through an operator if a compiler or transform has to see it."""
     if not torch.compiler.is_compiling():
         if arrays.is_plain_eager(operands.arrays()):

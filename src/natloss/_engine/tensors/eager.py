@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 
 from natloss._engine.plans import Plan, backend_for, plan_for
-from natloss._engine.tensors import execution, operators
+from natloss._engine.tensors import execution, higher_order, operators
 from natloss._engine.tensors.fused_forward_backward import to_make_in_forward
 from natloss._kernels import arrays
 from natloss._kernels.protocol import ARRAYS, DIFFERENTIABLE, Operands, Spec
@@ -24,21 +24,16 @@ _TENSORS = len(ARRAYS)
 def apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
     """Run a call on plain tensors, and record it for autograd if a gradient is needed."""
     plan, tensors = plan_for(spec, backend_for(operands.scores())), operands.arrays()
-    records = torch.is_grad_enabled()
-    if any(
-        t is not None and ((records and t.requires_grad) or arrays.has_tangent(t)) for t in tensors
-    ):
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         results: tuple[Tensor, ...] = _Measure.apply(*tensors, (plan, operands[:3]))
         return results
     # `detach` also unwraps a tensor that has outlived a transform, as autograd would have.
-    detached = operands.with_arrays([None if t is None else t.detach() for t in tensors])
+    detached = operands.with_arrays(higher_order.detached(tensors))
     return tuple(execution.forward(plan, detached)[0])
 
 
 class _Measure(torch.autograd.Function):
     """A call in autograd. It takes the tensors, and then the plan with the sizes and options."""
-
-    jvp = staticmethod(execution.refuse_forward_mode)
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
@@ -83,6 +78,9 @@ def differentiate(
         return {}
     if _is_plain(upstream):
         return execution.backward(plan, operands, upstream, wanted)
+    # Autograd will not save a tensor from `inference_mode` for a second derivative.
+    copies = [t.clone() if t is not None and t.is_inference() else t for t in operands.arrays()]
+    operands = operands.with_arrays([*copies, operands.row_totals])
     return operators.differentiate(plan.spec, operands, upstream, wanted)
 
 
@@ -115,4 +113,5 @@ def _as_factor(upstream: Tensor | None) -> Tensor | float | None:
 def _is_plain(upstream: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass runs without `create_graph`, `is_grads_batched` or a transform."""
     is_batched = any(part is not None and is_legacy_batchedtensor(part) for part in upstream)
-    return not (is_batched or torch.is_grad_enabled()) and arrays.is_plain_eager(upstream)
+    is_recorded = torch.is_grad_enabled() or higher_order.may_have_tangent(upstream)
+    return not (is_batched or is_recorded) and arrays.is_plain_eager(upstream)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +16,6 @@ from natloss._engine.tensors.conversion import as_tensor, for_backend, working_t
 from natloss._engine.tensors.fused_forward_backward import new_row_totals
 from natloss._kernels import arrays
 from natloss._kernels.protocol import DIFFERENTIABLE, Operands, Spec
-
-
-def refuse_forward_mode(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "natloss has no forward-mode derivatives. Use backward, grad, vjp or jacrev."
-    )
-
-
-def refuse_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "natloss has no second derivatives. For a gradient penalty or a Hessian, write that term "
-        "with torch's own operators."
-    )
 
 
 def forward(

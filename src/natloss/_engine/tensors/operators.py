@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from natloss._engine.plans import backend_for, plan_for
-from natloss._engine.tensors import batching, execution, schema
+from natloss._engine.tensors import batching, execution, higher_order, schema
 from natloss._engine.tensors.conversion import working_type
 from natloss._engine.tensors.fused_forward_backward import new_row_totals, to_make_in_forward
 from natloss._engine.tensors.schema import BEFORE_CALL, MOST_RESULTS, MOST_UPSTREAM, SAVED
@@ -42,11 +42,16 @@ def through_function(*arguments: Any) -> Any:
 def differentiate(
     spec: Spec, operands: Operands, upstream: Sequence[Tensor | None], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """Compute gradients with `natloss::gradients`. Differentiating them in turn raises."""
-    padded = [*upstream, *[None] * (MOST_UPSTREAM - len(upstream)), operands.row_totals]
-    others = schema.packed(spec, operands, wanted)[len(ARRAYS) :]
-    found = _Gradients.apply(*padded, *operands.arrays(), _Sealed(others))
-    return {name: found[DIFFERENTIABLE.index(name)] for name in wanted}
+    """Compute gradients with `natloss::gradients`, so that they can be differentiated in turn."""
+    padding = [None] * (MOST_UPSTREAM - len(upstream))
+    tensors = [*upstream, *padding, operands.row_totals, *operands.arrays()]
+    has_tangent = higher_order.may_have_tangent(tensors)
+    others = _Sealed(schema.packed(spec, operands, wanted)[len(ARRAYS) :])
+    found = _Gradients.apply(*(higher_order.detached(tensors) if has_tangent else tensors), others)
+    exact = {name: found[DIFFERENTIABLE.index(name)] for name in wanted}
+    return (
+        higher_order.attach_to_gradients(spec, operands, upstream, exact) if has_tangent else exact
+    )
 
 
 class _Sealed:
@@ -162,10 +167,31 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
     return *map(gradients.get, ARRAYS), *[None] * (len(needs) - len(ARRAYS))
 
 
+def _remember_gradients(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.spec, operands, wanted = schema.unpacked(inputs[len(BEFORE_CALL) :])
+    ctx.numbers = operands[:3]
+    ctx.save_for_backward(*inputs[:MOST_UPSTREAM], *operands.arrays())
+    ctx.mark_non_differentiable(*compress(output, [name not in wanted for name in DIFFERENTIABLE]))
+    ctx.set_materialize_grads(False)
+
+
+def _second_derivatives(ctx: Any, *directions: Tensor | None) -> tuple[Tensor | None, ...]:
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+    used = {n: part for n, part in zip(DIFFERENTIABLE, directions, strict=True) if part is not None}
+    if not used:
+        return (None,) * len(needs)
+    operands = Operands(*ctx.numbers, *saved[MOST_UPSTREAM:])
+    wanted = list(compress(ARRAYS, needs[len(BEFORE_CALL) :]))
+    by_upstream, by_name = higher_order.second_derivatives(
+        ctx.spec, operands, saved[:MOST_UPSTREAM], used, wanted
+    )
+    found = [*map(by_upstream.get, range(len(BEFORE_CALL))), *map(by_name.get, ARRAYS)]
+    return *found, *[None] * (len(needs) - len(found))
+
+
 class _Measure(torch.autograd.Function):
     generate_vmap_rule = True
     backward = staticmethod(_backward)
-    jvp = staticmethod(execution.refuse_forward_mode)
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -178,7 +204,7 @@ class _Measure(torch.autograd.Function):
 
 class _Gradients(torch.autograd.Function):
     generate_vmap_rule = True
-    backward = jvp = staticmethod(execution.refuse_second_derivative)
+    backward = staticmethod(_second_derivatives)
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -186,7 +212,7 @@ class _Gradients(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Save nothing, as the backward pass only raises."""
+        _remember_gradients(ctx, _unsealed(inputs), output)
 
 
 _library = torch.library.Library("natloss", "DEF")
@@ -207,5 +233,5 @@ torch.library.register_autograd(
     "natloss::measure", _backward, setup_context=_remember, lib=_library
 )
 torch.library.register_autograd(
-    "natloss::gradients", execution.refuse_second_derivative, lib=_library
+    "natloss::gradients", _second_derivatives, setup_context=_remember_gradients, lib=_library
 )

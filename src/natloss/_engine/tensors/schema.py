@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import compress
 from typing import Any
 
+from natloss._kernels.arrays import is_forward_mode
 from natloss._kernels.measures import MEASURES
 from natloss._kernels.protocol import ARRAYS, DIFFERENTIABLE, Operands, Options, Spec
 
@@ -35,7 +36,7 @@ def declaration(name: str, first_tensors: Sequence[str], results: int) -> str:
 
 def packed(spec: Spec, operands: Operands, wanted: Collection[str]) -> tuple[Any, ...]:
     """Flatten a call, and the names of what is wanted of it, into an operator's arguments."""
-    flags = [name in wanted for name in SAVED]
+    flags = [*(name in wanted for name in SAVED), is_forward_mode()]
     options = (*operands.options,)[:_OPTIONS]
     return *operands.arrays(), flags, operands.batch, operands.classes, *options, *spec
 
@@ -43,6 +44,10 @@ def packed(spec: Spec, operands: Operands, wanted: Collection[str]) -> tuple[Any
 def unpacked(arguments: Sequence[Any]) -> tuple[Spec, Operands, tuple[str, ...]]:
     """Rebuild the spec, the operands and the wanted names from an operator's arguments."""
     tensors, (flags, batch, classes, *rest) = arguments[: len(ARRAYS)], arguments[len(ARRAYS) :]
+    if is_forward_mode() and not flags[-1]:  # an operator would drop its tangents in silence
+        raise NotImplementedError(
+            "natloss has no forward-mode derivatives in an exported program. Use the model itself."
+        )
     operands = Operands(tuple(batch), classes, Options(*rest[:_OPTIONS]), *tensors)
     return Spec(*rest[_OPTIONS:]), operands, tuple(compress(SAVED, flags))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -26,11 +25,8 @@ def schedule(operands: Operands, dtype: np.dtype[Any], rows: int, *, in_order: b
 
 
 def run_workers(operands: Operands, schedule: Schedule, work: Callable[[int], None]) -> None:
-    """Run each worker in turn, outside autocast."""
-    device_type = operands.q.device.type
-    has_autocast = torch.amp.autocast_mode.is_autocast_available(device_type)
-    # Autocast would round the logits.
-    with torch.autocast(device_type, enabled=False) if has_autocast else nullcontext():
+    """Run each worker in turn, outside autocast, which would round the logits."""
+    with devices.without_autocast(operands.q.device):
         for worker in range(schedule.workers):
             work(worker)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from natloss._kernels import arrays
 from natloss._kernels.protocol import Operands
 
 
@@ -35,6 +37,12 @@ def can_wait(device: torch.device) -> bool:
     if device.type == "cuda":
         return not torch.cuda.is_current_stream_capturing()
     return device.type not in ("meta", "xla", "lazy")
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A context in which products keep their factors' type."""
+    is_on = arrays.autocast_type(device) is not None
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
 def as_torch_type(dtype: np.dtype[Any]) -> torch.dtype:
