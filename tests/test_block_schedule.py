@@ -1,7 +1,9 @@
 """How a head's blocks are shared among threads, and the products that serve them."""
 
 import itertools
+import math
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ import torch
 from scipy import sparse
 
 import natloss as nl
-from natloss._engine.tensors import mkl
+from natloss._engine.linear import mkl
 from natloss._kernels import blas_threads, forks, thread_count
 from natloss._kernels.cpu import algebra, scheduling
 from natloss._kernels.cpu.sparse import SparseRows
@@ -94,6 +96,62 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
     assert len(made) == products
     for a, b in zip(found, expected, strict=True):
         assert (a - b).abs().max() < 2e-5 * b.abs().max()
+
+
+@pytest.fixture
+def bfloat16_products(monkeypatch):
+    """Lists MKL's bfloat16 products, which it emulates on a processor that has none."""
+    if not (sys.platform == "linux" and torch.backends.mkl.is_available()):
+        pytest.skip("this torch exports no MKL")
+    made, gemm = [], mkl._bfloat16_gemm()
+    monkeypatch.setattr(mkl, "_bfloat16_gemm", lambda: lambda *a: made.append(gemm(*a)))
+    monkeypatch.setattr(mkl, "_is_mkl_on_intel", lambda: True)
+    monkeypatch.setattr(mkl, "_has_bfloat16_products", lambda: True)
+    monkeypatch.setattr(scheduling, "_LARGE_BLOCK_BYTES", 0)
+    monkeypatch.setattr(scheduling, "_WORKERS_BYTES", 0)
+    monkeypatch.setattr(thread_count, "_chosen", (torch.get_num_threads(), os.getpid()))
+    return made
+
+
+@pytest.mark.parametrize("case", ["plain", "autocast", "bias", "transposed", "rounded", "one row"])
+def test_a_bfloat16_head_takes_the_processor_s_products_and_keeps_its_logits(
+    case, bfloat16_products
+):
+    torch.manual_seed(0)
+    rows, dtype = (
+        1 if case == "one row" else 300,
+        torch.float32 if case == "autocast" else torch.bfloat16,
+    )
+    h, w, b = (torch.randn(size).bfloat16().to(dtype) for size in [(rows, 120), (9001, 120), 9001])
+    w = w.T.contiguous().T if case == "transposed" else w
+    leaves = [t.requires_grad_() for t in [h, w / 8, b][: 3 if case == "bias" else 2]]
+    y = torch.randint(9001, (rows,)).masked_fill(torch.arange(rows) % 7 == 3, -100)
+    with torch.autocast("cpu", torch.bfloat16, enabled=case == "autocast"):
+        q = nl.Linear(*leaves, round_logits=case == "rounded")
+        loss = nl.cross_entropy(nl.Labels(y, ignore=-100), q, reduction="mean")
+        by_row = nl.cross_entropy(nl.Labels(y, ignore=-100), q)
+    assert bfloat16_products
+    wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    logits = torch.nn.functional.linear(*wide)
+    true = torch.nn.functional.cross_entropy(logits, y, reduction="none")
+    error = ((by_row - true) / true).nan_to_num().abs().max()
+    assert 1e-4 < error < 1e-2 if case == "rounded" else error < 1e-5
+    expected = torch.autograd.grad(true.sum() / (y >= 0).sum(), wide)
+    for result in (loss, by_row.sum() / (y >= 0).sum()):
+        found = torch.autograd.grad(result, leaves, retain_graph=True)
+        for a, b in zip(found, expected, strict=True):
+            assert a.dtype == dtype and (a - b).abs().max() < 2**-7 * b.abs().max()
+
+
+def test_a_small_or_mixed_head_keeps_float32_products(bfloat16_products):
+    h, w = torch.ones(4, 128).bfloat16(), torch.ones(9001, 128).bfloat16()
+    for q in (
+        nl.Linear(h, w[:100]),
+        nl.Linear(h.float(), w),
+        nl.Linear(h, w[:, :1].expand(-1, 128)),
+    ):
+        assert nl.entropy(q)[0] == pytest.approx(math.log(q.shape[1]))
+    assert not bfloat16_products
 
 
 @pytest.mark.parametrize(

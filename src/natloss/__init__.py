@@ -5,7 +5,7 @@
 2.302585
 """
 
-from natloss._distributions import Counts, Labels, Linear, Logits, Probs
+from natloss._distributions import Counts, Labels, Linear, Logits, Probs, TopK
 from natloss._kernels.thread_count import get_num_threads, set_num_threads
 from natloss._measures.arrays import log_softmax, logsumexp, one_hot, softmax
 from natloss._measures.binary import (
@@ -23,6 +23,7 @@ from natloss._measures.information import (
 )
 from natloss._measures.likelihood import log_likelihood, pmf, summarize
 from natloss._measures.loss import cross_entropy, cross_entropy_and_grad, perplexity
+from natloss._measures.selection import top_k
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "Linear",
     "Logits",
     "Probs",
+    "TopK",
     "binary_cross_entropy",
     "binary_entropy",
     "binary_kl_divergence",
@@ -53,4 +55,5 @@ __all__ = [
     "softmax",
     "summarize",
     "surprisal",
+    "top_k",
 ]

@@ -112,6 +112,8 @@ def loss_curve(losses: ArrayLike, *, ax: Axes | None = None) -> Axes:
 
 def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
     """Each row's forecast probability, whether it came true, and its weight."""
+    if isinstance(q, nl.TopK):
+        raise TypeError("reliability needs a forecast for every class, not a TopK. Pass q whole.")
     shape = q.shape if isinstance(q, Scores) else np.shape(q)
     axis_names.check_rows(max(len(shape) - 1, 1), y=y, q=q, sample_weight=sample_weight)
     if len(shape) == 1:

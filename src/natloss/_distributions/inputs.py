@@ -13,6 +13,7 @@ from natloss._kernels import arrays
 from natloss._kernels.protocol import AnyArray
 
 _PYTHON_VALUES = (list, tuple, range, int, float)
+_NOT_A_DISTRIBUTION = "only distributions are differentiable"
 
 
 class Wrapped:
@@ -85,18 +86,18 @@ def as_numbers(value: Any, name: str) -> AnyArray:
     )
 
 
-def as_constants(value: Any, name: str) -> AnyArray:
+def as_constants(value: Any, name: str, reason: str = _NOT_A_DISTRIBUTION) -> AnyArray:
     """Read an array of numbers, and refuse one that requires a gradient."""
-    return refuse_gradient(as_numbers(value, name), name)
+    return refuse_gradient(as_numbers(value, name), name, reason)
 
 
-def refuse_gradient(array: AnyArray, name: str) -> AnyArray:
+def refuse_gradient(array: AnyArray, name: str, reason: str = _NOT_A_DISTRIBUTION) -> AnyArray:
     if not arrays.is_tensor(array):
         return array
     array = outside_graph_if_no_grad(array)
     if array.requires_grad or arrays.has_tangent(array):
         raise ValueError(
-            f"{name} requires a gradient, but only distributions are differentiable. "
+            f"{name} requires a gradient, but {reason}. "
             f"Pass {name}.detach(), or apply it with torch's own operators."
         )
     return array

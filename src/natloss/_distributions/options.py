@@ -9,6 +9,7 @@ import numpy as np
 
 from natloss._distributions import axis_names, inputs
 from natloss._distributions.pairing import Pairing
+from natloss._distributions.top_k import TopK
 from natloss._distributions.wrappers import Labels, Scores
 from natloss._kernels import arrays
 from natloss._kernels.arrays import broadcast_shapes, shape_of
@@ -70,6 +71,11 @@ def checked_reduction(reduction: Reduction) -> Reduction:
 
 
 def checked_class_weight(class_weight: Any, pair: Pairing) -> AnyArray:
+    if any(isinstance(side, TopK) for side in (pair.p, pair.q)):
+        raise ValueError(
+            "class_weight has no weight for the unlisted classes of a TopK: drop it, or pass both "
+            "sides whole."
+        )
     if isinstance(class_weight, (dict, str)):
         raise TypeError(
             f"class_weight must list one weight for each class, in order, not {class_weight!r:.60}."
@@ -117,7 +123,8 @@ def _arrays(
     scores: Scores, side: Side, classes: int | None, in_float64: bool, numbers: dict[str, Any]
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
     """Unwrap the scores, classes last, and any weight and bias. Add its options to `numbers`."""
-    array = scores._array if classes is None or scores._axis == -1 else scores._classes_last()
+    is_as_given = (classes is None or scores._axis == -1) and scores._kind != "top_k"
+    array = scores._array if is_as_given else scores._classes_last()
     # Counts keep their digits and range: the back end reads them in float64 where that matters.
     if scores._untyped and scores._kind != "counts" and not arrays.is_in_dynamo():
         with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from natloss._distributions import axis_names, inputs
+from natloss._distributions.top_k import TopK
 from natloss._distributions.wrappers import Counts, Labels, Probs, Scores
 from natloss._kernels import arrays
 from natloss._kernels.protocol import UNLIMITED_CLASSES, AnyArray, Kind, Shape
@@ -41,7 +42,8 @@ def of_one(given: Any, name: str) -> Pairing:
         return Pairing(given, None, given.shape, given._classes or UNLIMITED_CLASSES, name)
     scores = as_scores(given, name)
     shape = _rows_shape(scores, name)
-    return Pairing(None, scores, shape[:-1], shape[-1], q_name=name)
+    classes = UNLIMITED_CLASSES if scores._kind == "top_k" else shape[-1]
+    return Pairing(None, scores, shape[:-1], classes, q_name=name)
 
 
 def of_two(p: Any, q: Any) -> Pairing:
@@ -138,9 +140,9 @@ def _bare_scores(given: Any, array: AnyArray, name: str, partner: Any) -> Scores
 def _forecast(given: Any, name: str) -> Scores:
     if isinstance(given, Labels):
         raise TypeError(f"{name} must be probabilities, or log-odds in Logits, not Labels.")
-    if isinstance(given, Counts):
+    if isinstance(given, (Counts, TopK)):
         raise TypeError(
-            f"{name} is Counts, which have no total in an element-wise measure. "
+            f"{name} is {type(given).__name__}, whose rows an element-wise measure cannot read. "
             "Pass probabilities, or log-odds in Logits."
         )
     return as_scores(given, name)
@@ -222,6 +224,12 @@ def _with_labels(labels: Labels, name: str, q: Scores) -> Pairing:
             f"{name} has labels of shape {labels.shape}, but q, of shape {q.shape}, has rows of "
             f"shape {shape[:-1]}. {fix}{_binary_hint(q)}"
         )
+    if q._kind == "top_k":
+        classes = labels._classes or UNLIMITED_CLASSES
+        if labels._smoothing:
+            raise ValueError(
+                f"{name} is smoothed, but q is a TopK. Pass {name}'s whole rows in Probs."
+            )
     if labels._classes is not None and labels._classes != classes:
         raise ValueError(
             f"{name} has {labels._classes} classes, but q has {classes}. "
@@ -238,6 +246,8 @@ def _with_scores(
     p: Scores, p_name: str, q: Scores, q_name: str, p_kind: Kind | None = None
 ) -> Pairing:
     p_shape, q_shape = _rows_shape(p, p_name), _rows_shape(q, q_name)
+    if p._kind == "top_k" or q._kind == "top_k":
+        return _with_top_k(p, p_name, q, q_name, p_kind)
     if p._axis != q._axis and len(p_shape) > 1 and len(q_shape) > 1:
         raise ValueError(
             f"{p_name} and {q_name} have their classes on different axes: {p!r} and {q!r}. "
@@ -256,10 +266,35 @@ def _with_scores(
             f"{p_name}, of shape {p.shape}, has {p_shape[-1]} classes, but {q_name}, of shape "
             f"{q.shape}, has {classes}.{fix}"
         )
+    batch = _common_rows(p, p_name, p_shape, q, q_name, q_shape)
+    return Pairing(p, q, batch, classes, p_name, q_name, p_kind)
+
+
+def _with_top_k(p: Scores, p_name: str, q: Scores, q_name: str, p_kind: Kind | None) -> Pairing:
+    if p_kind == "values":
+        raise TypeError("a TopK has no one value for its unlisted classes: pass p whole.")
+    if p_kind == "one_hot":
+        raise TypeError("y is one-hot, but q is a TopK. Pass the labels themselves.")
+    p_shape, q_shape = p._rows_shape, q._rows_shape
+    if p._kind == q._kind and p_shape[-1] != q_shape[-1]:
+        raise ValueError(
+            f"p lists {p_shape[-1]} classes in each row, but q lists {q_shape[-1]}. Two TopKs must "
+            "list the same classes: pass one side whole."
+        )
+    if p._names and q._names:
+        axis_names.check(p._rows_names[:-1], p_name, q._rows_names[:-1], q_name)
+    whole = [shape[-1] for side, shape in ((p, p_shape), (q, q_shape)) if side._kind != "top_k"]
+    batch = _common_rows(p, p_name, p_shape, q, q_name, q_shape)
+    return Pairing(p, q, batch, whole[0] if whole else UNLIMITED_CLASSES, p_name, q_name)
+
+
+def _common_rows(
+    p: Scores, p_name: str, p_shape: Shape, q: Scores, q_name: str, q_shape: Shape
+) -> Shape:
     batch = arrays.broadcast_shapes(p_shape[:-1], q_shape[:-1])
     if batch is None:
         raise ValueError(
             f"the rows of {p_name}, of shape {p.shape}, do not broadcast with those of "
             f"{q_name}, of shape {q.shape}. Give each batch axis the same size, or size 1."
         )
-    return Pairing(p, q, batch, classes, p_name, q_name, p_kind)
+    return batch

@@ -7,24 +7,27 @@ A call is a `Spec` and its `Operands`. Results are arrays of the same sort as th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from natloss._engine import direct, evaluation, linear
+from natloss._engine import direct, evaluation, linear, selection
 from natloss._engine.faults import explain, listed
 from natloss._engine.plans import plan_for
+from natloss._engine.top_k import listing
 from natloss._kernels import arrays, labels
 from natloss._kernels.protocol import AnyArray, Array, Operands, Result, Spec, Upstream
 
 __all__ = [
+    "default_rest",
     "evaluate",
     "evaluate_with_gradient",
     "exponential_of",
     "listed",
     "one_hot",
     "prepare_repeated",
+    "select",
     "visit_logits",
 ]
 
@@ -99,6 +102,23 @@ def _one_hot_array(spec: Spec, operands: Operands) -> Array:
     rows = np.zeros((columns.size, operands.classes), spec.dtype)
     rows[np.arange(columns.size), columns] = 1
     return rows.reshape(*operands.batch, operands.classes)
+
+
+def select(spec: Spec, operands: Operands, k: int) -> Sequence[AnyArray]:
+    """The `log_probs`, `indices` and `rest` of the k likeliest classes in each row of q."""
+    if arrays.any_distributed(operands.arrays()):
+        raise NotImplementedError("top_k does not take a DTensor. Pass whole rows, by to_local().")
+    if arrays.any_tensor(operands.arrays()):
+        from natloss._engine import tensors
+
+        return tensors.select(spec, operands, k)
+    return arrays.untraced(selection.select)(spec, operands, k, "numba")
+
+
+@np.errstate(all="ignore")
+def default_rest(packed: AnyArray) -> AnyArray:
+    """The logarithm of what the listed classes leave, in each row of the kind "top_k"."""
+    return listing.rest_of(packed)
 
 
 def prepare_repeated(

@@ -115,7 +115,7 @@ def _plan(
         sample_weight=None if lacks_sample_weight else np.empty(2),
         class_weight=None if lacks_class_weight else np.empty(shape[-1]),
     )
-    if spec.p == "one_hot" or (has_labels and example.p.dtype != np.int64):
+    if {spec.p, spec.q} & {"one_hot", "top_k"} or (has_labels and example.p.dtype != np.int64):
         return None
     if counting.weighs_classes(spec, example) and spec.p != "labels":
         return None  # a mean's denominator would be a sum over the classes

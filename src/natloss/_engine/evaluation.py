@@ -40,8 +40,8 @@ def gradients(
     """Run a backward pass. It gives the values if asked, and each wanted gradient by name.
 
     `factors` is each output's upstream gradient, or empty for those of the one output's sum. With a
-    head, gradients have the working type, and otherwise that of each array. `in_halves` lets a GPU
-    give a weight's in two: see `half_layers`.
+    head, gradients have the working type, and otherwise that of each array. `in_halves` lets a
+    weight's come in two: see `half_layers`.
     """
     spec, scale = plan.spec, 1 / given.options.unit
     faults.check_class_weight(spec, given)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from natloss._engine import rows
+from natloss._engine.top_k import listing
 from natloss._kernels import arrays, labels
 from natloss._kernels.measures import Side
 from natloss._kernels.protocol import (
@@ -35,7 +36,7 @@ def raise_if_bad(spec: Spec, given: Operands, result: Result) -> None:
 def check_class_weight(spec: Spec, operands: Operands) -> None:
     """Refuse a negative or infinite class weight. On an accelerator, the kernels give NaN."""
     weights = operands.class_weight
-    if weights is None or spec.allows_any_class_weight or not getattr(weights, "is_cpu", True):
+    if weights is None or spec.allows_any_class_weight or not arrays.is_on_host(weights):
         return
     weights, largest = arrays.as_numpy(weights), float(np.finfo(spec.dtype).max)
     with np.errstate(all="ignore"):
@@ -60,13 +61,17 @@ def explain(spec: Spec, given: Operands, flat_row: int) -> str:
         )
     # The kernel's sum is rounded differently, and may fall just the other side of the limit.
     for tolerance, side in itertools.product((SUM_TOLERANCE, 0.999 * SUM_TOLERANCE), SIDES):
-        if (kind := spec.kind(side)) not in (*LABELS, "probs", "counts"):
+        if (kind := spec.kind(side)) not in (*LABELS, "probs", "counts", "top_k"):
             continue
         batch_axes = given.array(side).ndim - bool(given.classes and kind not in CLASS_NUMBERS)
         place = _place(given, index[len(index) - batch_axes :], spec.name(side))
         with np.errstate(all="ignore"):
             if kind in LABELS:
                 message = _explain_label(spec, operands, operands.p[(*index, np.newaxis)], place)
+            elif kind == "top_k":
+                other = operands.p[index] if side == "q" and spec.p == kind else None
+                row = operands.array(side)[index]
+                message = listing.explain(row, given.classes or 0, place, other)
             elif given.classes is None:
                 message = _explain_chance(side, operands.array(side)[index], place)
             else:

@@ -5,12 +5,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Literal
 
+from natloss._engine import top_k
 from natloss._kernels import arrays, forks
 from natloss._kernels.measures import Side
 from natloss._kernels.protocol import (
+    NO_UPSTREAM,
     Algebra,
     AnyArray,
     Backend,
@@ -59,13 +61,26 @@ class Plan:
         return {kind: self.backend.plan(counting._replace(p=kind)) for kind in kinds}
 
 
+class _TopKPlan(Plan):
+    """The plan of a spec that has a `TopK`, which runs that of its k + 1 outcomes."""
+
+    def __init__(self, spec: Spec, backend_name: BackendName) -> None:
+        super().__init__(spec, backend_name)
+        gathered = plan_for(top_k.gathered_spec(spec), backend_name)
+        self.run = top_k.Passes(spec, self.backend, gathered.run).run  # type: ignore[method-assign]
+        self.values = partial(self.run, outs={}, upstream=NO_UPSTREAM, with_values=True)
+
+
 # Bound once, as a program's tests may put a plain dict in the place of `os.environ`.
 _ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
 _SETTING = os.environ.encodekey("NATLOSS_BACKEND")
 _NO_VALUES = Result((), [], 0.0)
 
-#: There are only so many specs, as they hold no sizes or numbers.
-plan_for = cache(Plan)
+
+@cache
+def plan_for(spec: Spec, backend_name: BackendName) -> Plan:
+    """There are only so many plans, as specs hold no sizes or numbers."""
+    return (_TopKPlan if "top_k" in (spec.p, spec.q) else Plan)(spec, backend_name)
 
 
 def is_backend_chosen() -> bool:

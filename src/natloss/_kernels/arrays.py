@@ -86,6 +86,11 @@ def namespace(array: AnyArray) -> Any:
     return sys.modules["torch"] if is_tensor(array) else np
 
 
+def is_on_host(array: AnyArray) -> bool:
+    """Whether it is on the CPU, where a value can be read without waiting."""
+    return bool(getattr(array, "is_cpu", True))
+
+
 def address_of(array: Array) -> int:
     """What `PyArray_DATA` gives in C. `array.ctypes.data` takes six times as long."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
@@ -203,7 +208,12 @@ def from_numpy(array: AnyArray) -> AnyArray:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.itemsize == 2 and array.dtype.name == "bfloat16":
         return from_numpy(array.view(np.int16)).view(torch.bfloat16).data
-    if not array.flags.writeable:  # torch would warn, though natloss never writes to an input
-        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(array)
+    return torch.from_numpy(writable(array))  # or torch would warn, though it is only read
+
+
+def writable(array: Array) -> Array:
+    """A view of an array that NumPy will write to, even if it has marked the array read-only."""
+    if array.flags.writeable:
+        return array
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)

@@ -30,7 +30,7 @@ class Blocks:
             inner *= batch[axis]
         self._outer, self._inner = batch[: max(axis - 1, 0)], inner
         self._length = batch[axis - 1] if axis else 0
-        self._cuts = -(-self._length // (most_rows // inner)) or 1
+        self._cuts = -(-self._length // (most_rows // max(inner, 1))) or 1
         self.count = math.prod(self._outer) * self._cuts
 
     def __getitem__(self, number: int) -> Block:

@@ -10,7 +10,7 @@ slices or `_replace`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -26,8 +26,10 @@ Scalar: TypeAlias = Any
 Shape = tuple[int, ...]
 Reduction = Literal["none", "sum", "mean"]
 
-#: How a side is written down. "values" are taken as given: neither checked nor normalised.
-Kind = Literal["logits", "probs", "counts", "labels", "smoothed", "one_hot", "values"]
+#: How a side is written down. "values" are taken as given: neither checked nor normalised. A row
+#: of "top_k" holds k log-probabilities, their k classes and perhaps the rest, in the widest float.
+#: The engine turns it into logits, so no back end sees it.
+Kind = Literal["logits", "probs", "counts", "labels", "smoothed", "one_hot", "values", "top_k"]
 #: The kinds that hold one class for each row.
 LABELS: tuple[Kind, ...] = ("labels", "smoothed", "one_hot")
 #: Of those, the ones without smoothing, and the ones whose array has no class axis.
@@ -236,8 +238,41 @@ class Pass(Protocol):
         """
 
 
+class Unlisted(Protocol):
+    """Kernels for a matrix of logits beside a `TopK`, whose `classes` rise along each row.
+
+    A row of `table` has a float64 for each of the k classes, where -1 is an empty slot. Then come
+    `top`, the largest unlisted logit or else 0, and one more. The mass of an unlisted class is
+    exp((logit - top) / temperature).
+    """
+
+    def gather(
+        self,
+        logits: AnyArray,
+        classes: AnyArray,
+        table: AnyArray,
+        temperature: float,
+        rows: AnyArray,
+        in_float64: bool,
+    ) -> None:
+        """Fill the table's marked rows: the listed logits, `top`, and the sum of those masses."""
+
+    def scatter(
+        self,
+        logits: AnyArray,
+        classes: AnyArray,
+        table: AnyArray,
+        temperature: float,
+        out: AnyArray,
+    ) -> None:
+        """Write the table's entry to each listed class, and to another its mass times the last."""
+
+
 class Backend(Protocol):
     def plan(self, spec: Spec) -> Pass: ...
+
+    def unlisted_kernels(self, matrices: Sequence[AnyArray], temperature: float) -> Unlisted | None:
+        """Its kernels for these logits, and any array for their gradient, if it has some."""
 
     def ratio(self, numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar: ...
 

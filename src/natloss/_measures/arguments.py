@@ -2,9 +2,9 @@
 
 from numpy.typing import ArrayLike
 
-from natloss._distributions import Counts, Labels, Linear, Logits, Probs
+from natloss._distributions import Counts, Labels, Linear, Logits, Probs, TopK
 
-Distribution = Probs | Counts | Logits | Linear | ArrayLike
+Distribution = Probs | Counts | Logits | Linear | TopK | ArrayLike
 Truth = Labels | Distribution
 Observed = Labels | Probs | ArrayLike
 Forecast = Probs | Logits | Linear | ArrayLike

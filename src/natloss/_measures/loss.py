@@ -86,6 +86,10 @@ def cross_entropy_and_grad(
             "then backward."
         )
     assert pair.q is not None
+    if spec.q == "top_k":
+        raise TypeError(
+            "q is a TopK, which is not differentiable. For the loss, use cross_entropy."
+        )
     loss, gradients = _engine.evaluate_with_gradient(spec, operands)
     found = [
         _cast(gradient, spec.dtype if own_type is None else own_type)

@@ -32,8 +32,8 @@ class TokenMeasures(NamedTuple):
 
     @classmethod
     def blank(cls, models: int, tokens: int) -> TokenMeasures:
-        by_model = (np.zeros((models, tokens), kind) for kind in (float, float, np.int32))
-        return cls(np.zeros(tokens, bool), *by_model, np.zeros((models - 1, tokens)))
+        loss, entropy, top = (np.zeros((models, tokens), kind) for kind in (float, float, np.int32))
+        return cls(np.zeros(tokens, bool), loss, entropy, top, np.zeros((models - 1, tokens)))
 
 
 def measure(

@@ -1,4 +1,4 @@
-"""Heads on a GPU whose features and weight have one half-precision type.
+"""Heads whose features and weight have one half-precision type, on a GPU or through MKL.
 
 All three products take half-precision factors, as the matrix units need, and sum in float32.
 """
@@ -7,14 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from natloss._engine.linear import mkl
 from natloss._engine.linear.layers import Layer
 from natloss._engine.rows import Index
+from natloss._kernels import arrays
 from natloss._kernels.gpu import products
-from natloss._kernels.protocol import Head
+from natloss._kernels.portable import algebra as portable_algebra
+from natloss._kernels.protocol import Algebra, AnyArray, Head
 
 # A float16 block's part of the weight gradient is scaled back this many elements at a time.
 _SCALED_AT_ONCE = 2**25
@@ -22,8 +26,10 @@ _SCALED_AT_ONCE = 2**25
 _FEW_ROWS = 64
 
 
-def layer_type(features: Tensor, weight: Tensor) -> type[Layer]:
-    """The layer that suits a head's types and device."""
+def layer_type(features: AnyArray, weight: AnyArray) -> type[Layer]:
+    """The layer that suits a head's types and device. NumPy's arrays stand for CPU tensors."""
+    if not isinstance(features, Tensor):
+        return _MklLayer if mkl.suits_bfloat16(features, weight) else Layer
     if not products.suit(features, weight):
         return Layer
     return _BFloat16Layer if features.dtype == torch.bfloat16 else _Float16Layer
@@ -39,7 +45,7 @@ class _HalfLayer(Layer):
         logits: Tensor = self._logits[: len(features)]
         if self._bias is not None:
             logits[...] = self._bias
-        products.multiply(features, self._head.weight.T, logits, add=self._bias is not None)
+        self._multiply(features, self._head.weight.T, logits, add=self._bias is not None)
         if self._head.round_logits and logits.dtype == torch.float32:
             self._algebra.round_as_product(logits, features, self._head.weight)
         return logits
@@ -71,8 +77,11 @@ class _HalfLayer(Layer):
 
     def _product(self, a: Tensor, b: Tensor) -> Tensor:
         out = a.new_empty((len(a), b.shape[1]), dtype=torch.float32)
-        products.multiply(a, b, out, add=False)
+        self._multiply(a, b, out, add=False)
         return out
+
+    def _multiply(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+        products.multiply(a, b, out, add=add)
 
 
 class _BFloat16Layer(_HalfLayer):
@@ -96,9 +105,8 @@ class _BFloat16Layer(_HalfLayer):
             rows = len(self._logits) * (1 if is_narrow else 2)
             self._gradient = super()._new_block(rows, torch.bfloat16)
 
-    def room_for_gradient(self, rows: int) -> Tensor:
-        room: Tensor = self._gradient[self._waiting_rows : self._waiting_rows + rows]
-        return room
+    def room_for_gradient(self, rows: int) -> AnyArray:
+        return self._for_loop(self._gradient[self._waiting_rows : self._waiting_rows + rows])
 
     def backward(self, index: Index, gradient: Tensor) -> None:
         self._waiting += ((index, self._features),)
@@ -121,10 +129,10 @@ class _BFloat16Layer(_HalfLayer):
         if self._features_gradient is not None:
             by_block = self._product(gradient, self._head.weight).split([*map(len, blocks)])
             for index, rows in zip(indices, by_block, strict=True):
-                self._features_gradient.add(index, rows)
+                self._features_gradient.add(index, self._for_loop(rows))
         features = torch.cat(blocks)
         for classes, part in self._weight_gradient_parts():
-            products.multiply(gradient[:, classes].T, features, part, add=self._has_weight_gradient)
+            self._multiply(gradient[:, classes].T, features, part, add=self._has_weight_gradient)
         if "bias" in self.gradients:
             self.gradients["bias"] += gradient.sum(0, dtype=torch.float32)
         self._waiting, self._has_weight_gradient = (), True
@@ -133,10 +141,31 @@ class _BFloat16Layer(_HalfLayer):
         is_narrow = _has_bfloat16_logits(self._head)
         return super()._new_block(rows, torch.bfloat16 if is_narrow else dtype)
 
+    def _for_loop(self, tensor: Tensor) -> AnyArray:
+        """One of the layer's tensors, as the sort of array that the loop works on."""
+        return tensor
+
+
+class _MklLayer(_BFloat16Layer):
+    """The same on the CPU, where the loop and the row kernels work on NumPy's views of tensors."""
+
+    def __init__(self, algebra: Algebra, head: Head, *others: Any) -> None:
+        weight, bias = (None if part is None else arrays.from_numpy(part) for part in head[:2])
+        super().__init__(portable_algebra, Head(weight, bias, head.round_logits), *others)
+
+    def forward(self, features: AnyArray) -> AnyArray:
+        return self._for_loop(super().forward(arrays.from_numpy(features)))
+
+    def _multiply(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+        mkl.multiply_bfloat16(a, b, out, add=add)
+
+    def _for_loop(self, tensor: Tensor) -> AnyArray:
+        return arrays.writable(arrays.view_of(tensor))
+
 
 def _has_bfloat16_logits(head: Head) -> bool:
     # A wider bias has to be added before the logits are rounded.
-    return head.round_logits and (head.bias is None or head.bias.dtype == torch.bfloat16)
+    return head.round_logits and (head.bias is None or arrays.type_of(head.bias) == "bfloat16")
 
 
 class _Float16Layer(_HalfLayer):

@@ -38,7 +38,7 @@ class Loop:
         wanted: The arrays whose gradients are to be made, in the working type `dtype`.
         counted: The rows to visit, if not all.
         given: The operands before they were broadcast, which the gradients are shaped like.
-        in_halves: A GPU may give a weight's gradient in two: see `half_layers`.
+        in_halves: A half-precision weight's gradient may come in two: see `half_layers`.
     """
 
     def __init__(
@@ -65,8 +65,8 @@ class Loop:
         self._differentiated = [side for side in SIDES if any(name[0] == side for name in wanted)]
 
         heads = {side: head for side in SIDES if (head := operands.head(side))}
-        types = {side: _layer_type(operands.array(side), heads[side], dtype) for side in heads}
         self._schedule = self._algebra.schedule(operands, dtype, count, in_order=is_shared)
+        types = {side: self._layer_type(operands.array(side), heads[side], dtype) for side in heads}
         most_rows = self._schedule.most_rows
         asked = [
             types[s].block_rows(heads[s], most_rows) for s in self._differentiated if s in heads
@@ -117,6 +117,14 @@ class Loop:
                     gradients[name] += gradient
         return gradients | {side: gradient.total for side, gradient in self._by_row.items()}
 
+    def _layer_type(self, features: AnyArray, head: Head, dtype: np.dtype[Any]) -> type[Layer]:
+        has_mkl = self.operands.product is not None and self._schedule.workers == 1
+        if dtype.itemsize == 4 and (has_mkl or backend_for(features) == "triton"):
+            from natloss._engine.linear import half_layers  # noqa: PLC0415 - it imports torch
+
+            return half_layers.layer_type(features, head.weight)
+        return Layer
+
     def _work(self, worker: int, visit: Callable[[Block], bool | None]) -> None:
         layers = self._layers[worker]
         try:
@@ -165,14 +173,6 @@ class Loop:
             for side, layer in self._layers[worker].items()
             for part, gradient in layer.gradients.items()
         }
-
-
-def _layer_type(features: AnyArray, head: Head, dtype: np.dtype[Any]) -> type[Layer]:
-    if dtype.itemsize == 4 and backend_for(features) == "triton":
-        from natloss._engine.linear import half_layers  # noqa: PLC0415 - it imports torch
-
-        return half_layers.layer_type(features, head.weight)
-    return Layer
 
 
 def _cut(count: int, schedule: Schedule) -> list[list[slice]]:

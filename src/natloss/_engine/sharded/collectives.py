@@ -62,7 +62,8 @@ def refuse_create_graph() -> None:
         refuse_higher_order()
 
 
-def refuse_higher_order(*_: Any) -> Any:
+def refuse_higher_order(ctx: Any = None, *grad_inputs: Any) -> Any:
+    """Raise. It also serves as the `jvp` of an autograd function."""
     raise NotImplementedError(
         "natloss has no second or forward-mode derivatives for a DTensor. Pass its to_local() if "
         "only rows are sharded, or else its full_tensor()."

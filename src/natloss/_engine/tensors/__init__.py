@@ -11,11 +11,19 @@ from torch import Tensor
 
 from natloss._engine import linear
 from natloss._engine.plans import backend_for
-from natloss._engine.tensors import conversion, direct, eager, higher_order, means, operators
+from natloss._engine.tensors import (
+    conversion,
+    direct,
+    eager,
+    higher_order,
+    means,
+    operators,
+    schema,
+)
 from natloss._kernels import arrays
-from natloss._kernels.protocol import Array, Operands, Spec
+from natloss._kernels.protocol import LABELS, Array, Operands, Spec
 
-__all__ = ["direct", "evaluate", "one_hot", "visit_logits"]
+__all__ = ["direct", "evaluate", "one_hot", "select", "visit_logits"]
 
 
 def evaluate(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
@@ -36,6 +44,12 @@ def one_hot(spec: Spec, operands: Operands) -> Tensor:
     return rows
 
 
+def select(spec: Spec, operands: Operands, k: int) -> tuple[Tensor, ...]:
+    spec, operands = conversion.on_one_device(spec, operands)
+    operands = operands.with_arrays(higher_order.detached(operands.arrays()))
+    return tuple(torch.ops.natloss.top_k.default(k, *schema.packed(spec, operands, ())))
+
+
 def visit_logits(
     operands: Operands, dtype: np.dtype[Any], visit: Callable[[Array, list[Tensor]], None]
 ) -> None:
@@ -52,7 +66,8 @@ def visit_logits(
 
 def _apply(spec: Spec, operands: Operands) -> tuple[Tensor, ...]:
     """Run a call, and let autograd differentiate it in any mode."""
-    if operands.q is None or not higher_order.may_have_tangent(operands.arrays()):
+    is_constant = spec.q in (None, "top_k") and spec.p in (None, "top_k", *LABELS)
+    if is_constant or not higher_order.may_have_tangent(operands.arrays()):
         return _run(spec, operands)
     exact = _run(spec, operands.with_arrays(higher_order.detached(operands.arrays())))
     return higher_order.attach_to_results(spec, operands, exact)

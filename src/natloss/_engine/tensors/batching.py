@@ -62,6 +62,11 @@ def gradients(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
     return tuple(shaped), tuple(0 if name in wanted else None for name in DIFFERENTIABLE)
 
 
+def top_k(info: Any, axes: _Axes, *arguments: Any) -> _Mapped:
+    """The `vmap` rule of `natloss::top_k`."""
+    return _looped(torch.ops.natloss.top_k.default, info.batch_size, axes, arguments)
+
+
 def _folded(spec: Spec, operands: Operands, size: int, axes: _Axes) -> Operands | None:
     """The operands with the mapped axis as their first batch axis.
 

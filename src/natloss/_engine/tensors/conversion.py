@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from natloss._engine import faults
+from natloss._engine.linear import mkl
 from natloss._engine.plans import BackendName
-from natloss._engine.tensors import mkl
 from natloss._kernels import arrays, labels, thread_count
 from natloss._kernels.portable import devices
 from natloss._kernels.protocol import AnyArray, Operands, Spec
@@ -41,7 +41,9 @@ def on_one_device(spec: Spec, operands: Operands) -> tuple[Spec, Operands]:
     elif isinstance(options.ignore, int) and not -_INT64_LIMIT <= options.ignore < _INT64_LIMIT:
         operands = operands._replace(options=options._replace(ignore=float(options.ignore)))
     if has_others:
-        operands = operands.with_arrays([_moved(array, device) for array in operands.arrays()])
+        operands = operands.with_arrays(
+            [devices.moved(array, device) for array in operands.arrays()]
+        )
     if spec.in_float64 and not devices.has_float64(device):
         spec = spec._replace(in_float64=False)
     return spec, operands
@@ -83,15 +85,6 @@ def numbered(spec: Spec, operands: Operands) -> Operands:
         raise ValueError(faults.explain(spec, operands, int(unknown.argmax())))
     options = options._replace(columns=None, ignore=labels.IGNORED)
     return operands._replace(p=columns.reshape(given.shape), options=options)
-
-
-def _moved(array: AnyArray, device: torch.device) -> Tensor | None:
-    if array is None or isinstance(array, Tensor):
-        return array
-    tensor = torch.as_tensor(array) if arrays.is_in_dynamo() else arrays.from_numpy(array)
-    if tensor.dtype == torch.float64 and not devices.has_float64(device):
-        tensor = tensor.float()
-    return tensor.to(device)
 
 
 def for_backend(operands: Operands, backend: BackendName) -> Operands:

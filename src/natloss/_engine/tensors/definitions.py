@@ -16,6 +16,8 @@ from torch import Tensor, where
 from natloss._engine import counting
 from natloss._engine.tensors import means
 from natloss._engine.tensors.conversion import working_type
+from natloss._engine.top_k import listing
+from natloss._engine.top_k.outcomes import listing_side
 from natloss._kernels.measures import Side
 from natloss._kernels.protocol import CLASS_NUMBERS, Operands, Spec
 
@@ -65,16 +67,20 @@ class _Call:
     def rows(self, side: Side, *, fixes_zeros: bool = False) -> _Rows:
         """A side's distribution. With `fixes_zeros`, nothing varies with a mass of exactly 0."""
         kind, smoothing = self.spec.kind(side), self.options.smoothing
-        scores = self._one_hot() if kind in CLASS_NUMBERS else self.scores(side)
-        if kind == "logits":
+        scores = self._one_hot() if kind in CLASS_NUMBERS else self._scores(side)
+        if fixes_zeros and kind != "logits":
+            scores = where(scores == 0, 0, scores)
+        if "top_k" in (self.spec.p, self.spec.q):
+            scores = self._gathered(side, scores)
+        if kind in ("logits", "top_k"):
             return _of_logits(scores)
         if kind in ("smoothed", "values"):
             scores = scores * (1 - smoothing) + smoothing / scores.shape[-1]
         if kind == "values":
             return _Rows(scores, scores, scores)
-        return _of_masses(where(scores == 0, 0, scores) if fixes_zeros else scores)
+        return _of_masses(scores)
 
-    def scores(self, side: Side) -> Tensor:
+    def _scores(self, side: Side) -> Tensor:
         """A side's array after any product, cap and temperature. Uncounted rows are not read."""
         is_binary, is_counted = self.operands.classes is None, self.weight != 0
         scores: Tensor = self.operands.array(side).to(self.dtype)
@@ -96,6 +102,27 @@ class _Call:
         if self.spec.kind(side) == "logits":  # against the larger, so that +inf does not appear
             return torch.stack([where(scores > 0, -scores, 0), where(scores > 0, 0, scores)], -1)
         return torch.stack([1 - scores, scores], -1)
+
+    def _gathered(self, side: Side, scores: Tensor) -> Tensor:
+        """A side's scores on the k + 1 outcomes of a `TopK`."""
+        kind, batch = self.spec.kind(side), self.operands.batch
+        packed = self.operands.array(listing_side(self.spec))
+        packed = packed.expand(*batch, -1).reshape(-1, packed.shape[-1])
+        classes, logits, _ = listing.read(packed, self.operands.classes or 0)
+        if kind == "top_k":
+            logits = logits.reshape(*batch, -1).to(self.dtype)
+            return where(self.weight[..., None] != 0, logits, 0)
+        nothing, width = -math.inf if kind == "logits" else 0, scores.shape[-1] + 1
+        padded = torch.nn.functional.pad(scores, (0, 1), value=nothing)
+        classes = classes.reshape(*batch, -1) % width
+        others = padded.scatter(-1, classes, nothing)
+        rest = others.sum(-1, keepdim=True)
+        if kind == "logits":
+            is_empty = (others == nothing).all(-1, keepdim=True)
+            rest = where(
+                is_empty, nothing, _of_logits(where(is_empty, 0, others)).logsumexp[..., None]
+            )
+        return torch.cat([padded.gather(-1, classes), rest], -1)
 
     def _one_hot(self) -> Tensor:
         classes = self.operands.classes or 2

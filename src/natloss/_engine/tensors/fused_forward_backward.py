@@ -29,11 +29,14 @@ def to_make_in_forward(
         return wanted if gives_one_number else ()
     if backend == "triton":
         is_long = operands.classes is not None and operands.classes > _SHORT_ROW
-        has_kernel = facts.outputs and spec.q == "logits" and not spec.in_float64
+        has_kernel = (
+            facts.outputs and spec.q == "logits" and spec.p != "top_k" and not spec.in_float64
+        )
         reads_only_q = spec.p is None or spec.p in CLASS_NUMBERS or facts.has_fused_gradient
         return ("row_totals",) if "q" in wanted and is_long and has_kernel and reads_only_q else ()
     # On scores it pays only where an upstream gradient of 1 can be seen, and the scaling skipped.
-    if not (is_eager and gives_one_number and facts.has_fused_gradient and wanted == ("q",)):
+    is_fused = facts.has_fused_gradient or spec.p == "top_k"
+    if not (is_eager and gives_one_number and is_fused and wanted == ("q",)):
         return ()
     # A half-precision gradient could underflow before a loss scale reached it.
     has_working_type = operands.q.dtype is (torch.float64 if spec.in_float64 else torch.float32)

@@ -1,4 +1,4 @@
-"""Casts a weight's float32 gradient that a GPU has made in two halves.
+"""Casts a weight's float32 gradient that has been made in two halves.
 
 Cast whole, it would be held in both types at once. Here the result takes the upper half's memory.
 """

@@ -1,4 +1,4 @@
-"""The operators `natloss::measure` and `natloss::gradients`, for compilers, tracers and transforms.
+"""The operators `natloss::measure`, `gradients` and `top_k`, for compilers, tracers and transforms.
 
 `measure` gives a call's results, and then each of `schema.SAVED` that its `wanted` asks for.
 `gradients` gives one for each of `DIFFERENTIABLE`. A result that does not apply is empty.
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from natloss._engine import selection
 from natloss._engine.plans import backend_for, plan_for
 from natloss._engine.tensors import batching, execution, higher_order, schema
-from natloss._engine.tensors.conversion import working_type
+from natloss._engine.tensors.conversion import as_tensor, for_backend, working_type
 from natloss._engine.tensors.fused_forward_backward import new_row_totals, to_make_in_forward
 from natloss._engine.tensors.schema import BEFORE_CALL, MOST_RESULTS, MOST_UPSTREAM, SAVED
 from natloss._kernels.arrays import untraced
@@ -110,6 +111,19 @@ def _gradient_shapes(*arguments: Any) -> tuple[Tensor, ...]:
         else operands.scores().new_empty(0)
         for name in DIFFERENTIABLE
     )
+
+
+@untraced
+def _top_k(k: int, *arguments: Any) -> tuple[Tensor, ...]:
+    spec, operands, _ = schema.unpacked(arguments)
+    backend = backend_for(operands.q)
+    return tuple(map(as_tensor, selection.select(spec, for_backend(operands, backend), k, backend)))
+
+
+def _top_k_shapes(k: int, *arguments: Any) -> tuple[Tensor, ...]:
+    spec, operands, _ = schema.unpacked(arguments)
+    listed = operands.q.new_empty((*operands.batch, k), dtype=working_type(spec))
+    return listed, torch.empty_like(listed, dtype=torch.int64), listed.new_empty(operands.batch)
 
 
 def _on_meta(argument: Any) -> Any:
@@ -229,6 +243,7 @@ _define("measure", (), MOST_RESULTS + len(SAVED), _measure, _measure_shapes, bat
 _define(
     "gradients", BEFORE_CALL, len(DIFFERENTIABLE), _gradients, _gradient_shapes, batching.gradients
 )
+_define("top_k", ["int k"], 3, _top_k, _top_k_shapes, batching.top_k)
 torch.library.register_autograd(
     "natloss::measure", _backward, setup_context=_remember, lib=_library
 )

@@ -15,7 +15,7 @@ SAVED = (*DIFFERENTIABLE, "row_totals")
 #: The most results that a measure has, and of those, the most that are differentiable.
 MOST_RESULTS, MOST_UPSTREAM = 4, 3
 #: The arguments that `natloss::gradients` takes before a call's.
-BEFORE_CALL = (*(f"upstream_{k}" for k in range(MOST_UPSTREAM)), "row_totals")
+BEFORE_CALL = (*(f"Tensor? upstream_{k}" for k in range(MOST_UPSTREAM)), "Tensor? row_totals")
 
 # Named labels have been numbered by now, so the last option is left out.
 _OPTIONS = len(Options._fields) - 1
@@ -23,11 +23,12 @@ _OPTION_TYPES = ("float", "float?") * 2 + ("float", "Scalar?") + ("float",) * 3 
 _SPEC_TYPES = ("str", "str?", "str?", "bool") + ("str",) * 4 + ("bool", "bool", "str?")
 
 
-def declaration(name: str, first_tensors: Sequence[str], results: int) -> str:
-    """An operator's schema, as `torch.library` takes it."""
+def declaration(name: str, first: Sequence[str], results: int) -> str:
+    """An operator's schema, as `torch.library` takes it. `first` come before the call's own."""
     fields = (*Options._fields[:_OPTIONS], *(f"spec_{field}" for field in Spec._fields))
     arguments = [
-        *(f"Tensor? {tensor}" for tensor in (*first_tensors, *ARRAYS)),
+        *first,
+        *(f"Tensor? {tensor}" for tensor in ARRAYS),
         *("bool[] wanted", "SymInt[] batch", "SymInt? classes"),
         *map(" ".join, zip(_OPTION_TYPES + _SPEC_TYPES, fields, strict=True)),
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,17 @@ import numpy as np
 
 from natloss._kernels import labels, threads
 from natloss._kernels.blocks import Block, Blocks
-from natloss._kernels.cpu.interface import DONE, NEEDS_SWEEP, SEGMENT_CLASSES, SMALL_ROWS, TOTALS
+from natloss._kernels.cpu import staging, unlisted
+from natloss._kernels.cpu.interface import (
+    DONE,
+    NEEDS_SWEEP,
+    SEGMENT_CLASSES,
+    SMALL_ROWS,
+    TEMPERATURES,
+    TOTALS,
+)
 from natloss._kernels.cpu.launch import Launcher
+from natloss._kernels.cpu.scores import type_name
 from natloss._kernels.protocol import (
     HARD_LABELS,
     NO_UPSTREAM,
@@ -20,6 +30,7 @@ from natloss._kernels.protocol import (
     Pass,
     Result,
     Spec,
+    Unlisted,
     Upstream,
 )
 from natloss._kernels.thread_count import get_num_threads
@@ -73,6 +84,11 @@ def ratio(numerator: float, denominator: float, if_zero: float) -> float:
 
 def empty_like(array: Array, dtype: np.dtype[Any] | None) -> Array:
     return np.empty_like(array, dtype)
+
+
+def unlisted_kernels(matrices: Sequence[Array], temperature: float) -> Unlisted | None:
+    are_plain = all(type_name(m.dtype) and staging.has_adjacent_columns(m) for m in matrices)
+    return unlisted if are_plain and TEMPERATURES[0] < temperature < TEMPERATURES[1] else None
 
 
 def _add_blocks(totals: Array, slot: int) -> float:

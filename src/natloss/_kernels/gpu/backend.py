@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -9,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from natloss._kernels.gpu import self_check
+from natloss._kernels.gpu import self_check, unlisted
 from natloss._kernels.gpu.arguments import Config, Family
-from natloss._kernels.gpu.coverage import family_for
+from natloss._kernels.gpu.coverage import covers_unlisted, family_for
 from natloss._kernels.gpu.preparation import Launch, launch_for
 from natloss._kernels.gpu.trust import Trust
 from natloss._kernels.portable import backend as portable
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import NO_UPSTREAM, Operands, Pass, Result, Spec, Upstream
+from natloss._kernels.protocol import NO_UPSTREAM, Operands, Pass, Result, Spec, Unlisted, Upstream
 
 ratio, empty_like, _run_portable = portable.ratio, portable.empty_like, portable.run
 
@@ -38,6 +39,14 @@ class _Variant(NamedTuple):
 def plan(spec: Spec) -> Pass:
     """The pass for a spec. It chooses between a kernel and the portable back end at each run."""
     return partial(_run, spec)
+
+
+def unlisted_kernels(matrices: Sequence[Tensor], temperature: float) -> Unlisted | None:
+    dtype, device = matrices[0].dtype, matrices[0].device
+    if not (covers_unlisted(matrices, temperature) and trust.holds(device, "Triton", _launching)):
+        return None
+    check = partial(unlisted.check, dtype, device)
+    return unlisted if trust.holds(device, f"its TopK kernels for {dtype}", check) else None
 
 
 def _run(

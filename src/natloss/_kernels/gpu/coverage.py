@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -61,6 +62,12 @@ def family_for(
         numbers += [options.temperature(side), options.softcap(side)]
     fits = all(map(_is_moderate, numbers)) and Layout(operands, out, upstream, family).fits
     return family if fits else None
+
+
+def covers_unlisted(matrices: Sequence[Tensor], temperature: float) -> bool:
+    """Whether the kernels for the logits beside a `TopK` take these."""
+    are_plain = all(m.dtype in _FLOAT_TYPES and m.stride(-1) == 1 for m in matrices)
+    return are_plain and _is_moderate(temperature)
 
 
 def _is_moderate(option: float | None) -> bool:

@@ -19,6 +19,7 @@ from natloss._kernels.protocol import ROW_TOTALS, Array, Operands, Options, Resu
 _ROWS, _CLASSES, _IGNORED = 4, 4201, -100
 # Each back end may be 1e-5 from the truth, and may round a bfloat16 gradient its own way.
 _TOLERANCE = {torch.float64: 2e-5, torch.float32: 2e-5, torch.bfloat16: 2.0**-7}
+_TOLERANCE[torch.float16] = 2.0**-10
 
 
 _Case = tuple[Spec, Operands, Tensor | None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -72,7 +73,16 @@ def ratio(numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar:
 
 
 def empty_like(array: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
-    return torch.empty_like(array, dtype=None if dtype is None else devices.as_torch_type(dtype))
+    if dtype is None:
+        return torch.empty_like(array)
+    is_wide = dtype.itemsize == 8
+    return torch.empty_like(
+        array, dtype=devices.widest_float(array.device) if is_wide else torch.float32
+    )
+
+
+def unlisted_kernels(matrices: Sequence[Tensor], temperature: float) -> None:
+    """There are none: the engine's own way is in plain operators."""
 
 
 def empty_rows(spec: Spec, batch: Shape, device: torch.device) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from natloss._kernels import arrays
-from natloss._kernels.protocol import Operands
+from natloss._kernels.protocol import AnyArray, Operands
 
 
 def device_of(operands: Operands) -> torch.device:
@@ -25,6 +25,16 @@ def has_float64(device: torch.device) -> bool:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if has_float64(device) else torch.float32
+
+
+def moved(array: AnyArray, device: torch.device) -> AnyArray:
+    """A NumPy array as a tensor on the device. A tensor, or None, stays as it is."""
+    if array is None or isinstance(array, torch.Tensor):
+        return array
+    tensor = torch.as_tensor(array) if arrays.is_in_dynamo() else arrays.from_numpy(array)
+    if tensor.dtype == torch.float64 and not has_float64(device):
+        tensor = tensor.float()
+    return tensor.to(device)
 
 
 def is_host(device: torch.device) -> bool:

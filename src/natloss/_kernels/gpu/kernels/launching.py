@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, cast
 
@@ -57,17 +59,24 @@ def call(
 
 def start(launch: Launch, device: torch.device) -> None:
     """Run a launch on the device's current stream, or in Triton's interpreter."""
+    if IS_INTERPRETED:  # up to 3.6, it reads a loop's bound in a way that NumPy 2.4 refuses
+        extent = launch.work.extent._replace(columns=tl.constexpr(launch.work.extent.columns))
+        launch = launch._replace(work=launch.work._replace(extent=extent))
+    with on_device(device):
+        call(launch)
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """A context in which kernels start on that device, or in Triton's interpreter."""
     if not IS_INTERPRETED:
         with torch.cuda.device(device):
-            call(launch)
+            yield
         return
-    # Up to 3.6, the interpreter reads a loop's bound in a way that NumPy 2.4 refuses.
-    extent = launch.work.extent._replace(columns=tl.constexpr(launch.work.extent.columns))
-    launch = launch._replace(work=launch.work._replace(extent=extent))
     # The interpreter works in NumPy, which warns of the infinities that a GPU takes in silence.
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
-        call(launch)
+        yield
 
 
 @cache

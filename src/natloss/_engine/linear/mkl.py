@@ -1,0 +1,120 @@
+"""The matrix products of torch's MKL, for a large head on an Intel processor.
+
+MKL is at least as fast as OpenBLAS there, and its threads are the ones that the rest of a model
+uses. OpenBLAS's would spin against them at each change. On AMD's processors MKL is the slower, even
+in bfloat16.
+"""
+# ruff: noqa: PLC0415 - a GPU needs none of Numba
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from natloss._kernels import forks, versions
+from natloss._kernels.arrays import from_numpy
+from natloss._kernels.cpu import blas
+from natloss._kernels.protocol import Array, Product
+
+# MKL keeps a packed copy of part of the right factor, which grows with that factor's columns.
+_COLUMNS_AT_ONCE = 8192
+_NOT_INTEL = ("znver", "bdver", "btver", "amd", "c86", "generic", "x86-64")
+# The products of a smaller weight take too little of a step to be worth rounding a gradient.
+_LEAST_BFLOAT16_WEIGHT = 2**20
+# CBLAS's constants.
+_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
+
+
+def product_for(threads: int) -> Product | None:
+    """torch's matrix product, or None unless it is faster, exact and uses so many threads."""
+    # OpenMP's threads do not survive a fork, and a child would wait for them forever.
+    is_usable = threads == torch.get_num_threads() and not forks.is_child()
+    if is_usable and _is_mkl_on_intel() and versions.is_cpu_matmul_exact():
+        return _multiply
+    return None
+
+
+def suits_bfloat16(features: Array, weight: Array) -> bool:
+    """Whether a head is large and in bfloat16, and the processor has products of that type."""
+    return (
+        features.dtype.name == weight.dtype.name == "bfloat16"
+        and weight.size >= _LEAST_BFLOAT16_WEIGHT
+        and blas.can_read(weight)
+        and _has_bfloat16_products()
+        and _bfloat16_gemm() is not None
+    )
+
+
+def multiply_bfloat16(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
+    """Set `out` to a @ b, or add that to it. In float32 it is not rounded, as torch's would be."""
+    if out.dtype == a.dtype:
+        out.addmm_(a, b, beta=int(add))
+        return
+    a, a_form, a_stride = _as_factor(a)
+    for columns, product in _by_columns(b, out):
+        right, b_form, b_stride = _as_factor(columns)
+        _bfloat16_gemm()(
+            *(_ROW_MAJOR, a_form, b_form, *product.shape, a.shape[1]),
+            *(1.0, a.data_ptr(), a_stride, right.data_ptr(), b_stride),
+            *(float(add), product.data_ptr(), max(product.stride(0), product.shape[1])),
+        )
+
+
+@cache
+@forks.held_off()  # any call to LLVM takes a lock
+def _is_mkl_on_intel() -> bool:
+    """Whether torch has MKL, and the processor is Intel's."""
+    from llvmlite import binding
+
+    # MKL runs only on x86, so a processor that LLVM knows and is not AMD's is Intel's.
+    is_other = binding.get_host_cpu_name().startswith(_NOT_INTEL)
+    return bool(torch.backends.mkl.is_available()) and not is_other
+
+
+def _has_bfloat16_products() -> bool:
+    from natloss._kernels.cpu.simd import target
+
+    return target.has("amx-bf16") or target.has("avx512bf16")
+
+
+@cache
+def _bfloat16_gemm() -> Any:
+    """MKL's product of bfloat16 factors in float32, or None if torch does not export it."""
+    gemm = getattr(ctypes.CDLL(torch._C.__file__), "cblas_gemm_bf16bf16f32", None)
+    if gemm is not None:
+        # On x86-64, an integer argument of 64 bits also serves a build that takes 32.
+        matrix = [ctypes.c_void_p, ctypes.c_int64]
+        gemm.argtypes = [
+            *[ctypes.c_int64] * 6,
+            ctypes.c_float,
+            *matrix * 2,
+            ctypes.c_float,
+            *matrix,
+        ]
+        gemm.restype = None
+    return gemm
+
+
+def _as_factor(matrix: Tensor) -> tuple[Tensor, int, int]:
+    """A matrix that BLAS can read, whether it is to be transposed, and its leading dimension."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    if column_stride == 1 and row_stride >= columns:
+        return matrix, _AS_IT_IS, row_stride
+    if row_stride == 1 and column_stride >= rows:
+        return matrix, _TRANSPOSED, column_stride
+    return matrix.contiguous(), _AS_IT_IS, columns
+
+
+def _multiply(a: Array, b: Array, out: Array, *, add: bool) -> None:
+    left = from_numpy(a)
+    for right, product in _by_columns(from_numpy(b), from_numpy(out)):
+        product.addmm_(left, right, beta=int(add))
+
+
+def _by_columns(b: Tensor, out: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(b.split(_COLUMNS_AT_ONCE, 1), out.split(_COLUMNS_AT_ONCE, 1), strict=True)
