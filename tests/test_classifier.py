@@ -49,6 +49,23 @@ def test_coefficients_are_scikit_learn_s(name):
         assert (own_value.shape, own_value.dtype) == (value.shape, value.dtype)
 
 
+@pytest.mark.parametrize(
+    ("classes", "options", "C"),
+    [
+        (4, LogisticRegression().get_params(), 1),
+        (4, {"n_jobs": -1, "solver": "saga", "penalty": "l2", "l1_ratio": None, "C": 3}, 3),
+        (4, {"multi_class": "multinomial", "intercept_scaling": 5}, 1),
+        (2, {"multi_class": "ovr"}, 1),
+        (4, {"penalty": None, "C": 3}, math.inf),
+        (4, {"alpha": 4, "C": "deprecated", "dual": "deprecated", "solver": "auto"}, 0.25),
+        (4, {"alpha": 0}, math.inf),
+    ],
+)
+def test_logistic_regression_s_other_arguments_keep_the_objective(classes, options, C):
+    X, y = made_up(classes=classes)
+    assert_same_model(SoftmaxClassifier(**options | TIGHT).fit(X, y), fitted(X, y, C=C), 0)
+
+
 @by_classes
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(

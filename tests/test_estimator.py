@@ -134,7 +134,8 @@ def test_a_pickle_of_the_second_format_keeps_its_names():
     """It was fitted to `named_iris`, and then given it once more by `partial_fit`."""
     model, (frame, targets) = stored(2), named_iris()
     fresh = SoftmaxClassifier(C=2.0, random_state=0).fit(frame, nl.Probs(targets))
-    assert vars(model).keys() == vars(fresh).keys() and model.get_params() == fresh.get_params()
+    assert {*vars(model), *model.get_params()} == vars(fresh).keys()
+    assert model.get_params() == fresh.get_params()
     assert_same_model(model, fresh.partial_fit(frame, nl.Probs(targets)), 1e-3)
     assert model.partial_fit(frame, nl.Probs(targets)).score(frame, nl.Probs(targets)) > 0.95
     with pytest.raises(ValueError, match=r"features are \[10, 20, 30, 40\]"):
@@ -265,8 +266,31 @@ def test_a_warm_start_needs_the_same_shape():
 @pytest.mark.parametrize("name", SoftmaxClassifier().get_params())
 @pytest.mark.parametrize("value", [-1, math.nan, "other", [1]], ids=str)
 def test_every_parameter_is_checked(name, value):
+    value = 0.5 if (name, value) == ("n_jobs", -1) else value
     with pytest.raises(ValueError, match=f"The '{name}' parameter of SoftmaxClassifier must be"):
         SoftmaxClassifier(**{name: value}).fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    ("options", "classes", "words"),
+    [
+        ({"penalty": "l1", "solver": "saga"}, 4, "penalty='l1', which adds an L1"),
+        ({"penalty": "elasticnet", "l1_ratio": 0.5}, 4, "penalty='elasticnet', which adds an L1"),
+        ({"l1_ratio": 0.5}, 4, "l1_ratio=0.5, which adds an L1"),
+        ({"solver": "liblinear"}, 2, "solver='liblinear', which penalises the intercept"),
+        ({"dual": np.True_}, 2, "dual=.*liblinear"),
+        ({"multi_class": "ovr"}, 3, "multi_class='ovr'.*OneVsRestClassifier"),
+        ({"multi_class": "multinomial"}, 2, "multi_class='multinomial'.*doubling C"),
+        ({"C": 2, "alpha": 2}, 2, "C=2.0 and alpha=2 both"),
+    ],
+)
+def test_another_objective_is_refused_by_name(options, classes, words):
+    model = clone(SoftmaxClassifier().set_params(**options))
+    with pytest.raises(ValueError, match=words):
+        model.fit(X, Y % classes)
+    with pytest.raises(ValueError, match=words):
+        model.partial_fit(X, Y % classes, classes=range(classes))
+    assert vars(model) == vars(SoftmaxClassifier(**options))
 
 
 @pytest.mark.parametrize("name", ["C", "label_smoothing", "tol", "max_iter", "learning_rate"])

@@ -38,7 +38,8 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         fit_intercept: Whether each class has an intercept, which is not penalised.
         class_weight: None, "balanced", or a dict. It multiplies the weight of each class's rows.
         label_smoothing: The share of each target, from 0 to 1, that is spread over all classes.
-        solver: "lbfgs", or "sgd" for shuffled minibatches.
+        solver: "lbfgs", or "sgd" for shuffled minibatches. `LogisticRegression`'s other solvers
+            run as L-BFGS, but "liblinear", whose objective differs, is refused.
         tol: L-BFGS stops once no entry of the gradient exceeds this, and the objective has stopped
             falling by more than this share. SGD uses the second test alone.
         max_iter: The most iterations of L-BFGS, or epochs of SGD.
@@ -47,6 +48,10 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         warm_start: Whether `fit` starts from the last fit's coefficients.
         random_state: Seeds SGD's shuffling.
         verbose: Whether `fit` shows a progress bar, on standard error.
+        alpha: 1 / C, as another way to give the penalty's strength.
+        penalty: "l2", or None for no penalty.
+        l1_ratio, dual, intercept_scaling, multi_class, n_jobs: Taken so that code written for
+            `LogisticRegression` runs. A value that would change the objective is refused.
 
     Attributes:
         classes_: The labels, sorted; for soft targets, 0 to K - 1.
@@ -75,6 +80,14 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     _target_names: list[Any] | None = None
     #: The names of the features, if they had some that `feature_names_in_` does not take.
     _feature_names: list[Any] | None = None
+    # Older pickles lack these parameters.
+    alpha: float = 1.0
+    penalty: str | None = "l2"
+    l1_ratio: float | None = 0.0
+    dual: bool = False
+    intercept_scaling: float = 1
+    multi_class: str = "auto"
+    n_jobs: int | None = None
 
     def __init__(
         self,
@@ -83,7 +96,7 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         fit_intercept: bool = True,
         class_weight: Mapping[Any, float] | Literal["balanced"] | None = None,
         label_smoothing: float = 0.0,
-        solver: Literal["lbfgs", "sgd"] = "lbfgs",
+        solver: str = "lbfgs",
         tol: float = 1e-4,
         max_iter: int = 1000,
         batch_size: int | Literal["auto"] = "auto",
@@ -91,6 +104,13 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         warm_start: bool = False,
         random_state: int | np.random.RandomState | None = None,
         verbose: int = 0,
+        alpha: float = 1.0,
+        penalty: str | None = "l2",
+        l1_ratio: float | None = 0.0,
+        dual: bool = False,
+        intercept_scaling: float = 1,
+        multi_class: str = "auto",
+        n_jobs: int | None = None,
     ) -> None:
         self.C = C
         self.fit_intercept = fit_intercept
@@ -104,6 +124,13 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.warm_start = warm_start
         self.random_state = random_state
         self.verbose = verbose
+        self.alpha = alpha
+        self.penalty = penalty
+        self.l1_ratio = l1_ratio
+        self.dual = dual
+        self.intercept_scaling = intercept_scaling
+        self.multi_class = multi_class
+        self.n_jobs = n_jobs
 
     def fit(
         self, X: Any, y: ArrayLike | Probs | Counts, sample_weight: ArrayLike | None = None
@@ -126,15 +153,16 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 _labels.check_columns(y, "y", classes, "model.classes_")
                 self._target_names = axis_names.column_names(y)
             start = self._parameters() if is_warm else objective.first_guess()
-            with progress_bar(self.solver, shown=bool(self.verbose)) as show:
+            solver = "sgd" if self.solver == "sgd" else "lbfgs"
+            with progress_bar(solver, shown=bool(self.verbose)) as show:
                 progress = Progress(float(self.tol), int(self.max_iter), show)
-                if self.solver == "sgd":
+                if solver == "sgd":
                     parameters, advice = self._descent(objective).solve(start, progress)
                 else:
                     parameters, advice = _lbfgs.solve(objective, start, progress)
             self._store(objective, parameters, progress.curve)
         if advice:
-            message = f"{self.solver} failed to converge after {self.n_iter_[0]} iteration(s)."
+            message = f"{solver} failed to converge after {self.n_iter_[0]} iteration(s)."
             warnings.warn(f"{message} {advice}.", ConvergenceWarning, stacklevel=2)
         return self
 
@@ -258,9 +286,10 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         targets = read_targets(features, y, sample_weight, self.class_weight, classes)
         if not targets.totals.any():
             raise ValueError("class_weight leaves every row with a weight of zero.")
+        _settings.refuse_other_objectives(self, len(targets.classes))
         moments = moments_of(features, targets.weight)
         moments = moments if seen is None else seen.joined(moments)
-        C, smoothing = float(self.C), float(self.label_smoothing)
+        C, smoothing = _settings.inverse_strength(self), float(self.label_smoothing)
         return Objective(features, targets, moments, C, smoothing, bool(self.fit_intercept))
 
     def _descent(self, objective: Objective, velocity: Array | None = None) -> _sgd.Descent:
