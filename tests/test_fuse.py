@@ -32,10 +32,10 @@ def assert_fused_like(fused, plain, inputs=None, **options):
     assert_same_gradients(gradients, expected_gradients)
 
 
-def with_lora(model, *modules):
+def with_lora(model, *modules, **options):
     torch.manual_seed(2)
     config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=2, target_modules=list(modules), init_lora_weights=False
+        task_type="CAUSAL_LM", r=2, target_modules=list(modules), init_lora_weights=False, **options
     )
     return peft.get_peft_model(model, config)
 
@@ -273,6 +273,52 @@ def test_gradient_checkpointing(is_reentrant):
 def test_lora_on_the_body(is_first):
     model = with_lora(fuse(tiny()), "q_proj") if is_first else fuse(with_lora(tiny(), "q_proj"))
     assert_fused_like(model, with_lora(tiny(), "q_proj"))
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_lora_with_a_trained_copy_of_the_head(is_first):
+    def adapted(model):
+        model = with_lora(model, "q_proj", modules_to_save=["lm_head"])
+        model.lm_head.modules_to_save["default"].weight.data *= 2
+        return model
+
+    def assert_head_is_the_models():
+        tokens = batch()["input_ids"]
+        output = model(tokens, output_hidden_states=True)
+        scores = head(model, output.hidden_states[-1]), nl.Logits(output.logits)
+        torch.testing.assert_close(*(nl.log_likelihood(tokens, q) for q in scores))
+
+    model, plain = adapted(fuse(tiny())) if is_first else fuse(adapted(tiny())), adapted(tiny())
+    assert_fused_like(model, plain)
+    assert model.lm_head.modules_to_save["default"].weight.grad.any()
+    assert_head_is_the_models()
+    with model.disable_adapter():
+        torch.testing.assert_close(model(**batch()).loss, tiny()(**batch()).loss)
+        assert_head_is_the_models()
+    model.lm_head.register_forward_hook(lambda *arguments: None)
+    with pytest.raises(ValueError, match="has a hook"):
+        fuse(model)
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy])
+def test_the_first_step_without_natloss_warns(then):
+    def train(loss):
+        loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    model, tokens = then(fuse(tiny())), batch()["input_ids"]
+    parts = model.lm_head, model.model, torch.nn.Linear(2, 2)
+    optimizers = [torch.optim.SGD(part.parameters()) for part in parts]
+    torch.optim.SGD(model.parameters(), lr=0).step()
+    train(model(**batch()).loss)
+    train(nl.entropy(head(model, model.model(tokens).last_hidden_state)).mean())
+    optimizers[-1].step()
+    with pytest.warns(UserWarning, match="not in use for this fused Llama") as caught:
+        train(model(tokens).logits.mean())
+    train(model(tokens).logits.mean())
+    assert len(caught) == 1
+    train(unfuse(fuse(model))(tokens).logits.mean())
 
 
 @pytest.mark.parametrize("is_shared", [False, True])

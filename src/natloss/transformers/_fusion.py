@@ -1,7 +1,7 @@
 """Makes a model take its training loss through `Linear`, and undoes that.
 
-The model's `forward` is wrapped, as hooks would miss a wrapper that calls it directly. All that is
-kept on the model is a dict of plain values, so it can be copied and pickled.
+The model's `forward` is wrapped, as hooks would miss a wrapper that calls it directly. What is kept
+on the model pickles as plain values, so it loads without natloss.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from natloss.transformers import _layer, _probe
+from natloss.transformers import _layer, _probe, _trl, _watch
 from natloss.transformers._loss import fused_call, require_usual_loss
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,6 +31,9 @@ def fuse(model: Model) -> Model:
     The model is changed in place, and returned. It is first called on a few tokens: if the fused
     loss is not its own, `ValueError` says why, and it is left unfused.
 
+    With TRL, call `fuse(trainer.model)` after making the trainer. If an optimiser steps the model
+    on a loss that did not come through natloss, there is one warning.
+
     Args:
         model: A transformers model, bare or wrapped by PEFT, DDP, `DataParallel`, FSDP2 or
             `torch.compile`.
@@ -39,12 +42,16 @@ def fuse(model: Model) -> Model:
     opening = f"This {type(inner).__name__} cannot be fused"
     with _layer.explaining(opening, "Train it unfused."), _probe.probing(model) as probe:
         tail = _checked_tail(probe)
+        trl_head = _trl.checked_head(probe, tail)
     _align(probe.layer.weight, inner)
-    if not _is_wrapped(inner):
-        vars(inner)[_STATE] = {"forward": vars(inner).get("forward")}
-        inner.forward = _wrapper_for(inner)
+    is_wrapped = _is_wrapped(inner)
+    if trl_head or not is_wrapped:  # TRL's forward does not call a wrapper below it
+        below = _own_forwards(inner) if is_wrapped else []
+        vars(inner)[_STATE] = {"forward": vars(inner).get("forward"), "below": below}
+        inner.forward = _wrapper_for(inner, len(below))
         vars(inner)[_REPLICATE] = MethodType(_replicate_for_data_parallel, inner)
-    vars(inner)[_STATE].update(tail=tuple(tail), settings=_probe.settings_of(inner))
+    vars(inner)[_STATE].update(tail=tuple(tail), trl=trl_head, settings=_probe.settings_of(inner))
+    _watch.start(inner)
     return model
 
 
@@ -54,13 +61,18 @@ def unfuse(model: Model) -> Model:
     attributes = vars(inner)
     if _STATE not in attributes:
         return model
+    _watch.stop(inner)
+    state = attributes[_STATE]
+    state["tail"] = None  # a wrapper that another library has wrapped stays, and passes calls on
     if _is_outermost(inner) or not _is_wrapped(inner):
         attributes.pop("forward", None)
-        attributes.pop(_REPLICATE, None)
-        if (earlier := attributes.pop(_STATE)["forward"]) is not None:
-            inner.forward = earlier
-    else:  # another library has wrapped ours since, so it stays and passes calls on
-        attributes[_STATE]["tail"] = None
+        if state["forward"] is not None:
+            inner.forward = state["forward"]
+        if state.get("below"):
+            state["forward"] = state["below"].pop()
+        else:
+            del attributes[_STATE]
+            attributes.pop(_REPLICATE, None)
     return model
 
 
@@ -76,6 +88,12 @@ def _is_wrapped(model: Any) -> bool:
     """Whether our wrapper is in the model's `forward`. Pickling keeps the state but drops it."""
     function = getattr(model.forward, "__func__", None)
     return _STATE in vars(model) and function is not type(model).forward
+
+
+def _own_forwards(model: Any) -> list[Any]:
+    """The `forward` that each of our wrappers replaced, innermost first. None is the class's."""
+    state = vars(model).get(_STATE, {})
+    return [*state.get("below", ()), state.get("forward")]
 
 
 def _is_outermost(model: Any) -> bool:
@@ -115,18 +133,17 @@ def _checked_tail(probe: _probe.Probe) -> _probe.Tail:
     if fused_call(model, tail, run, nan_logits).loss.isnan():
         raise _layer.InexactError("its loss makes a second use of the logits")
     found, expected = float(fused_call(model, tail, run).loss), float(own.loss)
-    rounding = _probe.rounding_of(probe.layer.weight.dtype, own.logits.device)
-    slack = rounding * (expected + float(own.logits.abs().max()))
+    slack = probe.rounding() * (expected + float(own.logits.abs().max()))
     if not abs(found - expected) <= slack:
         raise _layer.InexactError(f"on a few tokens its loss is {expected:.6g}, not {found:.6g}")
     return tail
 
 
-def _wrapper_for(model: Any) -> MethodType:
+def _wrapper_for(model: Any, depth: int) -> MethodType:
     """The fused `forward`, as a method that `deepcopy` rebinds and `Trainer` can inspect."""
 
     def forward(self: Any, *arguments: Any, **options: Any) -> Any:
-        return _forward(self, arguments, options)
+        return _forward(self, depth, arguments, options)
 
     vars(forward)["__signature__"] = inspect.signature(type(model).forward)
     forward.__doc__ = type(model).forward.__doc__
@@ -135,16 +152,21 @@ def _wrapper_for(model: Any) -> MethodType:
 
 # `torch.compile` takes up the model's own `forward` below this, with the stand-in in place.
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def _forward(model: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    state = vars(model).get(_STATE, {})
-    own = state.get("forward") or MethodType(type(model).forward, model)
+def _forward(model: Any, depth: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    state, forwards = vars(model).get(_STATE, {}), _own_forwards(model)
+    own = forwards[depth] or MethodType(type(model).forward, model)
     call = partial(own, *arguments, **options)
-    if not (model.training and state.get("tail") and _has_labels(model, arguments, options)):
+    is_on = state.get("tail") and depth == len(forwards) - 1
+    is_for_trl = is_on and state["trl"] and options.get("fused_lm_head")
+    if not (is_for_trl or (is_on and model.training and _has_labels(model, arguments, options))):
         return call()
     opening = f"This {type(model).__name__} can no longer be fused"
     with _layer.explaining(opening, "Call fuse again, or unfuse."):
+        if is_for_trl:
+            return _trl.fused_call(model, state["trl"], call)
         if changed := _probe.settings_of(model).items() ^ state["settings"].items():
             raise _layer.InexactError(f"its {min(changed)[0]} has changed")
+        _watch.note_use(model)
         return fused_call(model, _probe.Tail(*state["tail"]), call)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from natloss._distributions import Linear
 from natloss._kernels import arrays
-from natloss.transformers import _layer, _probe
+from natloss.transformers import _layer, _probe, _watch
 
 
 class _Findings(NamedTuple):
@@ -37,8 +37,7 @@ def head(model: nn.Module, hidden_states: Tensor) -> Linear:
             "last_hidden_state, or the last of the model's hidden_states."
         )
     layer, scale, tail = _examined(model)
-    features = hidden_states if scale == 1 else hidden_states * scale
-    return Linear(features.to(layer.weight.device), layer.weight, layer.bias, **tail._asdict())
+    return tail.linear(hidden_states if scale == 1 else hidden_states * scale, layer)
 
 
 @arrays.untraced
@@ -57,4 +56,5 @@ def _examined(wrapped: nn.Module) -> tuple[nn.Linear, float, _probe.Tail]:
             with _probe.probing(wrapped) as probe:
                 tail = _probe.tail_of_logits(probe)
                 _known[model] = _Findings(settings, _probe.scale_of_features(probe), tail)
+    _watch.note_use(model)
     return layer, _known[model].scale, _known[model].tail

@@ -50,27 +50,37 @@ def is_fully_sharded(module: nn.Module) -> bool:
 
 
 def output_layer(model: Any) -> nn.Linear:
-    """The model's output layer, which must be a plain `nn.Linear`.
+    """The model's output layer, or PEFT's active copy of it, which must be a plain `nn.Linear`.
 
     Under FSDP2, its weight is whole only while the layer is being called.
     """
     layer = model.get_output_embeddings()
     if layer is None:
         raise InexactError("it has no output layer over a vocabulary")
+    if "peft" in sys.modules and type(layer) is sys.modules["peft"].utils.ModulesToSaveWrapper:
+        _require_no_hooks(layer)
+        active = [] if layer.disable_adapters else layer.active_adapters
+        copies = (layer.modules_to_save[name] for name in active if name in layer.modules_to_save)
+        layer = next(copies, layer.original_module)
     if not isinstance(layer, nn.Linear) or type(layer).forward is not nn.Linear.forward:
         kind = f"{type(layer).__module__}.{type(layer).__name__}"
         raise InexactError(f"its output layer is a {kind}, not a plain torch.nn.Linear")
+    _require_no_hooks(layer)
+    if layer.weight.is_meta:
+        raise InexactError("its output layer's weight is offloaded or not yet loaded")
+    if not any(is_fully_sharded(part) and layer in part.modules() for part in model.modules()):
+        require_plain_weight(layer)
+    return layer
+
+
+def _require_no_hooks(layer: nn.Module) -> None:
+    """Raise `InexactError` if other code could see or change what the layer returns."""
     if "forward" in vars(layer) and not _only_moves_tensors(layer):
         raise InexactError("its output layer's forward has been replaced")
     for hook in (hook for kind in _HOOKS for hook in getattr(layer, kind).values()):
         if not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp."):
             name = getattr(hook, "__qualname__", type(hook).__name__)
             raise InexactError(f"its output layer has a hook ({name}), which would see no logits")
-    if layer.weight.is_meta:
-        raise InexactError("its output layer's weight is offloaded or not yet loaded")
-    if not any(is_fully_sharded(part) and layer in part.modules() for part in model.modules()):
-        require_plain_weight(layer)
-    return layer
 
 
 def require_plain_weight(layer: nn.Linear) -> None:
@@ -93,5 +103,5 @@ def _only_moves_tensors(layer: Any) -> bool:
     return (
         getattr(wrapper, "__module__", None) == "accelerate.hooks"
         and type(layer._hf_hook).__name__ == "AlignDevicesHook"
-        and getattr(layer._old_forward, "__func__", None) is nn.Linear.forward
+        and getattr(layer._old_forward, "__func__", None) is type(layer).forward
     )

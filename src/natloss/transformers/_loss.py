@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from natloss._distributions import Labels, Linear
+from natloss._distributions import Labels
 from natloss._measures.loss import cross_entropy
 from natloss.transformers import _layer
 from natloss.transformers._interception import no_logits, patched, replacing_loss, standing_in
 from natloss.transformers._probe import Tail
+
+Found = TypeVar("Found")
 
 
 def require_usual_loss(model: Any) -> None:
@@ -42,10 +44,13 @@ def fused_call(
         shift_labels: Tensor | None = None,
         **others: Any,
     ) -> Tensor:
+        def loss_of(features: Tensor, labels: Tensor) -> Any:
+            p, q = Labels(labels, ignore=ignore_index), tail.linear(features, layer)
+            return cross_entropy(p, q, reduction="mean" if num_items_in_batch is None else "sum")
+
         if shift_labels is None:
             shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        is_mean = num_items_in_batch is None
-        loss = _layer_loss(layer, stand_in.features, tail, shift_labels, ignore_index, is_mean)
+        loss: Tensor = measured(layer, stand_in.features, shift_labels, loss_of)
         if isinstance(num_items_in_batch, Tensor):
             num_items_in_batch = num_items_in_batch.to(loss.device)
         return loss if num_items_in_batch is None else loss / num_items_in_batch
@@ -58,26 +63,21 @@ def fused_call(
     return tuple(None if getattr(part, "shape", None) == shape else part for part in output)
 
 
-def _layer_loss(
-    layer: nn.Linear, features: Tensor, tail: Tail, labels: Tensor, ignore: int, is_mean: bool
-) -> Tensor:
-    """The loss, made inside a call of the layer so that FSDP2 gathers its weight both ways."""
+def measured(
+    layer: nn.Linear, features: Tensor, labels: Tensor, measure: Callable[[Tensor, Tensor], Found]
+) -> Found:
+    """Run `measure(features, labels)` as a call of the layer, so that FSDP2 gathers its weight."""
     if labels.numel() != features.shape[:-1].numel():
         raise ValueError(
             f"labels have shape {tuple(labels.shape)}, but the model predicts "
             f"{tuple(features.shape[:-1])} tokens. Give one label for each token of the input."
         )
 
-    def forward(features: Tensor) -> Tensor:
+    def forward(features: Tensor) -> Found:
         _layer.require_plain_weight(layer)
         device = layer.weight.device
-        loss: Tensor = cross_entropy(
-            Labels(labels.reshape(features.shape[:-1]).to(device), ignore=ignore),
-            Linear(features.to(device), layer.weight, layer.bias, **tail._asdict()),
-            reduction="mean" if is_mean else "sum",
-        )
-        return loss
+        return measure(features.to(device), labels.reshape(features.shape[:-1]).to(device))
 
     with patched(vars(layer), "forward", forward):
-        loss: Tensor = layer(features)
-    return loss
+        found: Found = layer(features)
+    return found

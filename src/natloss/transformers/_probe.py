@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from natloss._distributions import Linear
 from natloss._kernels.arrays import autocast_type, untraced
 from natloss._kernels.portable import devices
-from natloss.transformers._interception import replacing_loss, standing_in
+from natloss.transformers._interception import no_logits, replacing_loss, standing_in
 from natloss.transformers._layer import (
     InexactError,
     input_device,
@@ -42,6 +43,11 @@ class Tail(NamedTuple):
     def apply(self, logits: Tensor) -> Tensor:
         cap = self.softcap
         return (logits if cap is None else cap * torch.tanh(logits / cap)) / self.temperature
+
+    def linear(self, features: Tensor, layer: nn.Linear) -> Linear:
+        """The layer's logits for these features, with this scale and cap."""
+        weight = layer.weight
+        return Linear(features.to(weight.device), weight, layer.bias, **self._asdict())
 
 
 def trial_tokens(model: Any, rows: int, positions: int) -> Tensor:
@@ -72,20 +78,32 @@ class Probe:
         # FSDP2 must be entered at its root, but no other wrapper need be.
         self._entry = next(m for m in wrapped.modules() if m is model or is_fully_sharded(m))
         self.layer = output_layer(model)
-        self._tokens = trial_tokens(model, _ROWS, _POSITIONS)
-        self._mask = torch.ones_like(self._tokens)
+        self.tokens = trial_tokens(model, _ROWS, _POSITIONS)
+        self._mask = torch.ones_like(self.tokens)
         self._mask[-1, -2:] = 0
 
     def run(self, *, with_labels: bool = False, **options: Any) -> Any:
         if with_labels:
-            options["labels"] = self._tokens.masked_fill(self._mask == 0, -100)
+            options["labels"] = self.tokens.masked_fill(self._mask == 0, -100)
         try:
-            return call(self._entry, self._tokens, self._mask, **options)
+            return call(self._entry, self.tokens, self._mask, **options)
         except InexactError:
             raise
         except Exception as error:  # a model's own code may raise anything
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             raise InexactError(f"a trial call on a few tokens failed with {cause}") from error
+
+    def rounding(self) -> float:
+        """The relative error of the model's logits, under any autocast that its forward enters."""
+        found = []
+
+        def answer(features: Tensor, classes: int) -> Tensor:
+            found.append(rounding_of(self.layer.weight.dtype, features.device))
+            return no_logits(features, classes)
+
+        with standing_in(self.model, self.layer, answer):
+            self.run()
+        return found[0]
 
 
 @contextmanager
