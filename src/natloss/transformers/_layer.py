@@ -73,11 +73,15 @@ def output_layer(model: Any) -> nn.Linear:
     return layer
 
 
+def hooks_of(layer: nn.Module) -> list[Any]:
+    return [hook for kind in _HOOKS for hook in getattr(layer, kind).values()]
+
+
 def _require_no_hooks(layer: nn.Module) -> None:
     """Raise `InexactError` if other code could see or change what the layer returns."""
     if "forward" in vars(layer) and not _only_moves_tensors(layer):
         raise InexactError("its output layer's forward has been replaced")
-    for hook in (hook for kind in _HOOKS for hook in getattr(layer, kind).values()):
+    for hook in hooks_of(layer):
         if not str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp."):
             name = getattr(hook, "__qualname__", type(hook).__name__)
             raise InexactError(f"its output layer has a hook ({name}), which would see no logits")

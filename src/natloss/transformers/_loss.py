@@ -78,6 +78,8 @@ def measured(
         device = layer.weight.device
         return measure(features.to(device), labels.reshape(features.shape[:-1]).to(device))
 
+    if not _layer.hooks_of(layer):  # compiled by torch 2.8, a call would miss the patch
+        return forward(features)
     with patched(vars(layer), "forward", forward):
         found: Found = layer(features)
     return found
