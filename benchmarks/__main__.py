@@ -106,9 +106,17 @@ def language() -> None:
     report.write(page, "few documents", report.markdown(models.few_documents()))
 
 
+def trl() -> None:
+    from benchmarks import language as models  # noqa: PLC0415 - transformers is slow to import
+
+    machine = report.machine(("numba", "scipy", "torch", "transformers", "trl"))
+    table = report.markdown(models.table(models.TRL_PEERS))
+    report.write("language-models.md", "TRL", f"{machine}\n\n{table}")
+
+
 PARTS = {
     part.__name__: part
-    for part in (arrays, small, kernels, cliffs, tensors, classifier, files, language)
+    for part in (arrays, small, kernels, cliffs, tensors, classifier, files, language, trl)
 }
 sweep.set_threads(timing.THREADS)
 for part in sys.argv[1:] or PARTS:

@@ -6,14 +6,17 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 from functools import cache, partial
 from itertools import cycle, pairwise
 from pydoc_data.topics import topics
 from unittest import mock
 
+import datasets
 import numpy as np
 import torch
 import transformers
+import trl
 
 from benchmarks import timing
 from benchmarks.head_memory import peak_growth
@@ -31,12 +34,13 @@ PEERS = {
     "KL": {"usual loop": 1.5, "trimmed loop": None},
     "Training step": {"unfused": 1.15},
 }
+TRL_PEERS = {"SFT step": {"TRL's head": None}}
 
 
-def table() -> list[list[str]]:
+def table(works: dict[str, dict[str, float | None]] = PEERS) -> list[list[str]]:
     found = [["Work", "natloss", "Its memory", "Peer", "Its time", "Its memory", "Speed-up"]]
     found[0].append("Target")
-    for work, peers in PEERS.items():
+    for work, peers in works.items():
         calls = [_call(work, way, TOKENS) for way in ("natloss", *peers)]
         expected, *others = (call() for call in calls)
         if not all(math.isclose(other, expected, rel_tol=1e-4) for other in others):
@@ -50,7 +54,7 @@ def table() -> list[list[str]]:
             theirs = [peer, f"{taken:.2f} s", _memory(work, peer, TOKENS)]
             found.append([*cells, *theirs, f"**{taken / own:.2f}×**", aim])
             cells = [""] * 3
-    return found
+    return found if any(row[-1] for row in found[1:]) else [row[:-1] for row in found]
 
 
 def growth() -> list[list[str]]:
@@ -147,6 +151,8 @@ def _text(tokens: int) -> str:
 def _call(work: str, way: str, tokens: int):
     """It takes the number of tokens, for a short first call."""
     model = _model()
+    if work in TRL_PEERS:
+        return _trl_step(model, way == "natloss")
     if work == "Training step":
         optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
         return partial(_step, fuse(model) if way == "natloss" else model, optimiser)
@@ -196,6 +202,27 @@ def _step(model, optimiser, tokens: int = BATCH * CONTEXT) -> float:
     return loss.item()
 
 
+def _trl_step(model, is_fused: bool):
+    """`SFTTrainer`'s loss, with its entropy and accuracy, and the backward pass."""
+
+    def step(tokens: int = BATCH * 256) -> float:
+        ids = _ids(_text(TOKENS))[0, :tokens].view(BATCH, -1)
+        inputs = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+        loss = trainer.compute_loss(model, inputs)
+        loss.backward()
+        model.zero_grad()
+        return loss.item()
+
+    config = trl.SFTConfig(tempfile.gettempdir(), use_cpu=True, bf16=False)
+    data = datasets.Dataset.from_dict({"text": [_text(16)]})
+    with mock.patch.dict(os.environ, CI="1"):  # or TRL reports the trainer to its makers
+        trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=_tokenizer())
+    trl.trainer.utils.disable_dropout_in_model(model.train())
+    if is_fused:
+        fuse(trainer.model)
+    return step
+
+
 def _memory(work: str, way: str, tokens: int, threshold: int | None = None) -> str:
     setting = {"MALLOC_MMAP_THRESHOLD_": str(threshold)} if threshold else {}
     command = [sys.executable, "-m", __name__, work, way, str(tokens)]
@@ -213,5 +240,6 @@ def _extra_bytes(work: str, way: str, tokens: int) -> int:
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+datasets.disable_progress_bars()
 if __name__ == "__main__":
     print(_extra_bytes(sys.argv[1], sys.argv[2], int(sys.argv[3])))
