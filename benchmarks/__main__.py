@@ -74,7 +74,13 @@ def cliffs() -> None:
 
 
 def tensors() -> None:
-    outcomes = measure(training.from_logits()) + measure(training.from_heads())
+    parts = (
+        training.from_logits,
+        training.from_heads,
+        training.from_bfloat16_heads,
+        training.from_top_k,
+    )
+    outcomes = [outcome for part in parts for outcome in measure(part())]
     report.write("pytorch.md", "machine", f"{report.machine()}\n{report.blas()}")
     report.write("pytorch.md", "times", report.training_timings(outcomes))
     report.write("pytorch.md", "memory", report.markdown(head_memory.table()))

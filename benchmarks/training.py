@@ -12,6 +12,7 @@ from torch.nn import functional
 import natloss as nl
 from benchmarks.contests import SHAPES, name_of
 from benchmarks.timing import Call, Contest
+from natloss._engine.linear import mkl
 
 ROWS, WIDTH, CLASSES = 2048, 768, 50257
 IGNORED = -100
@@ -85,6 +86,53 @@ def from_logits() -> Iterator[Contest]:
         contest = _from_logits("Loss and backward", shape, _own_loss)
         contest.target = 2.5
         yield contest
+
+
+def from_top_k() -> Iterator[Contest]:
+    """KL from a teacher's top 64. Its floor is natloss's cross-entropy with labels."""
+    logits, y, student = torch.randn(SHAPES[0]), torch.randint(SHAPES[0][1], (ROWS,)), head()
+    limit = 1.2, "the loss of labels"
+    for tensors, shape, wrap, of_labels in (
+        ([logits], SHAPES[0], nl.Logits, _own_loss),
+        ([*student], (ROWS, WIDTH, CLASSES), nl.Linear, fused_loss),
+    ):
+        teacher = nl.top_k(wrap(3 * tensors[0].flip(0), *tensors[1:]), 64)
+
+        def own(*tensors: Tensor, teacher: nl.TopK = teacher, wrap: Any = wrap) -> Tensor:
+            return nl.kl_divergence(teacher, wrap(*tensors), reduction="mean")
+
+        def plain(*tensors: Tensor, teacher: nl.TopK = teacher) -> Tensor:
+            z = tensors[0] if len(tensors) == 1 else functional.linear(*tensors)
+            rest = z.scatter(1, teacher.indices, -torch.inf).logsumexp(1, keepdim=True)
+            q = torch.cat([z.gather(1, teacher.indices), rest], 1).log_softmax(1)
+            p = torch.cat([teacher.log_probs, teacher.rest[:, None]], 1)
+            return functional.kl_div(q, p, reduction="batchmean", log_target=True)
+
+        rivals = {"torch.compile": compiled(plain), "torch": plain}
+        yield Contest(
+            f"KL from a top 64 to `{wrap.__name__}`",
+            name_of(shape),
+            with_backward(own, tensors),
+            {name: with_backward(rival, tensors) for name, rival in rivals.items()},
+            [with_backward(of_labels, tensors, y)],
+            limit=limit,
+        )
+
+
+def from_bfloat16_heads() -> Iterator[Contest]:
+    """Only where the processor has such products: without them, torch's take minutes."""
+    if not mkl._has_bfloat16_products():
+        return
+    rows = ROWS // 2
+    student, y = [tensor.bfloat16() for tensor in head(rows)], torch.randint(CLASSES, (rows,))
+
+    def unfused(features: Tensor, weight: Tensor, y: Tensor) -> Tensor:
+        return functional.cross_entropy((features @ weight.T).float(), y)
+
+    rivals = {"torch.compile": compiled(unfused), "torch": unfused}
+    peers = {name: with_backward(rival, student, y) for name, rival in rivals.items()}
+    own, shape = with_backward(fused_loss, student, y), name_of((rows, WIDTH, CLASSES))
+    yield Contest("`Linear`, bfloat16", shape, own, peers)
 
 
 def from_heads() -> Iterator[Contest]:

@@ -99,7 +99,7 @@ def test_the_chain_rule_for_temperature_and_cap(dtype, classes, temperature, sof
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 @pytest.mark.parametrize("truth", ["labels", "smoothed", "probs"])
-@pytest.mark.parametrize("classes", [5, 110])
+@pytest.mark.parametrize("classes", [5, 300])
 def test_the_gradient_is_that_of_the_reduced_weighted_loss(classes, truth, reduction):
     rng = np.random.default_rng(1)
     z, direction = rng.standard_normal((2, 7, classes))

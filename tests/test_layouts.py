@@ -183,7 +183,7 @@ def against_a_wall(array, side):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_nothing_outside_an_array_is_read(dtype, side):
     rng = np.random.default_rng(0)
-    for rows, classes in [(1, 1), (5, 3), (33, 17), (3, 96), (17, 101), (1, 2**18 + 1)]:
+    for rows, classes in [(1, 1), (5, 3), (33, 17), (3, 96), (17, 101), (5, 301), (1, 2**18 + 1)]:
         plain = (
             rng.random((rows, classes)).astype(dtype),
             rng.integers(classes, size=rows),

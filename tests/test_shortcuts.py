@@ -5,6 +5,7 @@ import oracle
 import pytest
 import torch
 from cases import WRAPPERS, as_kind, assert_same_bits
+from marks import thorough_if
 from oracle import Row, assert_exact
 from test_accuracy import assert_divergence
 from test_gradients import check_gradient
@@ -13,7 +14,10 @@ import natloss as nl
 from natloss._kernels.cpu import kernel
 from natloss._kernels.cpu.formulas import divergence
 
-WIDTHS = pytest.mark.parametrize("classes", [5, 101])
+pytestmark = thorough_if(lambda dtype, classes: dtype == np.float64 and classes == 300)
+
+# A narrow tile, a short one and a wide one.
+WIDTHS = pytest.mark.parametrize("classes", [5, 101, 300])
 TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 
 
@@ -77,20 +81,75 @@ def test_one_class_may_differ_by_any_amount(dtype, classes, kinds):
         assert_divergence(kl, oracle.kl_divergence(a, b), a, b, index)
 
 
-@pytest.mark.parametrize("kinds", [("logits", "logits"), ("probs", "counts"), ("probs", "logits")])
-def test_usual_rows_do_not_need_the_general_kl(kinds, monkeypatch):
+@WIDTHS
+@pytest.mark.parametrize("beta", [0.5, 0.25, 0.75, 0.76])
+def test_js_takes_one_class_that_differs_by_any_amount(classes, beta):
+    sizes = [1e-6, 1e-3, 0.34, 0.36, 0.99, 1.01, 3, 17, 49, 51, 100, 4e9, 1e30]
+    z, moved, _ = moved_by([*sizes, *(-size for size in sizes), -np.inf], classes, np.float32)
+    for p, q in ((z, moved), (moved + np.float32(1e4), z)):
+        found = nl.js_divergence(nl.Logits(p), nl.Logits(q), beta=beta)
+        for index, js in enumerate(found):
+            true = oracle.js_divergence(Row("logits", p[index]), Row("logits", q[index]), beta)
+            assert_exact(js, true, note=index)
+
+
+@WIDTHS
+def test_probabilities_may_be_any_way_from_logits(classes):
+    z, noise = np.random.default_rng(0).standard_normal((2, classes))
+    q = np.float32([z + size * noise for size in (1e-6, 1e-4, 0.01, 0.1, 0.15, 0.2, 0.3, 1)])
+    p = as_kind("probs", np.float32(z))
+    for index, kl in enumerate(nl.kl_divergence(nl.Probs(p), nl.Logits(q))):
+        a, b = Row("probs", p), Row("logits", q[index])
+        assert_divergence(kl, oracle.kl_divergence(a, b), a, b, index)
+
+
+@WIDTHS
+def test_an_expectation_s_terms_may_cancel_by_any_amount(classes):
+    z, values = np.random.default_rng(0).standard_normal((2, classes))
+    values -= nl.expectation(values, nl.Logits(z))
+    values = np.float32([values + mean for mean in (0, 1e-4, 0.01, 0.19, 0.21, 1, 1e30)] * 3)
+    z = np.float32(np.repeat([z, z + 2040, z - 2050], 7, axis=0))
+    for index, found in enumerate(nl.expectation(values, nl.Logits(z))):
+        terms = oracle.expectation_terms(values[index], Row("logits", z[index]))
+        assert_exact(found, sum(terms), max(*map(abs, terms), abs(sum(terms))), index)
+
+
+@WIDTHS
+@pytest.mark.parametrize("temperature", [0.7, 3.0, 2.0**-99, 2.0**101])
+def test_a_temperature_rounds_each_logit_once_and_keeps_masks(classes, temperature):
+    lowest = np.finfo(np.float32).min
+    _, z, y = moved_by([0, 30, -np.inf, lowest], classes, np.float32)
+    z[z > -1e30] *= np.float32(temperature)
+    divided = np.where(z == -np.inf, z, np.maximum(z / np.float64(temperature), lowest))
+    for order in "CF":
+        found = nl.cross_entropy(y, nl.Logits(np.asarray(z, order=order), temperature=temperature))
+        assert_same_bits(found, nl.cross_entropy(y, nl.Logits(np.float32(divided))))
+    assert found[2] == np.inf and found[3] < np.inf
+
+
+@pytest.mark.parametrize(
+    ("measure", "kinds"),
+    [
+        (nl.kl_divergence, ("logits", "logits")),
+        (nl.kl_divergence, ("probs", "counts")),
+        (nl.kl_divergence, ("probs", "logits")),
+        (nl.js_divergence, ("logits", "logits")),
+    ],
+)
+def test_usual_rows_do_not_need_the_general_divergence(measure, kinds, monkeypatch):
     z, noise = np.random.default_rng(0).standard_normal((2, 101))
     top_few, padded = np.where(z > 1, z, -np.inf), np.where(z > -1, 0, -np.inf)
     pairs = [(z, noise), (z, z + 1e-3 * noise), (top_few, noise), (z + padded, noise + padded)]
     pairs += [(z + 25 * (z == z.max()), z + 20 * (z == z.max())), (z, z + padded)]
     sides = [np.float32(side) for side in zip(*pairs, strict=True)]
     p, q = (WRAPPERS[kind](as_kind(kind, side)) for kind, side in zip(kinds, sides, strict=True))
-    expected = nl.kl_divergence(p, q)
+    expected = measure(p, q)
 
     compile_kernel = kernel.compile_kernel
-    monkeypatch.setattr(divergence, "_kl", lambda batch, *_: batch.rows.constant(7))
+    for general in ("_kl", "_js"):
+        monkeypatch.setattr(divergence, general, lambda batch, *_: batch.rows.constant(7))
     monkeypatch.setattr("natloss._engine.direct.plan_for", lambda *_: None)
     monkeypatch.setattr(kernel, "kernel_for", kernel.kernel_for.__wrapped__)
     monkeypatch.setattr(kernel, "compile_kernel", lambda name, *a: compile_kernel(f"{name} 7", *a))
-    assert expected[-1] == np.inf  # the one row that does
-    assert_same_bits(nl.kl_divergence(p, q), np.float32([*expected[:-1], 7]))
+    assert (expected[-1] == np.inf) == (measure is nl.kl_divergence)  # the one row that does
+    assert_same_bits(measure(p, q), np.where(expected == np.inf, 7, expected))

@@ -209,7 +209,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_derivatives_in_any_layout_and_in_several_blocks(name, reduction, monkeypatch):
-    monkeypatch.setattr(engine, "_KERNEL_BLOCKS", (14, 14))
+    monkeypatch.setattr(engine, "_KERNEL_BLOCKS", 1)
     monkeypatch.setattr(engine, "_PLAIN_BLOCKS", (14, 14))
     top = nl.top_k(nl.Logits(random(2, 3, 7, seed=1)), 3)
     teacher = nl.TopK(top.log_probs, torch.where(top.indices == 6, -1, top.indices))
@@ -250,7 +250,7 @@ def test_a_head_and_half_precision_agree_with_float64_logits(dtype, tensor):
 
 
 def test_numpy_has_the_gradient_and_the_same_bits_on_any_threads(monkeypatch):
-    monkeypatch.setattr(engine, "_KERNEL_BLOCKS", (900, 900))
+    monkeypatch.setattr("natloss._kernels.cpu.unlisted._PART", 900)
     a, z = np.random.default_rng(0).standard_normal((2, 20, 300), np.float32)
     teacher, found = nl.top_k(nl.Logits(a), 8), []
     for threads in (1, 2):

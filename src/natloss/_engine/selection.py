@@ -41,7 +41,9 @@ def select(spec: Spec, given: Operands, k: int, backend_name: BackendName) -> li
         indices[positions] = (classes if names is None else names[row, classes])[order]
 
     def select_rows(positions: AnyArray, operands: Operands) -> None:
-        kernels, blocks = top_k.kernels_and_blocks(spec, operands, normalise.backend)
+        kernels, blocks = top_k.kernels_and_blocks(
+            spec, operands._replace(threads=1), normalise.backend
+        )
 
         def take(number: int) -> None:
             block = blocks[number]

@@ -239,7 +239,7 @@ class Pass(Protocol):
 
 
 class Unlisted(Protocol):
-    """Kernels for a matrix of logits beside a `TopK`, whose `classes` rise along each row.
+    """Kernels for a matrix of logits beside a `TopK`, whose contiguous `classes` rise in each row.
 
     A row of `table` has a float64 for each of the k classes, where -1 is an empty slot. Then come
     `top`, the largest unlisted logit or else 0, and one more. The mass of an unlisted class is
@@ -271,7 +271,9 @@ class Unlisted(Protocol):
 class Backend(Protocol):
     def plan(self, spec: Spec) -> Pass: ...
 
-    def unlisted_kernels(self, matrices: Sequence[AnyArray], temperature: float) -> Unlisted | None:
+    def unlisted_kernels(
+        self, matrices: Sequence[AnyArray], temperature: float, thread_count: int | None
+    ) -> Unlisted | None:
         """Its kernels for these logits, and any array for their gradient, if it has some."""
 
     def ratio(self, numerator: Scalar, denominator: Scalar, if_zero: float) -> Scalar: ...

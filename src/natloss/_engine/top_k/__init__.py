@@ -18,8 +18,10 @@ from natloss._kernels.blocks import Block, Blocks
 from natloss._kernels.measures import Side
 from natloss._kernels.protocol import AnyArray, Backend, Operands, Result, Spec, Unlisted, Upstream
 
-# Elements in a block on the CPU and on an accelerator: for kernels, and for plain operators.
-_KERNEL_BLOCKS, _PLAIN_BLOCKS = (2**22, 2**28), (2**18, 2**24)
+# On the CPU and on an accelerator, the most elements of a block that plain operators work on.
+_PLAIN_BLOCKS = 2**18, 2**24
+# Kernels make no temporary arrays, and so take blocks this many times as large, or more.
+_KERNEL_BLOCKS = 16
 
 
 class Passes(NamedTuple):
@@ -37,7 +39,7 @@ class Passes(NamedTuple):
         upstream: Upstream,
         with_values: bool,
     ) -> Result:
-        """Do what `Plan.run` does, a block at a time, so that its rows stay in cache."""
+        """Do what `Plan.run` does, a block at a time."""
         spec, xp, device = self.spec, arrays.namespace(operands.q), operands.q.device
         wide = operands.array(listing_side(spec)).dtype
         out = _Gradient(next(iter(outs.values())), operands, wide) if outs else None
@@ -63,7 +65,8 @@ class Passes(NamedTuple):
                 weight = xp.where(xp.isnan(some.weight), 0, some.weight)
                 sums[number] = xp.stack([column.sum() for column in (*values, weight)])
 
-        is_serial = xp is not np or (out is not None and out.is_shared)
+        # Kernels share a block among threads themselves.
+        is_serial = xp is not np or kernels or (out is not None and out.is_shared)
         quietly = np.errstate(all="ignore")(run_block)
         threads.for_each(quietly, blocks.count, 1 if is_serial else operands.threads)
         with np.errstate(all="ignore"):
@@ -89,11 +92,18 @@ def kernels_and_blocks(
     is_plain = side and spec.kind(side) == "logits" and options.softcap(side) is None
     if side and is_plain and (out is None or out.has_even_rows):
         matrices = [operands.array(side), *([] if out is None else [out.array])]
-        kernels = backend.unlisted_kernels(matrices, options.temperature(side))
-    on_host, on_device = _KERNEL_BLOCKS if kernels else _PLAIN_BLOCKS
-    size = on_host if arrays.is_on_host(operands.q) else on_device
-    width = operands.array(side or "q").shape[-1]
-    return kernels, Blocks(operands.batch, max(size // width, 1))
+        kernels = backend.unlisted_kernels(matrices, options.temperature(side), operands.threads)
+    size, scores = _PLAIN_BLOCKS[not arrays.is_on_host(operands.q)], operands.array(side or "q")
+    most_rows = size * (_KERNEL_BLOCKS if kernels else 1) // scores.shape[-1]
+    if kernels and side and listing_side(spec) != side and _has_even_rows(scores):
+        most_rows = max(most_rows, size // operands.array(listing_side(spec)).shape[-1])
+    return kernels, Blocks(operands.batch, max(most_rows, 1))
+
+
+def _has_even_rows(array: AnyArray) -> bool:
+    """Whether any block of its rows is a matrix, without a copy."""
+    is_contiguous = array.is_contiguous() if arrays.is_tensor(array) else array.flags.c_contiguous
+    return bool(array.ndim == 2 or is_contiguous)
 
 
 def flattened(operands: Operands, block: Block) -> Operands:
@@ -118,9 +128,7 @@ class _Gradient:
         self.array, self._xp, self._wide = array, arrays.namespace(array), wide
         self._shape = (*operands.batch, array.shape[-1])
         self.is_shared = array.shape != self._shape
-        is_contiguous = array.flags.c_contiguous if self._xp is np else array.is_contiguous()
-        #: Whether each block of it is a matrix, without a copy.
-        self.has_even_rows = not self.is_shared and (array.ndim == 2 or is_contiguous)
+        self.has_even_rows = not self.is_shared and _has_even_rows(array)
         self._sum = self._xp.zeros_like(array, dtype=wide) if self.is_shared else None
 
     def room(self, block: Block) -> AnyArray:

@@ -31,7 +31,11 @@ class Gathered:
         self, operands: Operands, side: Side, classes: AnyArray, counted: AnyArray, dtype: Any
     ) -> None:
         self._given, self._options, self._side = operands.array(side), operands.options, side
-        self._xp, self._classes, self._dtype = namespace(classes), classes, dtype
+        self._xp, self._classes, self._dtype = (
+            namespace(classes),
+            classes.reshape(-1).reshape(classes.shape),
+            dtype,
+        )
         self._listed = self._xp.arange(len(classes), device=classes.device)[:, None], classes
         self.scores = self._gather(counted)
 

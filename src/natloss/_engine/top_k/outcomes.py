@@ -80,10 +80,15 @@ class Outcomes:
         if self._side:
             given = operands, self._side, first.classes, self.weight != 0, self.weight.dtype
             self._whole = gather(spec.kind(self._side), kernels, *given)
-        options = operands.options
+        options, threads = operands.options, operands.threads if kernels else 1
         options = Options(z_loss=options.z_loss, beta=options.beta, unit=options.unit)
         self._operands = Operands(
-            operands.batch, first.logits.shape[1], options, sample_weight=self.weight, **scores
+            operands.batch,
+            first.logits.shape[1],
+            options,
+            sample_weight=self.weight,
+            threads=threads,
+            **scores,
         )
 
     def values(self) -> tuple[AnyArray, ...]:
@@ -113,7 +118,7 @@ class Outcomes:
 
     def _measure(self, outs: Mapping[Side, AnyArray], upstream: Upstream) -> tuple[AnyArray, ...]:
         whole: dict[str, Any] = {self._side: self._whole.scores} if self._side else {}
-        result = self._run(self._operands._replace(threads=1, **whole), outs, upstream, not outs)
+        result = self._run(self._operands._replace(**whole), outs, upstream, not outs)
         bad_rows = [row for row in (self.bad_row, result.bad_row) if row is not None]
         self.bad_row = min(bad_rows, default=None)
         return result.rows

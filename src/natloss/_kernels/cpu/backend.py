@@ -86,9 +86,15 @@ def empty_like(array: Array, dtype: np.dtype[Any] | None) -> Array:
     return np.empty_like(array, dtype)
 
 
-def unlisted_kernels(matrices: Sequence[Array], temperature: float) -> Unlisted | None:
+def unlisted_kernels(
+    matrices: Sequence[Array], temperature: float, thread_count: int | None
+) -> Unlisted | None:
     are_plain = all(type_name(m.dtype) and staging.has_adjacent_columns(m) for m in matrices)
-    return unlisted if are_plain and TEMPERATURES[0] < temperature < TEMPERATURES[1] else None
+    return (
+        unlisted.Kernels(thread_count)
+        if are_plain and TEMPERATURES[0] < temperature < TEMPERATURES[1]
+        else None
+    )
 
 
 def _add_blocks(totals: Array, slot: int) -> float:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
 
+from natloss._kernels import threads
 from natloss._kernels.cpu import staging
 from natloss._kernels.cpu.formulas.exponentials import quick_exp
 from natloss._kernels.cpu.scores import STORAGE, Scores, as_stored, type_name
@@ -22,27 +24,53 @@ from natloss._kernels.cpu.tiles.base import Cursor, Lanes
 from natloss._kernels.cpu.tiles.wide import WideTile
 from natloss._kernels.protocol import FLOAT32, FLOAT64, AnyArray
 
-
-def gather(
-    logits: AnyArray,
-    classes: AnyArray,
-    table: AnyArray,
-    temperature: float,
-    rows: AnyArray,
-    in_float64: bool,
-) -> None:
-    dtype = FLOAT64 if in_float64 else FLOAT32
-    ceilings = staging.scratch("ceilings", logits.shape[1:], dtype)
-    ceilings.fill(math.inf)
-    arrays = as_stored(logits), np.ascontiguousarray(classes), table, rows.view(np.int8), ceilings
-    _gatherer(type_name(logits.dtype), dtype.name)((*arrays, 1 / temperature))
+# Threads share the rows in parts of about so many logits.
+_PART = 2**20
 
 
-def scatter(
-    logits: AnyArray, classes: AnyArray, table: AnyArray, temperature: float, out: AnyArray
-) -> None:
-    arrays = as_stored(logits), np.ascontiguousarray(classes), table, as_stored(out)
-    _scatterer(type_name(logits.dtype), type_name(out.dtype))((*arrays, 1 / temperature))
+class Kernels(NamedTuple):
+    """The two kernels, on so many threads."""
+
+    threads: int | None
+
+    def gather(
+        self,
+        logits: AnyArray,
+        classes: AnyArray,
+        table: AnyArray,
+        temperature: float,
+        rows: AnyArray,
+        in_float64: bool,
+    ) -> None:
+        dtype = FLOAT64 if in_float64 else FLOAT32
+        kernel = _gatherer(type_name(logits.dtype), dtype.name)
+
+        def run(*arrays: AnyArray) -> None:
+            ceilings = staging.scratch("ceilings", logits.shape[1:], dtype)
+            ceilings.fill(math.inf)
+            kernel((*arrays, ceilings, 1 / temperature))
+
+        self._share(run, as_stored(logits), classes, table, rows.view(np.int8))
+
+    def scatter(
+        self,
+        logits: AnyArray,
+        classes: AnyArray,
+        table: AnyArray,
+        temperature: float,
+        out: AnyArray,
+    ) -> None:
+        kernel = _scatterer(type_name(logits.dtype), type_name(out.dtype))
+        arrays = as_stored(logits), classes, table, as_stored(out)
+        self._share(lambda *parts: kernel((*parts, 1 / temperature)), *arrays)
+
+    def _share(self, run: Callable[..., object], *arrays: AnyArray) -> None:
+        step = max(_PART // arrays[0].shape[1], 1)
+
+        def run_part(number: int) -> None:
+            run(*(array[number * step : (number + 1) * step] for array in arrays))
+
+        threads.for_each(run_part, -(-len(arrays[0]) // step), self.threads)
 
 
 @cache

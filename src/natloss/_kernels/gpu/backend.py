@@ -41,7 +41,9 @@ def plan(spec: Spec) -> Pass:
     return partial(_run, spec)
 
 
-def unlisted_kernels(matrices: Sequence[Tensor], temperature: float) -> Unlisted | None:
+def unlisted_kernels(
+    matrices: Sequence[Tensor], temperature: float, thread_count: int | None
+) -> Unlisted | None:
     dtype, device = matrices[0].dtype, matrices[0].device
     if not (covers_unlisted(matrices, temperature) and trust.holds(device, "Triton", _launching)):
         return None

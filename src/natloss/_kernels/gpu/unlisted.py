@@ -54,7 +54,7 @@ def _start(
     from natloss._kernels.gpu.kernels import launching, unlisted  # noqa: PLC0415 - they need Triton
 
     gain = table.new_full((), 1 / temperature)  # as an argument it would be a float32
-    row = logits, logits.stride(0), logits.shape[1], classes.contiguous(), classes.shape[1]
+    row = logits, logits.stride(0), logits.shape[1], classes, classes.shape[1]
     if len(logits):
         with launching.on_device(logits.device):
             getattr(unlisted, name)[(len(logits),)](*row, table, gain, *others)

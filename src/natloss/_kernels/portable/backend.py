@@ -81,7 +81,9 @@ def empty_like(array: Tensor, dtype: np.dtype[Any] | None) -> Tensor:
     )
 
 
-def unlisted_kernels(matrices: Sequence[Tensor], temperature: float) -> None:
+def unlisted_kernels(
+    matrices: Sequence[Tensor], temperature: float, thread_count: int | None
+) -> None:
     """There are none: the engine's own way is in plain operators."""
 
 

@@ -8,10 +8,11 @@ divergence, the row is centred better and swept again.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from natloss._kernels.cpu.batch import Batch, formula
-from natloss._kernels.cpu.formulas import quick_kl
-from natloss._kernels.cpu.formulas.attempts import first_sure
+from natloss._kernels.cpu.formulas import quick_js, quick_kl
+from natloss._kernels.cpu.formulas.attempts import Attempt, first_sure
 from natloss._kernels.cpu.formulas.average import Average
 from natloss._kernels.cpu.formulas.cross_entropy import cross_entropy, cross_entropy_of
 from natloss._kernels.cpu.formulas.exponentials import decay_and_shortfall
@@ -58,7 +59,12 @@ def decompose(batch: Batch) -> list[Value]:
 
 @formula("js_divergence")
 def js_divergence(batch: Batch) -> list[Value]:
-    tile = batch.open_tile()
+    tile, are_logits = batch.open_tile(), batch.variant.p == batch.variant.q == "logits"
+    attempts: list[Attempt] = [partial(quick_js.attempt, batch, tile)] if are_logits else []
+    return [first_sure(batch, tile, attempts, partial(_js, batch, tile))]
+
+
+def _js(batch: Batch, tile: Tile) -> Value:
     p, q = rows_of_p(batch, tile), rows_of_q(batch, tile)
     sweep(batch, tile, p, q)
     p_weight, q_weight = batch.option(batch.arguments.beta), batch.option(1 - batch.arguments.beta)
@@ -70,7 +76,7 @@ def js_divergence(batch: Batch) -> list[Value]:
         total, surplus = tile.sums(terms, 2)
         return total / p.total_mass, surplus / p.total_mass
 
-    return [_centred_sum(batch, tile, p, q, sums, curvature=p_weight * q_weight)]
+    return _centred_sum(batch, tile, p, q, sums, curvature=p_weight * q_weight)
 
 
 def _kl(batch: Batch, tile: Tile, p: Rows, q: Rows) -> Value:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import mul
 
 from natloss._kernels.cpu.batch import Batch, formula
 from natloss._kernels.cpu.formulas.average import Average
@@ -24,12 +25,20 @@ from natloss._kernels.cpu.formulas.floats import ldexp
 from natloss._kernels.cpu.formulas.labelled import observe
 from natloss._kernels.cpu.formulas.logarithms import log_ratio
 from natloss._kernels.cpu.formulas.ratios import pair_up
-from natloss._kernels.cpu.formulas.rows import Rows
+from natloss._kernels.cpu.formulas.rows import Rows, unlifted
 from natloss._kernels.cpu.formulas.scored import LogitRows, MassRows, ScoredRows
 from natloss._kernels.cpu.formulas.sides import rows_of_p, rows_of_q, sweep
 from natloss._kernels.cpu.formulas.single import mean_log
 from natloss._kernels.cpu.formulas.targets import GivenRows
-from natloss._kernels.cpu.simd.value import Value, at_most, is_finite, is_nan, multiply_add, where
+from natloss._kernels.cpu.simd.value import (
+    Value,
+    at_least,
+    at_most,
+    is_finite,
+    is_nan,
+    multiply_add,
+    where,
+)
 from natloss._kernels.cpu.tiles.base import Cursor, Formula, Tile
 
 #: Takes a scale, once the tile has been swept.
@@ -175,10 +184,13 @@ def decompose_by_q(batch: Batch) -> None:
 def js_divergence(batch: Batch) -> None:
     """u is the side's weight times log(side / mixture)."""
     tile, p, q = _swept_pair(batch)
-    pairing = pair_up(p, q, first_centre(p, q))
     beta, rest = batch.option(batch.arguments.beta), batch.option(1 - batch.arguments.beta)
     by_p = batch.variant.by == "p"
     own, other, own_weight, other_weight = (p, q, beta, rest) if by_p else (q, p, rest, beta)
+    if isinstance(own, LogitRows):
+        _write_js_by_logits(batch, tile, own, other, own_weight, other_weight)
+        return
+    pairing = pair_up(p, q, first_centre(p, q))
 
     def half_slope(at: Cursor) -> Value:
         half_log = pairing(at).half_log if by_p else -pairing(at).half_log
@@ -188,6 +200,29 @@ def js_divergence(batch: Batch) -> None:
     gradient = _centred(tile, own, half_slope)
     tile.sweep()
     batch.write_matrix(gradient(batch.scale() * own_weight))
+
+
+def _write_js_by_logits(
+    batch: Batch, tile: Tile, own: Rows, other: Rows, own_weight: Value, other_weight: Value
+) -> None:
+    """Each slope is multiplied by its probability, so one that underflows needs no care."""
+    own_unit, other_unit = 1 / own.total_mass, 1 / other.total_mass
+
+    def mass_and_slope(at: Cursor) -> tuple[Value, Value]:
+        mass, rival = own.at(at).lifted * at.row(own_unit), other.at(at).lifted * at.row(other_unit)
+        mixture = where(mass == rival, mass, multiply_add(mass, own_weight, rival * other_weight))
+        floor = float(mass.finfo.smallest_normal) * 4
+        return mass, log_ratio(at_least(mass, floor), at_least(mixture, floor))
+
+    total = tile.sum(lambda at: mul(*mass_and_slope(at)))
+    tile.sweep()
+    mean, scale = unlifted(total.value), batch.scale() * own_weight
+
+    def gradient(at: Cursor) -> Value:
+        mass, slope = mass_and_slope(at)
+        return unlifted(mass * (slope - at.row(mean))) * at.row(scale)
+
+    batch.write_matrix(gradient)
 
 
 def _half_log_mixture(half_log: Value, own_weight: Value, other_weight: Value) -> Value:
