@@ -20,6 +20,8 @@ _ROWS, _FEATURES, _IGNORED = 6, 64, -100
 # The oracle takes a millisecond for each element of a binary measure.
 _MOST_BINARY_COLUMNS = 192
 _SMOOTHING, _Z_LOSS, _TEMPERATURE, _CAP = 0.125, 2.0**-13, 0.7, 30.0
+#: Exact in float32, and their exponentials sum to 1.003.
+_LISTED = (-1.0, -2.0, -1.5, -1.28125)
 
 
 class Inputs(NamedTuple):
@@ -100,6 +102,22 @@ def _log_softmax(q: Any) -> Truth:
     return Truth(q.logs, ([1 - len(q.probs) * mass for mass in q.probs], len(q.probs)))
 
 
+def _top_k(x: Inputs) -> nl.TopK:
+    """The last classes, with the probabilities of `_LISTED`."""
+    rows, classes = x.q.shape
+    indices = torch.arange(classes - 3, classes, device=x.q.device).expand(rows, 3)
+    *listed, rest = (x.q.new_full((rows,), log, dtype=torch.float32) for log in _LISTED)
+    return nl.TopK(torch.stack(listed, 1), indices, rest=rest)
+
+
+def _kl_from_top_k(q: Any) -> Truth:
+    p = oracle.Row("logits", _LISTED)
+    gathered = oracle.Row("probs", [*q.probs[-3:], sum(q.probs[:-3])])
+    ratios = [a / b for a, b in zip(p.probs, gathered.probs, strict=True)]
+    slopes = [-ratio for ratio in ratios[-1:] * (len(q.probs) - 3) + ratios[:3]]
+    return Truth(oracle.kl_divergence(p, gathered), oracle.gradient_through(q, slopes))
+
+
 class Check(NamedTuple):
     """A public call, the kernel that should run it, and its true results."""
 
@@ -147,6 +165,11 @@ CHECKS = {
         "binary",
         lambda x: nl.binary_cross_entropy(x.probs, nl.Logits(x.q)),
         lambda r: [_cross_entropy(r.probs, r.q)],
+    ),
+    "KL from a top k": Check(
+        "unlisted",
+        lambda x: nl.kl_divergence(_top_k(x), nl.Logits(x.q)),
+        lambda r: [_kl_from_top_k(r.q)],
     ),
     "cap, temperature, weights and z-loss": Check(
         "single",

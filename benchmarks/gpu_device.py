@@ -53,7 +53,13 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
         used.add("products")
         multiply(*factors, add=add)
 
-    def refuse(spec, *_):
+    def noted_unlisted(name, arguments, call=launching.call_unlisted):
+        used.add("unlisted")
+        call(name, arguments)
+
+    def refuse(spec, *arguments, portable=backend._run_portable):
+        if family == "unlisted" and spec.in_float64:  # the k + 1 outcomes, which no kernel takes
+            return portable(spec, *arguments)
         gradient = f"the gradient by {spec.by} of " if spec.by else ""
         raise AssertionError(f"{gradient}{spec.measure} fell back to plain torch")
 
@@ -64,6 +70,7 @@ def kernels_only(family: str, *, half_products: bool = False) -> Iterator[None]:
         # On a GPU, natloss must choose the kernels by itself, as it does for a user.
         mock.patch.dict(os.environ, NATLOSS_BACKEND="triton" if IS_INTERPRETED else ""),
         mock.patch.object(launching, "start", noted_start),
+        mock.patch.object(launching, "call_unlisted", noted_unlisted),
         mock.patch.object(products, "multiply", noted_product),
         mock.patch.object(backend, "_run_portable", refuse),
         mock.patch.object(Trust, "give_up", raise_cause),

@@ -128,13 +128,17 @@ def launches_of(name, dtype, layout):
     return launches
 
 
-def compiled(launch, target):
+def activate(target):
     driver = SimpleNamespace(
         get_current_device=lambda: target,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: TARGETS[target],
     )
     triton.runtime.driver.set_active(driver)
+
+
+def compiled(launch, target):
+    activate(target)
     return launching.call(launch, is_amd=TARGETS[target].backend == "hip", only_compile=True)
 
 
@@ -171,6 +175,22 @@ def is_alike_in_reverse(launch, kernel, target):
     return len(first) > 50 and sorted(first) == sorted(second)
 
 
+def unlisted_reports(dtype, layout, target):
+    """Of the kernels beside a `TopK`: the sum in each precision, and the gradient."""
+    z = LAYOUTS[layout](dtype)
+    k, table = min(z.shape[1], 64), torch.empty(1, dtype=torch.float64)
+    row = z, z.stride(0), z.shape[1], table.long(), k, table, table
+    activate(target)
+    for name, *others in (
+        ("gather_kernel", table.to(torch.int8), False),
+        ("gather_kernel", table.to(torch.int8), True),
+        ("scatter_kernel", z, z.stride(0)),
+    ):
+        kernel = launching.call_unlisted(name, (*row, *others), only_compile=True)
+        registers, spilled = usage(kernel)
+        yield {"unlisted": name, "target": target, "registers": registers, "spilled": spilled}
+
+
 def main(which, *kept):
     for name, dtype, layout, all_targets in {"few": few, "some": some, "every": every}[which]():
         targets = [target for target in all_targets if not kept or target in kept]
@@ -186,6 +206,9 @@ def main(which, *kept):
             report["fuses"] = kernel.metadata.enable_fp_fusion
             report["waits"] = "barrier" in kernel.asm["ttir"]
             print(json.dumps(report), flush=True)
+    cases = [("long", "sm_90"), ("lone", "sm_90"), ("odd", [*TARGETS][-1])]
+    for dtype, (layout, target) in zip(TYPES, cases[: 1 if which == "few" else 3], strict=False):
+        print(*map(json.dumps, unlisted_reports(dtype, layout, target)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,14 @@ def distillation(taught, teacher, learnt, student):
     return functional.kl_div(q, p, reduction="batchmean") * 4
 
 
+def stored_teacher(teacher, features, head):
+    q = head(features).softmax(1).gather(1, teacher.indices)
+    p, q = (
+        torch.cat([top, 1 - top.sum(1, keepdim=True)], 1) for top in (teacher.log_probs.exp(), q)
+    )
+    return functional.kl_div(q.log(), p, reduction="batchmean")
+
+
 def policy_gradient(features, head, actions, rewards):
     policy = torch.distributions.Categorical(logits=head(features))
     surrogate = (policy.log_prob(actions) * (rewards - rewards.mean())).mean()
@@ -27,7 +35,8 @@ def policy_gradient(features, head, actions, rewards):
 
 
 @pytest.mark.parametrize(
-    ("plain", "least_fall"), [(next_token, 2.5), (distillation, 1.0), (policy_gradient, 0.8)]
+    ("plain", "least_fall"),
+    [(next_token, 2.5), (distillation, 1.0), (stored_teacher, 1.0), (policy_gradient, 0.8)],
 )
 def test_the_loss_falls_and_follows_plain_torch(plain, least_fall, capsys):
     example = runpy.run_path(f"{EXAMPLES}/{plain.__name__}.py", run_name="__main__")

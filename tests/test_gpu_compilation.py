@@ -44,6 +44,9 @@ def test_kernels_compile_without_spills(tmp_path):
     """NATLOSS_COMPILE=every takes each call in each layout, and `few` only some for an H100."""
     which = os.environ.get("NATLOSS_COMPILE", "some")
     reports = reports_of(which, tmp_path)
+    unlisted = [report for report in reports if "unlisted" in report]
+    assert len(unlisted) >= 3 and all(r["registers"] and not r["spilled"] for r in unlisted)
+    reports = [report for report in reports if report not in unlisted]
     check_every_report(reports)
     check_long_rows(reports)
     if which == "few":

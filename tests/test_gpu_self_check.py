@@ -1,6 +1,7 @@
 """A kernel is checked on its first use. A failure costs one warning, and that kernel's speed."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -82,6 +83,24 @@ def test_so_is_one_wrong_entry_of_a_gradient(family, kernels, monkeypatch):
 
     after_each_launch(monkeypatch, spoil)
     assert family not in families_left_after_one_warning(kernels, "gradient.* in 1 of", family)
+
+
+@pytest.mark.parametrize("spoilt", [None, "gather_kernel", "scatter_kernel"])
+def test_the_kernels_beside_a_top_k_are_checked_too(spoilt, monkeypatch):
+    def call(name, arguments, original=launching.call_unlisted):
+        names.append(name)
+        original(name, arguments)
+        if name == spoilt:
+            arguments[5 if name == "gather_kernel" else 7].mul_(1 + 1e-4)
+
+    names, teacher = [], nl.TopK([0.0], [0])
+    monkeypatch.setattr(launching, "call_unlisted", call)
+    z = torch.tensor([2.0, 0], device=DEVICE)
+    with pytest.warns(RuntimeWarning, match="TopK is wrong") if spoilt else nullcontext():
+        nl.cross_entropy(teacher, nl.Logits(z))
+    names.clear()
+    assert_close(nl.cross_entropy(teacher, nl.Logits(z)).cpu(), A, 1e-6)
+    assert names == ([] if spoilt else ["gather_kernel"])
 
 
 def test_a_missing_triton_gives_one_warning_for_all_kernels(kernels, monkeypatch):

@@ -51,10 +51,10 @@ def check(dtype: torch.dtype, device: torch.device) -> None:
 def _start(
     name: str, logits: Tensor, classes: Tensor, table: Tensor, temperature: float, *others: Any
 ) -> None:
-    from natloss._kernels.gpu.kernels import launching, unlisted  # noqa: PLC0415 - they need Triton
+    from natloss._kernels.gpu.kernels import launching  # noqa: PLC0415 - Triton may be missing
 
     gain = table.new_full((), 1 / temperature)  # as an argument it would be a float32
     row = logits, logits.stride(0), logits.shape[1], classes, classes.shape[1]
     if len(logits):
         with launching.on_device(logits.device):
-            getattr(unlisted, name)[(len(logits),)](*row, table, gain, *others)
+            launching.call_unlisted(name, (*row, table, gain, *others))

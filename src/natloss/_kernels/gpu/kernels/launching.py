@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from natloss._kernels.gpu.arguments import Config, Work
+from natloss._kernels.gpu.kernels import unlisted
 from natloss._kernels.gpu.kernels.binary import binary_kernel
 from natloss._kernels.gpu.kernels.counting import counting_kernel
 from natloss._kernels.gpu.kernels.language import IS_INTERPRETED, constexpr, jit, tl
@@ -55,6 +56,12 @@ def call(
         enable_fp_fusion=False,
         **registers,
     )
+
+
+def call_unlisted(name: str, arguments: tuple[Any, ...], *, only_compile: bool = False) -> Any:
+    """The same for a kernel in `unlisted`, with a program for each row of its first argument."""
+    kernel, rows = getattr(unlisted, name), len(arguments[0])
+    return kernel.run(*arguments, grid=(rows,), warmup=only_compile, num_warps=8)
 
 
 def start(launch: Launch, device: torch.device) -> None:
