@@ -40,18 +40,16 @@ def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
 
 
 def arrays() -> None:
-    targeted, others = measure(contests.with_targets()), measure(contests.without_targets())
+    usual, others = measure(contests.main_work()), measure(contests.other_work())
     report.write("performance.md", "machine", report.machine())
-    report.write("performance.md", "targets", report.timings(targeted))
+    report.write("performance.md", "main work", report.timings(usual))
     report.write("performance.md", "other work", report.timings(others))
-    charts.speedups(targeted + others)
+    charts.speedups(usual + others)
     report.write("performance.md", "memory", report.markdown(overheads.scratch_memory()))
     report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
 
 
 def small() -> None:
-    machine = report.machine(("numpy", "numba", "torch", "scipy"))
-    report.write("performance.md", "machine for small calls", machine)
     report.write("performance.md", "small calls", report.markdown(small_calls.table()))
     report.write("performance.md", "first result", report.markdown(overheads.first_results()))
 
@@ -70,6 +68,8 @@ def cliffs() -> None:
         if math.prod(case.shape) > 10**6:
             large[name] = outcome.speedup
     charts.sweep(outcomes)
+    machine = report.machine(("numpy", "numba", "torch"))
+    report.write("performance.md", "machine for the sweep", machine)
     report.write("performance.md", "sweep", report.sweep_summary(large))
 
 
@@ -82,7 +82,7 @@ def tensors() -> None:
     )
     outcomes = [outcome for part in parts for outcome in measure(part())]
     report.write("pytorch.md", "machine", f"{report.machine()}\n{report.blas()}")
-    report.write("pytorch.md", "times", report.training_timings(outcomes))
+    report.write("pytorch.md", "times", report.timings(outcomes))
     report.write("pytorch.md", "memory", report.markdown(head_memory.table()))
 
 

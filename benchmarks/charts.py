@@ -19,10 +19,8 @@ def speedups(outcomes: list[Outcome]) -> None:
     axes.barh(places, [speedup - 1 for speedup in speedups], left=1, color=colours, height=0.7)
     for place, outcome in enumerate(outcomes):
         rival = min(outcome.peers, key=outcome.peers.__getitem__)
-        reach = max(outcome.speedup, outcome.target or 1)
+        reach = max(outcome.speedup, 1)
         axes.text(1.06 * reach, place, f"{outcome.speedup:.1f}× {rival}", va="center", size=8)
-    targets = [outcome.target or float("nan") for outcome in outcomes]
-    axes.plot(targets, places, "|", color="#f6c344", markersize=11, mew=2.5, label="target")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
@@ -31,7 +29,6 @@ def speedups(outcomes: list[Outcome]) -> None:
     axes.set_ylim(len(outcomes) - 0.4, -0.6)
     axes.set_xlabel("natloss's speed over the fastest peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
     _save(figure, "performance.svg")
 
 

@@ -32,23 +32,22 @@ def _against_peers(
     measure: peers.Measure,
     prediction: np.ndarray,
     truth: np.ndarray,
-    target: float | None = None,
     result: str = "mean",
 ) -> Contest:
     scores = [prediction, truth] if truth.shape == prediction.shape else [prediction]
     rivals = peers.contenders(measure, prediction, truth, result=result)
     floor = floors.of(scores, writes=result == "gradient")
-    return Contest(work, name_of(prediction.shape), natloss, rivals, floor, target)
+    return Contest(work, name_of(prediction.shape), natloss, rivals, floor)
 
 
-def _cross_entropy(work: str, z: np.ndarray, target: float | None, result: str = "mean") -> Contest:
+def _cross_entropy(work: str, z: np.ndarray, result: str = "mean") -> Contest:
     y = _rng.integers(z.shape[1], size=len(z))
     measure = nl.cross_entropy_and_grad if result == "gradient" else nl.cross_entropy
 
     def loss() -> Any:
         return measure(y, nl.Logits(z), reduction="mean")
 
-    return _against_peers(work, loss, peers.CROSS_ENTROPY, z, y, target, result)
+    return _against_peers(work, loss, peers.CROSS_ENTROPY, z, y, result)
 
 
 def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
@@ -58,27 +57,26 @@ def _kl_of_logits(work: str, p: np.ndarray, q: np.ndarray) -> Contest:
     # The peers' allowance below is as large as a near-equal KL, so it alone would pass a 0.
     in_float64 = peers.KL_OF_LOGITS.torch(*(torch.from_numpy(z).double() for z in (q, p))).mean()
     np.testing.assert_allclose(kl(), float(in_float64), rtol=1e-5, err_msg=work)
-    contest = _against_peers(work, kl, peers.KL_OF_LOGITS, q, p, target=1.5)
+    contest = _against_peers(work, kl, peers.KL_OF_LOGITS, q, p)
     contest.absolute_tolerance = 5e-7  # the peers' error on near-equal rows: see the accuracy table
     return contest
 
 
-def _against_scipy(work: str, *arrays: np.ndarray, target: float) -> Contest:
+def _against_scipy(work: str, *arrays: np.ndarray) -> Contest:
     return Contest(
         work,
         name_of(arrays[0].shape),
         partial(nl.entropy if len(arrays) == 1 else nl.kl_divergence, *arrays),
         {"SciPy": partial(scipy.stats.entropy, *arrays, axis=-1)},
         floors.of(list(arrays)),
-        target,
     )
 
 
-def with_targets() -> Iterator[Contest]:
+def main_work() -> Iterator[Contest]:
     for shape in SHAPES:
-        yield _cross_entropy("Cross-entropy", _normal(*shape), 3)
+        yield _cross_entropy("Cross-entropy", _normal(*shape))
     for shape in SHAPES:
-        yield _cross_entropy("With its gradient", _normal(*shape), 3, "gradient")
+        yield _cross_entropy("With its gradient", _normal(*shape), "gradient")
     for shape in SHAPES:
         yield _kl_of_logits("KL, unrelated logits", _normal(*shape), _normal(*shape))
     for shape in SHAPES:
@@ -93,21 +91,20 @@ def with_targets() -> Iterator[Contest]:
         peers.BINARY_CROSS_ENTROPY,
         z,
         y,
-        target=1.5,
     )
 
     for shape in SHAPES:
-        yield _against_scipy("Entropy of probabilities", nl.softmax(_normal(*shape)), target=20)
+        yield _against_scipy("Entropy of probabilities", nl.softmax(_normal(*shape)))
     for shape in SHAPES:
-        yield _against_scipy("KL of probabilities", *nl.softmax(_normal(2, *shape)), target=20)
+        yield _against_scipy("KL of probabilities", *nl.softmax(_normal(2, *shape)))
 
 
-def without_targets() -> Iterator[Contest]:
+def other_work() -> Iterator[Contest]:
     """Work off the main path, chosen because a peer might win it."""
-    yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24), None)
-    yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100), None)
-    yield _cross_entropy("Cross-entropy, transposed", _normal(1000, 65536).T, None)
-    yield _cross_entropy("Cross-entropy, bfloat16", _normal(2048, 32768).astype(jnp.bfloat16), None)
+    yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24))
+    yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100))
+    yield _cross_entropy("Cross-entropy, transposed", _normal(1000, 65536).T)
+    yield _cross_entropy("Cross-entropy, bfloat16", _normal(2048, 32768).astype(jnp.bfloat16))
 
     p, q = nl.softmax(_normal(65536, 1000)), _normal(65536, 1000)
     yield _against_peers(

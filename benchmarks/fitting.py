@@ -18,15 +18,15 @@ from natloss.sklearn import SoftmaxClassifier, log_loss
 # BLAS's threads spin for longer than the usual pause.
 _PAUSE_SECONDS = 0.3
 _TIGHT = {"tol": 1e-10, "max_iter": 10_000}
-_FITS: list[tuple[str, Callable[[], tasks.Task], float]] = [
-    ("Dense, correlated", partial(tasks.dense, 100_000, 128, 200, correlated=True), 2.5),
-    ("Dense, independent", partial(tasks.dense, 100_000, 128, 200, correlated=False), 2.5),
-    ("Sparse", partial(tasks.text, 100_000, 10_000, 100), 1.5),
-    ("Two classes", partial(tasks.dense, 500_000, 100, 2, correlated=False), 1),
-    ("Wide", partial(tasks.dense, 1000, 20_000, 10, correlated=False), 1),
-    ("Digits", partial(tasks.bundled, "digits", standardised=False), 1),
-    ("Digits, standardised", partial(tasks.bundled, "digits"), 1),
-    ("Iris, standardised", partial(tasks.bundled, "iris"), 1),
+_FITS: list[tuple[str, Callable[[], tasks.Task]]] = [
+    ("Dense, correlated", partial(tasks.dense, 100_000, 128, 200, correlated=True)),
+    ("Dense, independent", partial(tasks.dense, 100_000, 128, 200, correlated=False)),
+    ("Sparse", partial(tasks.text, 100_000, 10_000, 100)),
+    ("Two classes", partial(tasks.dense, 500_000, 100, 2, correlated=False)),
+    ("Wide", partial(tasks.dense, 1000, 20_000, 10, correlated=False)),
+    ("Digits", partial(tasks.bundled, "digits", standardised=False)),
+    ("Digits, standardised", partial(tasks.bundled, "digits")),
+    ("Iris, standardised", partial(tasks.bundled, "iris")),
 ]
 
 
@@ -42,14 +42,14 @@ def objective(model: Any, X: Any, y: np.ndarray) -> float:
 
 def whole_fits() -> list[list[str]]:
     heading = ["Task", "Rows × features × classes", "`tol`", "Iterations", "natloss"]
-    table = [[*heading, "Peer", "Peer, one BLAS thread", "Speed-up", "Target"]]
-    for name, make, target in _FITS:
-        table.append([name, *_race(*make(), target)])
+    table = [[*heading, "Peer", "Peer, one BLAS thread", "Speed-up"]]
+    for name, make in _FITS:
+        table.append([name, *_race(*make())])
         print(*table[-1], sep=" | ", flush=True)
     return table
 
 
-def _race(X: Any, y: np.ndarray, target: float) -> list[str]:
+def _race(X: Any, y: np.ndarray) -> list[str]:
     peer, libraries = LogisticRegression(max_iter=1000).fit(X, y), ThreadpoolController()
     own, goal = SoftmaxClassifier(), objective(peer, X, y)
     while objective(own.fit(X, y), X, y) > goal:
@@ -65,9 +65,8 @@ def _race(X: Any, y: np.ndarray, target: float) -> list[str]:
     calls = [lambda: own.fit(X, y), lambda: peer.fit(X, y), on_one_thread]
     times = timing.in_turns(calls, fewest=3, pause=_PAUSE_SECONDS)
     speedup = min(times[1:]) / times[0]
-    wanted = f"{target:g}×" + ", missed" * (speedup < target)
     shape, bold = name_of((*X.shape, len(own.classes_))), f"**{speedup:.2f}×**"
-    return [shape, f"{own.tol:.2g}", iterations, *map(milliseconds, times), bold, wanted]
+    return [shape, f"{own.tol:.2g}", iterations, *map(milliseconds, times), bold]
 
 
 def agreement() -> list[list[str]]:
@@ -87,11 +86,11 @@ def agreement() -> list[list[str]]:
 
 def log_losses() -> Iterator[timing.Contest]:
     rng = np.random.default_rng(0)
-    for shape, target in (((65536, 1000), 15), ((4_000_000, 10), None), ((100, 10), None)):
+    for shape in ((65536, 1000), (4_000_000, 10), (100, 10)):
         proba = special.softmax(rng.standard_normal(shape, np.float32), axis=1)
         y = rng.permutation(shape[0]) % shape[1]
         own, peer = (partial(function, y, proba) for function in (log_loss, metrics.log_loss))
         peers, repeats = {"scikit-learn": peer}, 20 if len(y) < 1000 else 1
         yield timing.Contest(
-            "`log_loss`", name_of(shape), own, peers, [proba.max], target, calls_per_round=repeats
+            "`log_loss`", name_of(shape), own, peers, [proba.max], calls_per_round=repeats
         )

@@ -23,7 +23,7 @@ def table() -> list[list[str]]:
 
     rows = training.ROWS
     return [
-        ["Rows", "natloss (target 128)", *_LIBRARIES[1:]],
+        ["Rows", "natloss", *_LIBRARIES[1:]],
         [str(rows), *(measured(library, rows) for library in _LIBRARIES)],
         [str(10 * rows), measured("natloss", 10 * rows), *[""] * 3],
     ]

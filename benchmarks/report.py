@@ -37,17 +37,13 @@ def machine(names: Iterable[str] = ("numpy", "numba", "torch", "jax", "optax", "
 
 def timings(outcomes: list[Outcome]) -> str:
     peers = [peer for peer in _PEERS if any(peer in outcome.peers for outcome in outcomes)]
-    has_targets = any(outcome.target for outcome in outcomes)
-    heading = ["Work", "Shape", "Floor", "natloss", *peers, "Floors", "Speed-up"]
-    table = [heading + ["Target"] * has_targets]
+    table = [["Work", "Shape", "natloss", *peers, "Speed-up", "Floor", "Floors"]]
     for outcome in outcomes:
-        times = [outcome.floor, outcome.natloss, *map(outcome.peers.get, peers)]
+        times = [outcome.natloss, *map(outcome.peers.get, peers)]
         row = [outcome.work, outcome.shape, *map(milliseconds, times)]
-        row.append(f"{outcome.natloss / outcome.floor:.2f}" if outcome.floor else "")
         row.append(f"**{outcome.speedup:.{1 if outcome.speedup >= 3 else 2}f}×**")
-        if outcome.target:
-            row.append(f"{outcome.target:g}×" + ", missed" * (outcome.speedup < outcome.target))
-        table.append(row)
+        row.append(", ".join(filter(None, [milliseconds(outcome.floor), outcome.floor_name])))
+        table.append([*row, f"{outcome.natloss / outcome.floor:.2f}" if outcome.floor else ""])
     return markdown(table)
 
 
@@ -60,25 +56,6 @@ def blas() -> str:
         if pool["user_api"] == "blas"
     }
     return f"Left to choose, SciPy and NumPy ran {' and '.join(sorted(kernels))}."
-
-
-def training_timings(outcomes: list[Outcome]) -> str:
-    peers = [peer for peer in _PEERS if any(peer in outcome.peers for outcome in outcomes)]
-    table = [["Work", "Shape", "natloss", *peers, "Speed-up", "Floor", "Floors", "Target"]]
-    for outcome in outcomes:
-        times = [outcome.natloss, *map(outcome.peers.get, peers)]
-        floors, targets = "", []
-        if outcome.limit and outcome.floor:
-            (most, floor_name), taken = outcome.limit, outcome.natloss / outcome.floor
-            floors = f"**{taken:.2f}**"
-            targets.append(f"{most:g}× {floor_name}" + ", missed" * (taken > most))
-        if outcome.target:
-            wanted = f"speed-up {outcome.target:g}×"
-            targets.append(wanted + ", missed" * (outcome.speedup < outcome.target))
-        row = [outcome.work, outcome.shape, *map(milliseconds, times)]
-        row += [f"**{outcome.speedup:.2f}×**", milliseconds(outcome.floor), floors]
-        table.append([*row, "; ".join(targets)])
-    return markdown(table)
 
 
 def milliseconds(seconds: float | None) -> str:

@@ -26,24 +26,21 @@ class Contest:
     peers: dict[str, Call]
     #: Ways to do the least that the work needs, such as reading the input once. The fastest counts.
     floors: list[Call] = field(default_factory=list)
-    #: How many times as fast as the fastest peer natloss aims to be.
-    target: float | None = None
     #: How far a peer's result may be from natloss's, where the peer is known to be inexact.
     absolute_tolerance: float = 0.0
     calls_per_round: int = 1
-    #: The most that natloss aims to take, as a multiple of the floor, and the floor's name.
-    limit: tuple[float, str] | None = None
+    #: What the floor is, where a table has several sorts.
+    floor_name: str = ""
 
 
 @dataclass
 class Outcome:
     work: str
     shape: str
-    target: float | None
     natloss: float
     peers: dict[str, float]
     floor: float | None
-    limit: tuple[float, str] | None
+    floor_name: str
 
     @property
     def speedup(self) -> float:
@@ -60,7 +57,7 @@ def run(contest: Contest, rounds: int = ROUNDS) -> Outcome:
     own, *rest = in_turns(calls, contest.calls_per_round, rounds=rounds)
     peers = dict(zip(contest.peers, rest, strict=False))
     floor = min(rest[len(peers) :], default=None)
-    return Outcome(contest.work, contest.shape, contest.target, own, peers, floor, contest.limit)
+    return Outcome(contest.work, contest.shape, own, peers, floor, contest.floor_name)
 
 
 def in_turns(

@@ -83,15 +83,12 @@ def _own_loss(z: Tensor, y: Tensor) -> Tensor:
 
 def from_logits() -> Iterator[Contest]:
     for shape in SHAPES:
-        contest = _from_logits("Loss and backward", shape, _own_loss)
-        contest.target = 2.5
-        yield contest
+        yield _from_logits("Loss and backward", shape, _own_loss)
 
 
 def from_top_k() -> Iterator[Contest]:
     """KL from a teacher's top 64. Its floor is natloss's cross-entropy with labels."""
     logits, y, student = torch.randn(SHAPES[0]), torch.randint(SHAPES[0][1], (ROWS,)), head()
-    limit = 1.2, "the loss of labels"
     for tensors, shape, wrap, of_labels in (
         ([logits], SHAPES[0], nl.Logits, _own_loss),
         ([*student], (ROWS, WIDTH, CLASSES), nl.Linear, fused_loss),
@@ -115,7 +112,7 @@ def from_top_k() -> Iterator[Contest]:
             with_backward(own, tensors),
             {name: with_backward(rival, tensors) for name, rival in rivals.items()},
             [with_backward(of_labels, tensors, y)],
-            limit=limit,
+            floor_name="with labels",
         )
 
 
@@ -143,11 +140,11 @@ def from_heads() -> Iterator[Contest]:
         return {name: with_backward(f, [*student], labels) for name, f in head_peers().items()}
 
     floors = _bare_products(student)
-    yield Contest("`Linear`", shape, whole, peers(y), floors, 1, limit=(1.2, "three products"))
+    yield Contest("`Linear`", shape, whole, peers(y), floors, floor_name="three products")
 
     few = torch.where(torch.randperm(ROWS) < ROWS // 4, y, IGNORED)
-    own, limit = with_backward(fused_loss, [*student], few), (0.35, "the time of all rows")
-    yield Contest("75% of rows ignored", shape, own, peers(few), [whole], limit=limit)
+    own = with_backward(fused_loss, [*student], few)
+    yield Contest("75% of rows ignored", shape, own, peers(few), [whole], floor_name="all rows")
 
     def fused(*tensors: Tensor) -> Tensor:
         return nl.kl_divergence(nl.Linear(*tensors[2:]), nl.Linear(*tensors[:2]), reduction="mean")
@@ -163,5 +160,5 @@ def from_heads() -> Iterator[Contest]:
         with_backward(fused, [*student], *teacher),
         {name: with_backward(rival, [*student], *teacher) for name, rival in rivals.items()},
         _bare_products(teacher, student),
-        limit=(1.3, "four products"),
+        floor_name="four products",
     )

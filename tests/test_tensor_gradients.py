@@ -157,6 +157,19 @@ def test_logits_of_any_floats(dtype, data):
     check_two("logits", p, "logits", q, [f"{p[0, :5]!r} {q[0, :5]!r}"])
 
 
+@pytest.mark.also_on_gpu
+def test_kl_by_p_where_the_rows_differ_only_in_q_s_top_class():
+    """Measured against the top classes, every other log-ratio would be near -1, and cancel."""
+    p = np.full((3, 1000), -3.0632117, np.float32)
+    p[:, 0], p[:, -7:] = -19, -8.063211
+    q = p.copy()
+    q[:, 0], q[:, -7:] = (-2.00001, -1.3, -2.7), -8.094461
+    z = leaf(p)
+    (found,) = gradients(nl.kl_divergence(nl.Logits(z), nl.Logits(q)), z)
+    for index, row in enumerate(found):
+        check(row, *of_kl_by_p(Row("logits", p[index]), Row("logits", q[index])), index)
+
+
 def check_two(p_kind, p_scores, q_kind, q_scores, names):
     leaves = leaf(p_scores), leaf(q_scores)
     p, q = WRAPPERS[p_kind](leaves[0]), WRAPPERS[q_kind](leaves[1])

@@ -266,7 +266,7 @@ def _of_entropy(tile: Tile, rows: Rows) -> _Gradient:
 
 
 def _of_kl(tile: Tile, p: Rows, q: Rows) -> _Gradient:
-    pairing = pair_up(p, q, tile.rows.constant(0))
+    pairing = pair_up(p, q, first_centre(p, q))  # or unlike top classes would add to every slope
 
     def half_slope(at: Cursor) -> Value:
         return where(p.at(at).mass.possible, -pairing(at).half_log, -math.inf)

@@ -21,7 +21,12 @@ from natloss._kernels.gpu.kernels.elementary import (
     weighted,
 )
 from natloss._kernels.gpu.kernels.language import Tensor, constexpr, jit, tl
-from natloss._kernels.gpu.kernels.ratios import half_log_ratio, kl_divergence, mean_half_log_ratio
+from natloss._kernels.gpu.kernels.ratios import (
+    first_centre,
+    half_log_ratio,
+    kl_divergence,
+    mean_half_log_ratio,
+)
 from natloss._kernels.gpu.kernels.row_totals import save_totals, saved_total
 from natloss._kernels.gpu.kernels.targets import (
     Masses,
@@ -143,6 +148,7 @@ def _write_by_p(work: Work, sums: Sums, batch: Batch, tile: Tile, config: conste
         entropy_scale = scale_of(1, work.counting, batch, tile) / sums.total
         kl_scale = scale_of(2, work.counting, batch, tile) / sums.total
     if config.measure != "cross_entropy":
+        centre = first_centre(sums.p, sums.q)
         mean_ratio = mean_half_log_ratio(work, sums.p, sums.q, batch, tile, config)
     tl.debug_barrier()  # the gradient may overwrite scores, which other threads must have read
     for first in range(0, sweep_end(work.extent, config), config.columns):
@@ -156,7 +162,7 @@ def _write_by_p(work: Work, sums: Sums, batch: Batch, tile: Tile, config: conste
             half = _half_cross_slope(work, masses, logits, sums, part, config)
             gradient += weighted(half, 2 * scale)
         if config.measure != "cross_entropy":
-            ratio = half_log_ratio(scores, sums.p.top, logits, sums.q.top, 0.0)
+            ratio = half_log_ratio(scores, sums.p.top, logits, sums.q.top, centre)
             half = times(masses, mean_ratio, config) - times(masses, ratio, config)
             gradient += weighted(half, 2 * kl_scale)
         if config.measure == "decompose":

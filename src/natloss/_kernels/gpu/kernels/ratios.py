@@ -60,15 +60,21 @@ def kl_terms(root: Tensor, possible: Tensor, half_ratio: Tensor) -> tuple[Tensor
 
 
 @jit
-def kl_divergence(
-    work: Work, p_row: Softmax, q_row: Softmax, batch: Batch, tile: Tile, config: constexpr
-) -> Tensor:
-    """Each row's KL, by sweeps that are repeated until its centre has settled."""
+def first_centre(p_row: Softmax, q_row: Softmax) -> Tensor:
+    """log(q's total / p's total), which makes ratios of masses into those of probabilities."""
     gap = q_row.rest - p_row.rest
     near = log1p(gap / p_row.total)
     centre = tl.where(tl.abs(near) < 1, near, q_row.top_surprisal - p_row.top_surprisal)
     # A gap within rounding error is most likely none, and then equal rows give exactly 0.
-    centre = tl.where(tl.abs(gap) <= p_row.rest * 2.0**-21, 0.0, centre)
+    return tl.where(tl.abs(gap) <= p_row.rest * 2.0**-21, 0.0, centre)
+
+
+@jit
+def kl_divergence(
+    work: Work, p_row: Softmax, q_row: Softmax, batch: Batch, tile: Tile, config: constexpr
+) -> Tensor:
+    """Each row's KL, by sweeps that are repeated until its centre has settled."""
+    centre = first_centre(p_row, q_row)
     divergence, sweeps_left = tl.zeros_like(centre), _MOST_SWEEPS
     while sweeps_left > 0:
         terms, surplus = _sum_terms(work, p_row, q_row, centre, batch, tile, config)
@@ -85,13 +91,13 @@ def kl_divergence(
 def mean_half_log_ratio(
     work: Work, p_row: Softmax, q_row: Softmax, batch: Batch, tile: Tile, config: constexpr
 ) -> Tensor:
-    """The mean of `half_log_ratio` under p. It needs no centre, as a gradient subtracts it."""
-    mean = tl.zeros((config.rows, 1), tl.float64)
+    """The mean of `half_log_ratio` under p, about `first_centre`."""
+    mean, centre = tl.zeros((config.rows, 1), tl.float64), first_centre(p_row, q_row)
     for first in range(0, sweep_end(work.extent, config), config.columns):
         part = columns_from(tile, first, work.extent, config)
         p_logits, _p_slope = read_logits(work.p, part, batch.counted)
         q_logits, _q_slope = read_logits(work.q, part, batch.counted)
-        ratio = half_log_ratio(p_logits, p_row.top, q_logits, q_row.top, 0.0)
+        ratio = half_log_ratio(p_logits, p_row.top, q_logits, q_row.top, centre)
         root = exp(half_log(p_logits, p_row.top))
         mean += wide_row_sum(times_mass(root, p_logits > -INF, ratio), config)
     return (mean / p_row.total).to(tl.float32)
