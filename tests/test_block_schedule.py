@@ -143,6 +143,13 @@ def test_a_bfloat16_head_takes_the_processor_s_products_and_keeps_its_logits(
             assert a.dtype == dtype and (a - b).abs().max() < 2**-7 * b.abs().max()
 
 
+def test_torch_s_float32_setting_is_neither_needed_nor_changed(bfloat16_products, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("medium")
+    nl.entropy(nl.Linear(torch.ones(4, 128).bfloat16(), torch.ones(9001, 128).bfloat16()))
+    assert bfloat16_products and torch.get_float32_matmul_precision() == "medium"
+
+
 def test_a_small_or_mixed_head_keeps_float32_products(bfloat16_products):
     h, w = torch.ones(4, 128).bfloat16(), torch.ones(9001, 128).bfloat16()
     for q in (

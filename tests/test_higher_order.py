@@ -171,6 +171,22 @@ def test_forward_mode_agrees_with_the_gradient_at_a_probability_of_zero(name):
     assert_close(jacfwd(total, (0, 1))(p, q), jacrev(total, (0, 1))(p, q))
 
 
+def test_surprisal_has_derivatives_at_a_probability_of_one():
+    one = torch.tensor(1.0)
+    assert jacfwd(nl.surprisal)(one) == -1 and hessian(nl.surprisal)(one) == 1
+
+
+@pytest.mark.parametrize("padding", [math.nan, -INF])
+def test_an_unused_row_may_hold_anything(padding):
+    def penalty(h):
+        w = random(5, 2)
+        (first,) = torch.autograd.grad(nl.entropy(nl.Linear(h, w))[0], w, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), w)
+
+    h = leaf([[1, 0], [padding, padding]])
+    assert_close(penalty(h), penalty(h[:1]))
+
+
 def test_an_infinite_loss_stays_infinite_in_forward_mode():
     z = torch.tensor([0.0, -INF])
     assert jvp(lambda z: nl.cross_entropy(1, nl.Logits(z)), (z,), (torch.ones(2),))[0] == INF

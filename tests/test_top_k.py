@@ -181,6 +181,10 @@ def test_kl_rises_with_k_to_the_whole_kl():
     assert_close(smaller.rest, tops[2].rest)
 
 
+def test_counts_may_sum_past_the_largest_float():
+    assert_close(nl.top_k(nl.Counts(np.full(6, 1e308)), 2).rest, math.log(4 / 6))
+
+
 def test_the_default_rest_is_what_is_left():
     sure = nl.TopK(np.float32([-1e-12, -30]), [1, 0])
     assert_close(sure.rest, math.log(float(np.float32(1e-12)) - math.exp(-30)), 1e-12)
@@ -276,6 +280,7 @@ def test_uncounted_rows_may_hold_anything_and_undefined_ones_are_nan(tensor):
     assert gradient[0].all() and not gradient[1].any() and gradient[2:5].isnan().all()
     assert gradient[5].isfinite().all()
     nothing = nl.kl_divergence(teacher[:0], nl.Logits(leaf[:0]), reduction="mean")
+    torch.func.jacfwd(lambda z: nl.kl_divergence(teacher[:0], nl.Logits(z[:0])).sum())(leaf[:1, :3])
     assert nothing.isnan() and nl.top_k(nl.Logits(leaf[:0]), 2).shape == (0, 2)
 
 
@@ -314,6 +319,13 @@ REFUSED = {
     "label their rows differently": lambda: nl.kl_divergence(
         nl.top_k(pd.DataFrame(Q, ["a", "b"]), 2), pd.DataFrame(Q, ["b", "a"])
     ),
+    "label their classes differently": lambda: nl.kl_divergence(
+        nl.top_k(pd.DataFrame(Q, columns=[*"abcd"]), 2)[:1], pd.DataFrame(Q, columns=[*"dcba"])[:1]
+    ),
+    "has them in another order": lambda: nl.cross_entropy(
+        nl.Labels(["a", "a"], classes=[*"abcd"]), nl.top_k(pd.DataFrame(Q, columns=[*"dcba"]), 2)
+    ),
+    "not bool": lambda: nl.TopK(LOGS[0], [True, False]),
     "log_probs and indices label their rows": lambda: nl.TopK(
         pd.DataFrame(LOGS, ["a", "b"]), pd.DataFrame(TEACHER.indices, ["b", "a"])
     ),
@@ -328,14 +340,16 @@ def test_bad_input(words):
 
 def test_it_compiles_into_one_graph_and_can_be_mapped():
     def step(h, w, stored):
-        live = nl.top_k(nl.Linear(h.cos(), w), 2)
+        live = nl.top_k(nl.Linear(h.cos(), w), stored.shape[-1])
         teacher = nl.TopK(stored.log_probs, stored.indices)
         return nl.kl_divergence(live, nl.Linear(h, w), reduction="mean") + nl.cross_entropy(
             teacher, nl.Logits(h @ w.T)
         )
 
     h, w, stored = random(3, 2), random(5, 2, seed=1), nl.top_k(nl.Logits(random(3, 5)), 2)
-    compiled = torch.compile(step, fullgraph=torch.__version__ >= "2.11", backend="aot_eager")
+    compiled = torch.compile(
+        step, fullgraph=torch.__version__ >= "2.11", dynamic=True, backend="aot_eager"
+    )
     found, expected = (f(h, w, stored) for f in (compiled, step))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(r.sum(), (h, w)) for r in (found, expected)))

@@ -125,8 +125,8 @@ def _arrays(
     """Unwrap the scores, classes last, and any weight and bias. Add its options to `numbers`."""
     is_as_given = (classes is None or scores._axis == -1) and scores._kind != "top_k"
     array = scores._array if is_as_given else scores._classes_last()
-    # Counts keep their digits and range: the back end reads them in float64 where that matters.
-    if scores._untyped and scores._kind != "counts" and not arrays.is_in_dynamo():
+    # Counts and a TopK keep their digits and range: they are read in float64 where that matters.
+    if scores._untyped and scores._kind not in ("counts", "top_k") and not arrays.is_in_dynamo():
         with np.errstate(all="ignore"):
             array = array.astype(np.float64 if in_float64 else np.float32, copy=False)
     if scores._temperature != 1 or scores._softcap is not None:

@@ -282,7 +282,7 @@ def _with_top_k(p: Scores, p_name: str, q: Scores, q_name: str, p_kind: Kind | N
             "list the same classes: pass one side whole."
         )
     if p._names and q._names:
-        axis_names.check(p._rows_names[:-1], p_name, q._rows_names[:-1], q_name)
+        axis_names.check(p._rows_names, p_name, q._rows_names, q_name, last="classes")
     whole = [shape[-1] for side, shape in ((p, p_shape), (q, q_shape)) if side._kind != "top_k"]
     batch = _common_rows(p, p_name, p_shape, q, q_name, q_shape)
     return Pairing(p, q, batch, whole[0] if whole else UNLIMITED_CLASSES, p_name, q_name)

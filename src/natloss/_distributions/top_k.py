@@ -33,12 +33,10 @@ class TopK(Scores):
     0.25
     """
 
-    _FIELDS = (*Scores._FIELDS, "_indices", "_rest", "_untyped_parts")
+    _FIELDS = (*Scores._FIELDS, "_indices", "_rest")
     _kind = "top_k"
     _indices: AnyArray
     _rest: AnyArray | None
-    #: For the log-probabilities and the rest: whether it is absent, or came as Python numbers.
-    _untyped_parts: tuple[bool, bool]
 
     def __init__(
         self, log_probs: ArrayLike, indices: ArrayLike, *, rest: ArrayLike | None = None
@@ -52,15 +50,15 @@ class TopK(Scores):
             }
         )
         _check(**parts)
-        names = axis_names.axes_of(log_probs)
-        for name in list(parts)[1:] if names else ():
-            rows = (axis_names.axes_of(given[name]) or ())[: parts["log_probs"].ndim - 1]
-            axis_names.check((names or ())[:-1], "log_probs", rows, name)
+        names = axis_names.axes_of(log_probs) or axis_names.axes_of(indices)
+        if names:
+            axis_names.check_rows(len(names) - 1, log_probs=log_probs, indices=indices, rest=rest)
         self._set(
             _array=parts["log_probs"],
             _indices=parts["indices"],
             _rest=parts.get("rest"),
-            _untyped_parts=(inputs.is_untyped(log_probs), rest is None or inputs.is_untyped(rest)),
+            _untyped=inputs.is_untyped(log_probs),
+            # The last axis names the classes that the indices count, which only `top_k` knows.
             _names=names and (*names[:-1], None),
         )
 
@@ -79,12 +77,6 @@ class TopK(Scores):
         """The logarithm of the mass of all other classes."""
         return _engine.default_rest(self._classes_last()) if self._rest is None else self._rest
 
-    @property
-    def _float_size(self) -> int:
-        parts = zip((self._array, self._rest), self._untyped_parts, strict=True)
-        types = [arrays.float_type(part) for part, is_untyped in parts if not is_untyped]
-        return max([0, *(dtype.itemsize for dtype in types if dtype is not None)])
-
     def _classes_last(self) -> AnyArray:
         """All its parts in one array, laid out as the kind "top_k" is."""
         parts = [self._array, self._indices]
@@ -98,6 +90,8 @@ class TopK(Scores):
         return arrays.namespace(self._array).cat([part.to(widest) for part in parts], -1)
 
     def __len__(self) -> int:
+        if self._array.ndim == 1:
+            raise TypeError(f"{self!r} is one row, and has no length.")
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> Self:
@@ -135,7 +129,7 @@ def _check(log_probs: AnyArray, indices: AnyArray, rest: AnyArray | None = None)
             "TopK needs log_probs and indices of one shape, (..., k), with k at least 1, not "
             f"{shape} and {shape_of(indices)}. Pad a shorter list with the index -1."
         )
-    if arrays.is_float(indices) and 0 not in shape:
+    if (arrays.is_float(indices) or arrays.type_of(indices) == "bool") and 0 not in shape:
         raise TypeError(
             f"indices must hold integers, not {arrays.type_of(indices)}. The log-probabilities "
             "come first, and their classes second."

@@ -21,10 +21,10 @@ def top_k(q: Distribution, k: int) -> TopK:
     """
     scores = pairing.as_scores(q, "q")
     pair = pairing.of_one(scores, "q")
-    if isinstance(k, bool) or not hasattr(k, "__index__"):
+    if isinstance(k, bool) or not (isinstance(k, int) or hasattr(k, "__index__")):
         raise TypeError(f"k must be an integer, not {k!r:.60}.")
+    k = k if isinstance(k, int) else operator.index(k)  # under `torch.compile` it may be symbolic
     if not 1 <= k <= scores._rows_shape[-1]:
         raise ValueError(f"k must be from 1 to the {scores._rows_shape[-1]} classes of q, not {k}.")
-    log_probs, indices, rest = _engine.select(*call_of("log_softmax", pair), operator.index(k))
-    names = (*scores._rows_names[:-1], None) if scores._names else None
-    return TopK(log_probs, indices, rest=rest)._changed(_names=names)
+    log_probs, indices, rest = _engine.select(*call_of("log_softmax", pair), k)
+    return TopK(log_probs, indices, rest=rest)._changed(_names=scores._rows_names or None)

@@ -61,7 +61,7 @@ def refuse_other_objectives(model: Any, classes: int) -> None:
 
     if model.penalty in ("l1", "elasticnet"):
         refuse("penalty", "adds an L1 penalty")
-    if model.l1_ratio:
+    if model.l1_ratio and model.penalty is not None:
         refuse("l1_ratio", "adds an L1 penalty")
     if model.solver == "liblinear":
         refuse("solver", "penalises the intercept and fits each class against the rest")

@@ -9,7 +9,7 @@ in bfloat16.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -30,13 +30,13 @@ _LEAST_BFLOAT16_WEIGHT = 2**20
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 
 
-def product_for(threads: int) -> Product | None:
+def product_for(threads: int, factors: Iterable[Tensor]) -> Product | None:
     """torch's matrix product, or None unless it is faster, exact and uses so many threads."""
+    # No setting of torch's rounds a factor further than to bfloat16.
+    is_exact = versions.is_cpu_matmul_exact() or all(t.dtype is torch.bfloat16 for t in factors)
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
     is_usable = threads == torch.get_num_threads() and not forks.is_child()
-    if is_usable and _is_mkl_on_intel() and versions.is_cpu_matmul_exact():
-        return _multiply
-    return None
+    return _multiply if is_usable and is_exact and _is_mkl_on_intel() else None
 
 
 def suits_bfloat16(features: Array, weight: Array) -> bool:

@@ -12,7 +12,7 @@ from natloss._engine.linear import mkl
 from natloss._engine.plans import BackendName
 from natloss._kernels import arrays, labels, thread_count
 from natloss._kernels.portable import devices
-from natloss._kernels.protocol import AnyArray, Operands, Spec
+from natloss._kernels.protocol import SIDES, AnyArray, Operands, Spec
 
 _INT64_LIMIT = 2**63
 
@@ -94,7 +94,9 @@ def for_backend(operands: Operands, backend: BackendName) -> Operands:
         return operands.with_arrays([*plain, operands.row_totals])
     views = [None if t is None else arrays.view_of(t) for t in operands.arrays()]
     threads = thread_count.for_tensors()
-    product = mkl.product_for(threads) if operands.has_head() else None
+    sides = [side for side in SIDES if operands.head(side)]
+    factors = [operands.array(name) for side in sides for name in (side, f"{side}_weight")]
+    product = mkl.product_for(threads, factors) if factors else None
     return operands.with_arrays([*views, None, threads, product])
 
 

@@ -110,11 +110,11 @@ class _Call:
         packed = packed.expand(*batch, -1).reshape(-1, packed.shape[-1])
         classes, logits, _ = listing.read(packed, self.operands.classes or 0)
         if kind == "top_k":
-            logits = logits.reshape(*batch, -1).to(self.dtype)
+            logits = logits.reshape(*batch, logits.shape[1]).to(self.dtype)
             return where(self.weight[..., None] != 0, logits, 0)
         nothing, width = -math.inf if kind == "logits" else 0, scores.shape[-1] + 1
         padded = torch.nn.functional.pad(scores, (0, 1), value=nothing)
-        classes = classes.reshape(*batch, -1) % width
+        classes = classes.reshape(*batch, classes.shape[1]) % width
         others = padded.scatter(-1, classes, nothing)
         rest = others.sum(-1, keepdim=True)
         if kind == "logits":
@@ -214,5 +214,5 @@ _FORMULAS: dict[str, Callable[[_Call], list[Tensor]]] = {
     "binary_cross_entropy": _cross_entropy,
     "binary_entropy": _entropy,
     "binary_kl_divergence": _kl_divergence,
-    "surprisal": lambda call: [-call.rows("q", fixes_zeros=True).logs[..., 1]],
+    "surprisal": lambda call: [-call.rows("q").logs[..., 1]],
 }

@@ -66,6 +66,13 @@ def second_derivatives(
 def _gradients(
     spec: Spec, operands: Operands, upstream: Mapping[int, Tensor], wanted: Collection[str]
 ) -> _ByName:
+    if spec.reduction == "none" and spec.facts.outputs:
+        # A NaN row must not spoil the others if it is not used. A finite one may be used later.
+        results = definitions.evaluate(spec, operands.with_arrays(detached(operands.arrays())))
+        counts = sum((factor != 0) | results[k].isfinite() for k, factor in upstream.items()) != 0
+        weight = operands.sample_weight
+        operands = operands._replace(sample_weight=counts if weight is None else counts * weight)
+
     def total(leaves: _ByName) -> Tensor:
         results = definitions.evaluate(spec, operands._replace(**leaves))
         return torch.stack([(results[k] * factor).sum() for k, factor in upstream.items()]).sum()

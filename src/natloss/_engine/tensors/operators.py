@@ -243,7 +243,7 @@ _define("measure", (), MOST_RESULTS + len(SAVED), _measure, _measure_shapes, bat
 _define(
     "gradients", BEFORE_CALL, len(DIFFERENTIABLE), _gradients, _gradient_shapes, batching.gradients
 )
-_define("top_k", ["int k"], 3, _top_k, _top_k_shapes, batching.top_k)
+_define("top_k", ["SymInt k"], 3, _top_k, _top_k_shapes, batching.top_k)
 torch.library.register_autograd(
     "natloss::measure", _backward, setup_context=_remember, lib=_library
 )

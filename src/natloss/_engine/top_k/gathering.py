@@ -41,13 +41,16 @@ class Gathered:
 
     def spread(self, gradient: AnyArray, out: AnyArray) -> None:
         """Turn a gradient by `scores` into one by the whole rows."""
-        self._write(gradient[:, -1:], gradient[:, :-1], out)
+        self._write(gradient[:, -1:], gradient[:, :-1], out, self._shrink)
 
     def _gather(self, counted: AnyArray) -> AnyArray:
         xp, (listed, others) = self._xp, self._split(self._given, 0)
         lowest = xp.amin(others, axis=1)  # a negative mass has to show, to be refused
-        rest = xp.where(lowest < 0, lowest, others.sum(1))
-        return xp.concatenate([listed, rest[:, None]], axis=1)
+        # Counts near the largest float must not overflow their sum.
+        is_huge = xp.amax(others, axis=1, keepdims=True) > xp.finfo(self._dtype).max * 2.0**-40
+        self._shrink = xp.where(is_huge, 2.0**-40, xp.ones_like(others[:, :1]))
+        rest = xp.where(lowest < 0, lowest, (others * self._shrink).sum(1))
+        return xp.concatenate([listed * self._shrink, rest[:, None]], axis=1)
 
     def _split(self, scores: AnyArray, nothing: float) -> tuple[AnyArray, AnyArray]:
         """The listed scores, and a copy of all in which those are `nothing`."""
