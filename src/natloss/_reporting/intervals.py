@@ -18,6 +18,8 @@ from natloss._kernels.protocol import Array
 
 #: So many rows or clusters are "a few".
 FEW = 5
+#: With fewer rows or clusters than this, an interval is rough, and a group is marked as small.
+ENOUGH_UNITS = 30
 # The scale of a model's mistakes is set as if it had made so many more, and is read from so many
 # more rows than that, which steadies it.
 _SPARE_MISTAKES, _SPARE_ROWS = 1.5, 4
@@ -51,13 +53,15 @@ class Estimate(NamedTuple):
     effective_units: float = 1.0
     #: How far one more extreme unit could move the mean, down and up.
     shifts: tuple[float, float] = (0.0, 0.0)
+    #: The number of intervals, with this one, that must hold at once. They share the 5% equally.
+    comparisons: int = 1
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """The ends of the 95% interval, or None if there is no standard error."""
         if self.standard_error is None:
             return None
-        t = float(special.stdtrit(max(self.effective_units - 1, 1), 0.975))
+        t = float(special.stdtrit(max(self.effective_units - 1, 1), 1 - 0.025 / self.comparisons))
         down, up = (shift + t * math.hypot(self.standard_error, shift) for shift in self.shifts)
         return self.mean - down, self.mean + up
 

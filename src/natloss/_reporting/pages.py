@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import html
+from collections.abc import Callable
 from typing import Any
 
 from natloss._reporting import extras
@@ -19,3 +21,14 @@ def render(template: str, **values: Any) -> str:
         undefined=jinja2.StrictUndefined,
     )
     return environment.get_template(template).render(**values)
+
+
+def for_notebook(to_html: Callable[[], str]) -> str | None:
+    """A page in a frame, for `_repr_html_`. None, which shows the repr, if an extra is missing."""
+    try:
+        page = html.escape(to_html())
+    except extras.MissingExtraError:
+        return None
+    # The frame keeps the page's styles and the notebook's apart.
+    style = "width: 100%; height: 48rem; border: 0; resize: vertical"
+    return f'<iframe title="natloss report" sandbox srcdoc="{page}" style="{style}"></iframe>'

@@ -17,9 +17,6 @@ from natloss.scoring._passes import Rival, Scored
 from natloss.scoring._report import Report
 from natloss.scoring._report_data import Presentation
 
-# With fewer rows or clusters than this, a normal approximation is rough.
-_ENOUGH_UNITS = 30
-
 
 def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) -> Report:
     """The report on what the passes kept. It adds its own notices to those given."""
@@ -81,7 +78,7 @@ def _doubts(estimate: intervals.Estimate, scored: Scored, figure: str) -> list[s
     if estimate.interval is None:
         lack = f"The {figure} has no interval, since it rests on one {noun}."
         return [lack] if math.isfinite(estimate.mean) else []
-    if estimate.units < _ENOUGH_UNITS:
+    if estimate.units < intervals.ENOUGH_UNITS:
         units = counted(estimate.units, noun)
         return [f"With only {units}, the interval of the {figure} is rough."]
     if estimate.dominance > 0.5:
