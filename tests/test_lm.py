@@ -32,8 +32,9 @@ from benchmarks.coverage import backward, coverage
 from natloss._engine.linear import layers
 from natloss._kernels.protocol import Schedule
 from natloss._reporting.intervals import Losses, mean_difference, mean_loss
-from natloss.lm import Report, _evaluation, _tokenizing, _windows, evaluate
+from natloss.lm import Report, _running, _windows, evaluate
 from natloss.lm._clusters import Clusters
+from natloss.lm._transformers import tokenizer as tokenizing
 from natloss.transformers import fuse
 
 TEXTS = [prose(words, seed) for seed, words in enumerate([30, 3, 12, 21])]
@@ -180,20 +181,21 @@ def test_max_tokens_counts_scored_tokens_and_their_bytes():
 def test_a_long_text_is_tokenized_in_pieces_with_the_same_result(style, monkeypatch):
     runs = ["1" * 701, " " * 333, "日本語" * 150, "<s>" * 99, "loss" * 90]
     text = "".join(prose(150, seed) + run for seed, run in enumerate(runs)) + prose(900)
-    encoder = _tokenizing.Tokenizer(tokenizer(style))
-    whole = encoder.encode(text, math.inf)
+    encoder = tokenizing.TransformersTokenizer(tokenizer(style), "the model")
+    whole = encoder.encode(text, math.inf)[1:3]
     assert whole[0].tolist() == ids_of(text, style) and whole[1][-1] == len(text.encode())
     lengths, tokens = [], encoder._tokens
     monkeypatch.setattr(encoder, "_tokens", lambda *a: lengths.append(a[2] - a[1]) or tokens(*a))
     for piece, overlap in [(256, 64), (301, 90)]:
-        monkeypatch.setattr(_tokenizing, "_PIECE", piece)
-        monkeypatch.setattr(_tokenizing, "_OVERLAP", overlap)
-        np.testing.assert_array_equal(encoder.encode(text, math.inf), whole)
+        monkeypatch.setattr(tokenizing, "_PIECE", piece)
+        monkeypatch.setattr(tokenizing, "_OVERLAP", overlap)
+        np.testing.assert_array_equal(encoder.encode(text, math.inf)[1:3], whole)
     assert max(lengths) < len(text) / 4
 
 
 def test_a_byte_level_token_has_one_byte_for_each_letter_of_its_spelling():
-    ids, ends = _tokenizing.Tokenizer(tokenizer()).encode(prose(300), math.inf)
+    encoder = tokenizing.TransformersTokenizer(tokenizer(), "the model")
+    ids, ends = encoder.encode(prose(300), math.inf)[1:3]
     spelled = tokenizer().convert_ids_to_tokens(ids.tolist())
     assert np.diff(ends, prepend=0).tolist() == list(map(len, spelled))
 
@@ -351,9 +353,9 @@ def test_an_interrupt_gives_the_result_so_far(monkeypatch):
             calls.append(real(*arguments))
 
         calls = []
-        monkeypatch.setattr(_evaluation, "measure", measure)
+        monkeypatch.setattr(_running, "measure", measure)
 
-    model, real, options = tiny(), _evaluation.measure, {"context": 16, "batch_size": 1}
+    model, real, options = tiny(), _running.measure, {"context": 16, "batch_size": 1}
     expected = measured(model, max_tokens=23, **options)
     interrupt_after(2)
     report = measured(model, **options)
@@ -518,7 +520,8 @@ def test_the_page_shades_the_text_which_stays_text():
     report = measured(tiny(), text, bits=True)
     page = Page(report.to_html())
     assert "".join(part for part, _, _ in page.spans) == text
-    assert not page.tags & {"script", "img", "link"} and page.spans[0][2] == "not scored"
+    assert not page.tags & {"script", "link"} and page.spans[0][2] == "not scored"
+    assert set(re.findall(r"<img src=(.{6})", report.to_html())) == {'"data:'}
     values, shades = zip(
         *sorted((float(title.removesuffix(" bits")), shade) for _, shade, title in page.spans[1:]),
         strict=True,

@@ -17,7 +17,7 @@ from commands import natloss, refusal, write
 from language_models import CLASSES, prose, tiny, tokenizer
 
 from natloss import lm
-from natloss.lm import _evaluation
+from natloss.lm import _running
 
 TEXTS = [prose(words, seed) for seed, words in enumerate([30, 3, 12, 21, 25, 19, 28])]
 LINES = "".join(json.dumps({"id": 1, "text": text}) + "\n" for text in TEXTS).encode()
@@ -44,7 +44,9 @@ def folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _beside_the_models(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("natloss.lm._loading.default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(
+        "natloss.lm._transformers.source.default_device", lambda: torch.device("cpu")
+    )
     for folder in folders.iterdir():
         shutil.copytree(folder, folder.name)
     write("texts.jsonl", LINES)
@@ -65,7 +67,7 @@ def test_the_json_has_the_reports_fields():
     figures = ["cross_entropy", "perplexity", "bits_per_byte", "entropy", "accuracy"]
     figures += ["top_agreement"]
     others = ["documents", "tokens", "bytes", "kl", "comparison", "worst_passages", "partial"]
-    others += ["start_token"]
+    others += ["start_token", "ranking", "by_group"]
     assert set(found) == {*figures, *(f"{key}_interval" for key in figures), *others, "notices"}
     assert list(found) == [field.name for field in dataclasses.fields(lm.Report)]
     assert list(found["kl"]) == ["mean", "mean_interval", "median", "p90", "p99", "p999", "max"]
@@ -73,7 +75,7 @@ def test_the_json_has_the_reports_fields():
         assert found[f"{key}_interval"][0] <= found[key] <= found[f"{key}_interval"][1]
     assert found["cross_entropy"] == expected(context=48)["cross_entropy"]
     assert found == lm.evaluate("model", Path("texts.jsonl"), reference="original").to_dict()
-    manual = (Path(__file__).parents[1] / "docs/language-models.md").read_text()
+    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*-models.md"))
     for key in [*others, *figures, *found["kl"], *found["comparison"], *found["worst_passages"][0]]:
         assert f"`{key}`" in manual
 
@@ -280,7 +282,7 @@ def test_a_log_gets_lines_of_progress(monkeypatch):
 
 
 def test_running_out_of_memory_names_the_flags(monkeypatch):
-    monkeypatch.setattr(_evaluation, "measure", lambda *arguments: torch.empty(2**60))
+    monkeypatch.setattr(_running, "measure", lambda *arguments: torch.empty(2**60))
     assert "Lower --context or --batch-size" in refusal("lm", "model", "texts.jsonl")
 
 

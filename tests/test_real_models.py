@@ -12,7 +12,8 @@ import torch
 import transformers
 from language_models import assert_report_matches, assert_same_gradients, plainly, step
 
-from natloss.lm import _tokenizing, evaluate
+from natloss.lm import evaluate
+from natloss.lm._transformers import tokenizer as tokenizing
 from natloss.transformers import fuse
 
 SMALL, LARGE = "distilbert/distilgpt2", "openai-community/gpt2"
@@ -71,6 +72,6 @@ def test_the_example_finds_that_fewer_bits_move_a_model_further(monkeypatch, cap
 
 def test_a_long_text_gets_the_tokens_that_it_would_get_whole():
     text = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("test_l*.py")))
-    ids, ends = _tokenizing.Tokenizer(fetched(SMALL)).encode(text, math.inf)
-    assert len(text) > _tokenizing._PIECE and ends[-1] == len(text.encode())
+    ids, ends = tokenizing.TransformersTokenizer(fetched(SMALL), SMALL).encode(text, math.inf)[1:3]
+    assert len(text) > tokenizing._PIECE and ends[-1] == len(text.encode())
     assert ids.tolist() == fetched(SMALL)(text, verbose=False)["input_ids"]

@@ -32,7 +32,7 @@ def test_text_is_decoded_wherever_the_blocks_are_cut(text, encoding):
 def test_packing_is_told_by_the_content_and_not_the_name(pack, encoding, tmp_path):
     path = Path(tmp_path, "a.jsonl.gz")
     path.write_bytes(pack('{"text": "né", "y": 1, "p": 0.5}\n'.encode(encoding)))
-    assert [document.text for document in _texts.read([path], None, [])] == ["né"]
+    assert [each.content for each in _texts.read([path], _texts.Fields(), [])] == ["né"]
     assert score(path).perplexity == pytest.approx(2)
 
 

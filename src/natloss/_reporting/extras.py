@@ -7,6 +7,7 @@ from importlib import import_module
 #: Each module's own name, and the extra that installs it.
 _EXTRAS = {
     "jinja2": ("Jinja2", "plot"),
+    "llama_cpp": ("llama-cpp-python", "gguf"),
     "matplotlib": ("Matplotlib", "plot"),
     "sklearn": ("scikit-learn", "sklearn"),
     "torch": ("PyTorch", "torch"),

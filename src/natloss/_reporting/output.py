@@ -7,8 +7,8 @@ import os
 import secrets
 import stat
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,22 +34,37 @@ def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
 
 def write(path: Path, content: bytes) -> None:
     """Create or replace a file in one step. A link is followed, and permissions are kept."""
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an empty file, which replaces `path`, as in `write`, if the block succeeds."""
     real = Path(os.path.realpath(path))
     partial = real.with_name(f".natloss-{secrets.token_hex(8)}")
     try:
-        old = real.stat() if real.exists() else None
-        # What replaces a private file must not be readable on the way.
-        partial.touch(0o666 if old is None else 0o600, exist_ok=False)
-        partial.write_bytes(content)
-        if old is not None:
-            _copy_permissions(old, partial)
-        partial.replace(real)
-    except OSError as error:
-        problem = f"{printable(path)} cannot be written: {error.strerror}."
-        raise Refusal(f"{problem} Write elsewhere.") from None
+        with explaining_failure(path):
+            old = real.stat() if real.exists() else None
+            # What replaces a private file must not be readable on the way.
+            partial.touch(0o666 if old is None else 0o600, exist_ok=False)
+            yield partial
+            if old is not None:
+                _copy_permissions(old, partial)
+            partial.replace(real)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def explaining_failure(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in a block that writes to `path` into a refusal."""
+    try:
+        yield
+    except OSError as error:
+        problem = f"{printable(path)} cannot be written: {error.strerror}."
+        raise Refusal(f"{problem} Write elsewhere.") from None
 
 
 def _copy_permissions(old: os.stat_result, path: Path) -> None:

@@ -110,14 +110,21 @@ def _score_command(
 
 @_app.command("lm")
 def _lm_command(
-    model: str = Argument(metavar="MODEL", help="A Hugging Face name or folder."),
+    model: str = Argument(metavar="MODEL", help="A Hugging Face name or folder, or a GGUF file."),
     texts: list[Path] | None = Argument(
         None,
         metavar="TEXT",
-        help="A text file (one document) or JSON Lines (one a line). - is standard input.",
+        help="A text file (one document) or JSON Lines (a text or chat a line). - is standard "
+        "input. A saved reference holds its own.",
         readable=False,
     ),
-    reference: str | None = _option("MODEL", "The original, to measure KL from."),
+    reference: str | None = _option("MODEL", "The original or its saved file, to measure KL from."),
+    against: list[str] | None = _option("MODEL", "Another model, to rank. Repeatable."),
+    save_reference: Path | None = _option("FILE", "Save the original's predictions, for later."),
+    by: str | None = _option("FIELD", "Also give the figures for each value of this field."),
+    fail_if_worse: bool = Option(
+        False, "--fail-if-worse", help="Exit with status 1 if MODEL is worse beyond noise."
+    ),
     context: int | None = _option("N", "Tokens in a window: the model's limit, up to 2048."),
     stride: int | None = _option("N", "Tokens between windows' starts: half the context."),
     start_token: str = _option(
@@ -129,17 +136,17 @@ def _lm_command(
     batch_size: int | None = _option("N", "Windows at once: as many as fill 1024 positions."),
     device: str | None = _option("NAME", "Such as cpu or cuda:1. A GPU, if there is one."),
     dtype: str | None = _option("TYPE", "float32 (a CPU's default), bfloat16, float16 or float64."),
-    field: str | None = _option("NAME", "The field of JSON Lines that holds the text."),
+    field: str | None = _option("NAME", "The field of JSON Lines that holds the text or chat."),
     bits: bool = _BITS,
     json: bool = _JSON,
-    html: Path | None = _option("FILE", "Also write a page with the text shaded."),
+    html: Path | None = _option("FILE", "Also write a page with plots and the text shaded."),
     trust_remote_code: bool = Option(
         False, "--trust-remote-code", help="Let the models run code of their own."
     ),
 ) -> None:
-    """Measure a language model on text.
+    """Measure language models on text or chats.
 
-    Reports its perplexity, and how far it has moved from a reference model.
+    Reports a model's perplexity, how far it has moved from a reference, and its rank among others.
     """
     options = dict(locals())
     from natloss.cli import _lm as command

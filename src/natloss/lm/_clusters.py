@@ -25,16 +25,17 @@ class Clusters:
     def __init__(self, lengths: Array) -> None:
         """Group tokens by `lengths`, the number scored in each document that has any."""
         total = int(lengths.sum())
-        self._edges, self.kind = lengths.cumsum() - lengths, "document"
+        #: The index of each cluster's first token.
+        self.edges, self.kind = lengths.cumsum() - lengths, "document"
         effective = intervals.effective_count(lengths / total)
         if len(lengths) < _FEWEST_DOCUMENTS and effective < _FEWEST_EFFECTIVE:
             counts = np.minimum(lengths * _BLOCKS // total, lengths // _SHORTEST_BLOCK).clip(1)
-            cuts = zip(self._edges, lengths, counts, strict=True)
-            self._edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
-            self.kind = "block" if len(self._edges) > len(lengths) else "document"
-        self._tokens = np.diff(self._edges, append=total)
+            cuts = zip(self.edges, lengths, counts, strict=True)
+            self.edges = np.concatenate([start + np.arange(k) * n // k for start, n, k in cuts])
+            self.kind = "block" if len(self.edges) > len(lengths) else "document"
+        self._tokens = np.diff(self.edges, append=total)
         #: What a reader should know of the intervals.
-        self.notices = ["The text is too short for intervals."] if len(self._edges) < 2 else []
+        self.notices = ["The text is too short for intervals."] if len(self.edges) < 2 else []
         if self.kind == "block" and len(lengths) > 1:
             self.notices.append(
                 "There are too few documents to treat each as a unit, so the intervals are by "
@@ -44,14 +45,14 @@ class Clusters:
     @property
     def of_tokens(self) -> Array:
         """Each token's cluster."""
-        return np.repeat(np.arange(len(self._edges)), self._tokens)
+        return np.repeat(np.arange(len(self.edges)), self._tokens)
 
     def mean(self, values: Array, per: Array | None = None) -> Estimate:
         """The mean of the values over the tokens, or over whatever `per` counts in each token."""
         # A cluster with no bytes still has a loss to add.
-        weights = self._tokens if per is None else np.maximum(self._sums(per), 1e-100)
+        weights = self._tokens if per is None else np.maximum(self.sums(per), 1e-100)
         with np.errstate(all="ignore"):
-            return intervals.estimate(self._sums(values) / weights, weights, None)
+            return intervals.estimate(self.sums(values) / weights, weights, None)
 
     def share(self, happened: Array) -> tuple[float, list[float] | None]:
         """A share of the tokens and its interval, which allows for one more of the rarer kind."""
@@ -62,8 +63,9 @@ class Clusters:
         least = 0.025 ** (1 / len(happened))
         return found.mean, [least, 1.0] if found.mean else [0.0, 1 - least]
 
-    def _sums(self, values: Array) -> Array:
-        return np.add.reduceat(values, self._edges, dtype=float)
+    def sums(self, values: Array) -> Array:
+        """The sum of the values in each cluster."""
+        return np.add.reduceat(values, self.edges, dtype=float)
 
 
 def within(found: Estimate, low: float = 0.0, high: float = math.inf) -> list[float] | None:

@@ -1,12 +1,9 @@
-"""Runs an evaluation: every check, from the cheapest on, and then the long work."""
+"""`evaluate`: checks its arguments, has the work prepared and run, and reports."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import islice
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +12,25 @@ import torch
 from natloss._reporting import extras, output
 from natloss._reporting.display import printable
 from natloss._reporting.refusal import Refusal
-from natloss.lm import _corpus, _figures, _texts, _vocabulary, _windows
-from natloss.lm._loading import ModelSource, is_out_of_memory
-from natloss.lm._measuring import TokenMeasures, measure
+from natloss.lm import _assembly, _breakdowns, _texts
 from natloss.lm._options import EvaluationOptions
-from natloss.lm._predictor import Predictor
+from natloss.lm._preparation import prepare
 from natloss.lm._ranks import Ranks
 from natloss.lm._report import Report
-from natloss.transformers._probe import in_evaluation_mode
-
-#: Takes the number of tokens that have been passed, and of all to be scored.
-Watch = Callable[[int, int], None]
+from natloss.lm._running import Runner, Watch
+from natloss.lm._saved.reading import is_reference_file
+from natloss.lm._sources import is_saved_reference
 
 
 def evaluate(
     model: Any,
-    texts: Any,
+    texts: Any = None,
     *,
     tokenizer: Any = None,
     reference: Any = None,
+    against: Any = None,
+    save_reference: str | os.PathLike[str] | None = None,
+    by: str | None = None,
     context: int | None = None,
     stride: int | None = None,
     start_token: str = "auto",
@@ -51,11 +48,15 @@ def evaluate(
     After Ctrl-C it returns the result so far, with `partial` set.
 
     Args:
-        model: A transformers model, or a Hugging Face name or folder.
+        model: A transformers model, a Hugging Face name or folder, or a GGUF file.
         texts: A document or a list of them. Each is a string, a record such as a data set's row,
-            or the `Path` of a text or JSON Lines file.
+            or the `Path` of a text or JSON Lines file. Of a record that holds a chat, only the
+            answers are scored. A saved reference has its own.
         tokenizer: By default, the one from where the model was loaded.
-        reference: Another model with the same vocabulary, to compare with.
+        reference: Another model with the same vocabulary, to compare with, or a saved one.
+        against: More models, or one, to rank with the first.
+        save_reference: A file to save the predictions of the reference in, or else of the model.
+        by: A field of the records, for each value of which the figures are given too.
         context: The tokens in a window. By default the model's limit, up to 2048.
         stride: From one window's start to the next. By default half the context.
         start_token: "auto" begins every window with the start token, if the tokenizer adds one.
@@ -65,12 +66,12 @@ def evaluate(
         batch_size: Windows in one call of the model. By default, as many as fill 1024 positions.
         device: For a model given by name. By default a GPU, if there is one.
         dtype: For a model given by name. By default float32 on a CPU, and elsewhere as stored.
-        field: Where a record holds its text, if not in "text".
+        field: Where a record holds its text or chat, if not in "text" or "messages".
         bits: Show the page in bits. The report's own figures stay in nats.
         html: A file to write the page to.
         trust_remote_code: Let a model given by name run code of its own.
     """
-    report = watched_evaluation(lambda passed, total: None, Ranks(), **locals())
+    report = watched_evaluation(lambda passed, total, name: None, Ranks(), **locals())
     assert report is not None
     return report
 
@@ -83,57 +84,45 @@ def watched_evaluation(
     texts: Any,
     tokenizer: Any,
     reference: Any,
+    against: Any,
+    save_reference: Any,
     field: str | None,
     bits: bool,
     html: Any,
     **given: Any,
 ) -> Report | None:
     """Run `evaluate` with a progress callback, shared among ranks. Only the first has a report."""
-    options, files, notices = EvaluationOptions(**given), _texts.sources_of(texts), list[str]()
-    paths = _texts.paths_among(files)
-    if html is not None and ranks.own == 0:
-        output.check_destination(Path(html), paths)
-        extras.require("jinja2", needed_by="--html")
+    options, notices = EvaluationOptions(**given), list[str]()
+    others = against if isinstance(against, list | tuple) else [against] * (against is not None)
+    models, documents, paths = [model, *others], None, []
+    if texts is not None or not is_saved_reference(reference):
+        paths = _texts.paths_among(files := _texts.sources_of(texts))
+        documents = _texts.read(files, _texts.Fields(field, options.by), notices)
     if "-" in paths and ranks.size > 1:
         raise Refusal("Every rank must read the text, so it cannot be standard input. Give a file.")
-    sources = [ModelSource(model, "model", options)]
-    sources += [] if reference is None else [ModelSource(reference, "reference", options)]
-    limits = {source.name: limit for source in sources if (limit := source.longest_context)}
-    context, stride = _windows.context_and_stride(options, limits, notices)
-    tokenizer = _vocabulary.tokenizer_for(tokenizer, sources, notices)
-    corpus = _corpus.corpus_of(_texts.read(files, field, notices), tokenizer, options, notices)
-    if len(corpus.opening) > context - stride:
-        raise Refusal(
-            f"Every window begins with the tokenizer's {len(corpus.opening)} start tokens, but "
-            f"windows overlap by only {context - stride}. Lower --stride, or raise --context."
-        )
+    inputs = [*paths, *models, reference]
+    if html is not None and ranks.own == 0:
+        output.check_destination(Path(html), inputs)
+        extras.require("jinja2", needed_by="--html")
+    if save_reference is not None:
+        _check_saving(Path(save_reference), models, reference, html, ranks)
+        output.check_destination(Path(save_reference), inputs)
 
-    with ExitStack() as restoring, torch.no_grad(), _explaining_limits(context):
-        predictors = []
-        for source in sources:
-            restoring.enter_context(in_evaluation_mode(loaded := source.model(notices)))
-            predictors.append(Predictor(loaded, source.name, context, notices))
-        shared = _vocabulary.shared_classes(tokenizer, corpus, predictors, notices)
-        windows = _windows.windows_of(corpus.starts, context, stride)
-        mixes_rows = any(predictor.mixes_rows for predictor in predictors)
-        batches = _windows.batches_of(windows, options.batch_size or (1 if mixes_rows else None))
-        measures = TokenMeasures.blank(len(sources), len(corpus.ids))
-        try:
-            for batch in islice(batches, ranks.own, None, ranks.size):
-                watch(batch[0].first - corpus.document_at(batch[0].first) - 1, corpus.to_score)
-                measure(batch, corpus, predictors, shared, measures)
-        except KeyboardInterrupt:
-            if ranks.size == 1 and not measures.is_scored.any():
-                raise
-
-    ranks.gather(measures)
+    with ExitStack() as resources:
+        work = prepare(models, reference, documents, tokenizer, options, notices, resources)
+        groups = _breakdowns.groups_of(work.texts[0].corpus, options.by)
+        notices += work.notices
+        runner = Runner(work, options, ranks, watch, notices, resources)
+        if save_reference is not None:
+            runner.save(Path(save_reference))
+        runs = runner.run()
     if ranks.own:
         return None
-    if not measures.is_scored.any():
-        raise KeyboardInterrupt
-    names = [source.name for source in sources]
-    presentation = {"names": names, "context": context, "stride": stride, "bits": bits}
-    report = _figures.report_of(corpus, measures, presentation, notices)
+    identity, presentation = (
+        work.reference and work.reference.identity,
+        {"bits": bits, "by": options.by},
+    )
+    report = _assembly.report_of(runs, runner.failures, identity, groups, presentation, notices)
     if html is not None:
         try:
             output.write(Path(html), report.to_html().encode())
@@ -142,19 +131,18 @@ def watched_evaluation(
     return report
 
 
-@contextmanager
-def _explaining_limits(context: int) -> Iterator[None]:
-    """Turn an error for lack of memory or of positions into a refusal that names the flag."""
-    try:
-        yield
-    except (RuntimeError, IndexError, MemoryError) as error:
-        if is_out_of_memory(error):
-            fix = "Lower --context or --batch-size, or pass --dtype bfloat16."
-            raise Refusal(f"The device ran out of memory. {fix}") from error
-        # Some models keep positions for padding or for a learned prefix.
-        if re.search("index.* out of (bounds|range)", str(error)):
-            raise Refusal(
-                f"A model ran past one of its tables in a window of up to {context:,} tokens "
-                f"({printable(error, 100)}). Try a lower --context."
-            ) from error
-        raise
+def _check_saving(path: Path, models: list[Any], reference: Any, html: Any, ranks: Ranks) -> None:
+    """Refuse `--save-reference` where there is no one model to save, or it would replace one."""
+    name = printable(path)
+    if is_saved_reference(reference):
+        raise Refusal("The reference is a saved one already. Leave out --save-reference.")
+    if reference is None and len(models) > 1:
+        raise Refusal("With --against, name the model to save with --reference.")
+    if ranks.size > 1:
+        raise Refusal("--save-reference writes one file from one process. Run it without torchrun.")
+    if html is not None and os.path.realpath(html) == os.path.realpath(path):
+        raise Refusal(f"{name} is both the page and the saved reference. Give each its own name.")
+    if path.is_file() and path.stat().st_size and not is_reference_file(path):
+        raise Refusal(
+            f"{name} exists, and is no saved reference: it may hold a model. Give another name."
+        )

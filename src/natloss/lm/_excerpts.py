@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,14 +30,19 @@ class Excerpts:
 
     def for_page(self) -> dict[str, list[dict[str, Any]]]:
         """The start of the first few documents and the worst passages, token by token."""
-        starts, is_scored = self._corpus.starts, self._is_scored
-        begun = (span for span in map(range, starts[:-1], starts[1:]) if is_scored[span.start + 1])
+        spans = pairwise(self._corpus.starts)
+        begun = (range(start, stop) for start, stop in spans if self._is_scored[start:stop].any())
         chosen = list(islice(begun, _SAMPLED_DOCUMENTS))
-        heads = [span[: _SAMPLED_TOKENS // len(chosen)] for span in chosen]
         return {
-            "sample": [self._valued(s[: 1 + np.flatnonzero(is_scored[s])[-1]]) for s in heads],
+            "sample": [self._valued(self._head(s, _SAMPLED_TOKENS // len(chosen))) for s in chosen],
             "passages": [self._valued(self._around(peak)) for peak in self._peaks],
         }
+
+    def _head(self, span: range, most: int) -> range:
+        """A document's first scored tokens, with the end of any prompt that is before them."""
+        scored = np.flatnonzero(self._is_scored[span.start : span.stop])
+        start = max(int(scored[0]) - most // 4, 0)
+        return span[start : scored[scored < start + most][-1] + 1]
 
     def _find_peaks(self) -> list[int]:
         """The tokens of highest KL, but none that is close to a higher one."""

@@ -1,4 +1,4 @@
-"""Makes the report's figures from each token's measures."""
+"""Makes one model's figures from each token's measures, for the whole text or a part of it."""
 
 from __future__ import annotations
 
@@ -9,68 +9,60 @@ import numpy as np
 
 from natloss._kernels.protocol import Array
 from natloss._reporting import intervals
-from natloss._reporting.display import counted
 from natloss._reporting.intervals import Estimate, Losses
 from natloss.lm._clusters import Clusters, within
-from natloss.lm._corpus import Corpus
-from natloss.lm._excerpts import Excerpts
-from natloss.lm._measuring import TokenMeasures
-from natloss.lm._report import Report
+from natloss.lm._measuring import Run
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1.0}
-_OF_A_REFERENCE = ("kl", "top_agreement", "top_agreement_interval", "comparison", "worst_passages")
+_OF_A_REFERENCE = ("kl", "top_agreement", "top_agreement_interval", "comparison")
 
 
-def report_of(
-    corpus: Corpus, measures: TokenMeasures, presentation: dict[str, Any], notices: list[str]
-) -> Report:
-    """The report on the tokens scored so far. It completes `presentation`, which `Report` lists."""
-    names, excerpts = presentation["names"], Excerpts(corpus, measures)
-    scored = measures.is_scored
-    lengths = np.add.reduceat(scored, corpus.starts[:-1], dtype=np.int64)
-    clusters, sizes = Clusters(lengths[lengths > 0]), np.diff(corpus.offsets)[scored]
-    pairs = zip(measures.loss, measures.entropy, strict=True)
-    own, *references = (Losses.of(loss[scored], entropy[scored]) for loss, entropy in pairs)
-    top = measures.top_token
-    figures = _loss_figures(own, sizes, clusters)
-    figures |= _named("entropy", clusters.mean(measures.entropy[0][scored]))
-    figures |= _share("accuracy", (top[0] == corpus.ids)[scored], clusters)
-    if references:
-        figures |= _share("top_agreement", ((top[0] == top[1]) & (top[0] >= 0))[scored], clusters)
-        figures["kl"] = _spread(measures.kl[0][scored], clusters)
-        figures["comparison"] = _comparison(own, references[0], names[1], clusters)
-        figures["worst_passages"] = excerpts.worst_passages()
-    else:
-        figures |= dict.fromkeys(_OF_A_REFERENCE)
+class Sample:
+    """Some scored tokens of a run, at the rising `positions`, and their measures."""
 
-    if is_partial := (tokens := len(sizes)) < corpus.to_score:
-        notices.insert(0, f"Stopped after {tokens:,} of {counted(corpus.to_score, 'token')}.")
-    for name, is_bad in zip(names, ~np.isfinite(measures.loss) & scored, strict=True):
-        if is_bad.any():
-            notices.append(
-                f"The loss of {name} is not finite at {counted(int(is_bad.sum()), 'token')}, first "
-                f"at {corpus.describe(int(is_bad.argmax()))}. If it overflowed in float16, "
-                "pass --dtype bfloat16 or float32."
-            )
-    return Report(
-        **figures,
-        documents=int(np.count_nonzero(lengths)),
-        tokens=tokens,
-        bytes=int(sizes.sum()),
-        partial=is_partial,
-        notices=notices + clusters.notices,
-        start_token=corpus.start_token,
-        _presentation=presentation | {"unit": clusters.kind} | excerpts.for_page(),
-    )
+    def __init__(self, run: Run, positions: Array) -> None:
+        self.run, self.positions, corpus = run, positions, run.text.corpus
+        #: The documents that have any of the tokens, and how many each has.
+        self.documents, self.lengths = np.unique(corpus.documents_at(positions), return_counts=True)
+        self.clusters, self.sizes = Clusters(self.lengths), corpus.bytes_at(positions)
+
+    def values(self, key: str) -> Array:
+        """Each token's part in the figure of this key, or in the reference's `cross_entropy`."""
+        measures, at = self.run.measures, self.positions
+        if key in ("accuracy", "top_agreement"):
+            other = self.run.text.corpus.ids if key == "accuracy" else measures.top_token[1]
+            found: Array = (measures.top_token[0, at] == other[at]) & (other[at] >= 0)
+            return found
+        rows = {"cross_entropy": measures.loss, "entropy": measures.entropy, "kl": measures.kl}
+        return measures.loss[1, at] if key == "reference_cross_entropy" else rows[key][0, at]
+
+    def figures(self, reference: str | None) -> dict[str, Any]:
+        """The report's figures, from `documents` to `comparison`. `reference` is a name."""
+        measures, at, clusters = self.run.measures, self.positions, self.clusters
+        own, *others = map(Losses.of, measures.loss[:, at], measures.entropy[:, at])
+        counts = {"documents": len(self.documents), "tokens": len(at)}
+        figures = counts | {"bytes": int(self.sizes.sum())}
+        figures |= _loss_figures(own, self.sizes, clusters)
+        figures |= _named("entropy", clusters.mean(self.values("entropy"))) | self._share(
+            "accuracy"
+        )
+        if reference is None:
+            return figures | dict.fromkeys(_OF_A_REFERENCE)
+        return {
+            **figures,
+            "kl": _spread(self.values("kl"), clusters),
+            **self._share("top_agreement"),
+            "comparison": _comparison(own, others[0], reference, clusters),
+        }
+
+    def _share(self, key: str) -> dict[str, Any]:
+        share, interval = self.clusters.share(self.values(key))
+        return {key: share, f"{key}_interval": interval}
 
 
 def _named(name: str, found: Estimate, low: float = 0.0) -> dict[str, Any]:
     """A figure and its interval, under the report's two keys for them."""
     return {name: found.mean, f"{name}_interval": within(found, low)}
-
-
-def _share(name: str, happened: Array, clusters: Clusters) -> dict[str, Any]:
-    return dict(zip((name, f"{name}_interval"), clusters.share(happened), strict=True))
 
 
 def _loss_figures(model: Losses, sizes: Array, clusters: Clusters) -> dict[str, Any]:

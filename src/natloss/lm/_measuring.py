@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from natloss._distributions import Logits
+from natloss._distributions import Logits, Scores
 from natloss._kernels.arrays import as_numpy
 from natloss._kernels.protocol import Array
 from natloss._measures.blocks import for_each_block
 from natloss._measures.information import kl_divergence
 from natloss._measures.likelihood import summarize
 from natloss.lm._corpus import Corpus
-from natloss.lm._predictor import Predictor
-from natloss.lm._windows import Window
+from natloss.lm._models import Predictor, Source
+from natloss.lm._windows import Batch, WindowedCorpus
 
 
 class TokenMeasures(NamedTuple):
@@ -36,31 +37,27 @@ class TokenMeasures(NamedTuple):
         return cls(np.zeros(tokens, bool), *by_model, np.zeros((models - 1, tokens)))
 
 
+class Run(NamedTuple):
+    """One model on its text."""
+
+    source: Source
+    text: WindowedCorpus
+    measures: TokenMeasures
+
+    @property
+    def is_finished(self) -> bool:
+        return np.array_equal(self.measures.is_scored, self.text.corpus.is_target)
+
+
 def measure(
-    batch: list[Window],
-    corpus: Corpus,
-    predictors: list[Predictor],
-    shared: int,
-    measures: TokenMeasures,
+    batch: Batch, corpus: Corpus, predictors: list[Predictor], shared: int, measures: TokenMeasures
 ) -> None:
-    """Run the models on a batch of windows, and fill in the measures of each token scored.
+    """Run the models on a batch of windows, and fill in the measures of each target.
 
     `predictors` has the model, and then any reference. KL is over the first `shared` classes.
     """
-    # Padding follows the text, where a causal model cannot see it.
-    tokens = torch.zeros(len(batch), max(window.length for window in batch), dtype=torch.int64)
-    mask, is_wanted = torch.zeros_like(tokens), torch.zeros_like(tokens, dtype=torch.bool)
-    for row, window in enumerate(batch):
-        tokens[row, : window.length] = torch.from_numpy(corpus.ids[window.start : window.stop])
-        mask[row, : window.length] = 1
-        is_wanted[row, window.first - window.start - 1 : window.length - 1] = True
-    tokens[:, : len(corpus.opening)] = tokens.new_tensor(corpus.opening[: tokens.shape[1]])
-    wanted = is_wanted.flatten().nonzero()[:, 0]
-    positions = np.concatenate([np.arange(window.first, window.stop) for window in batch])
-    named = zip(("the model", "the reference"), predictors, strict=False)
-    sides = {name: each.predictions(tokens, mask, wanted) for name, each in named}
 
-    def measure_block(rows: Array, logits: list[Logits]) -> None:
+    def measure_block(positions: Array, rows: Array, logits: list[Logits]) -> None:
         at = positions[rows]
         for model, side in enumerate(logits):
             summary = summarize(corpus.ids[at].astype(np.int64), side)
@@ -71,5 +68,25 @@ def measure(
             q, p = (side._changed(_array=side._array[:, :shared]) for side in logits)
             measures.kl[0, at] = as_numpy(kl_divergence(p, q))
 
-    for_each_block(sides, measure_block)
-    measures.is_scored[positions] = True
+    for positions, pieces in _in_step(batch, predictors):
+        sides = dict(zip(("the model", "the reference"), _on_one_device(pieces), strict=False))
+        for_each_block(sides, partial(measure_block, positions))
+    measures.is_scored[batch.positions] = True
+
+
+def _in_step(batch: Batch, predictors: list[Predictor]) -> Iterator[tuple[Array, list[Scores]]]:
+    """Runs of a batch's targets, with each model's predictions for just those."""
+    streams, left = [each.predictions(batch) for each in predictors], batch.positions
+    unused: list[Scores | None] = [None] * len(streams)
+    while len(left):
+        pieces = [rest or next(stream) for rest, stream in zip(unused, streams, strict=True)]
+        count = min(map(len, pieces))
+        yield left[:count], [piece[:count] for piece in pieces]
+        unused = [piece[count:] if len(piece) > count else None for piece in pieces]
+        left = left[count:]
+
+
+def _on_one_device(pieces: list[Scores]) -> list[Scores]:
+    """Move whole logits, such as llama.cpp's, to the device of the other model's head."""
+    device = max(pieces, key=lambda piece: piece._head is not None)._array.device
+    return [p if p._head else p._changed(_array=p._array.to(device)) for p in pieces]

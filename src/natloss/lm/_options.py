@@ -27,11 +27,14 @@ class EvaluationOptions:
     batch_size: int | None
     device: torch.device | None
     dtype: torch.dtype | None
+    by: str | None
     trust_remote_code: bool
 
     def __post_init__(self) -> None:
         if not isinstance(trust := self.trust_remote_code, bool):
             raise TypeError(f"trust_remote_code must be True or False, not {trust!r:.60}.")
+        if not isinstance(self.by, str | None):
+            raise TypeError(f"by must be the name of one field, not {self.by!r:.60}.")
         _require_choice("--start-token", self.start_token, _START_TOKENS)
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None:
@@ -41,6 +44,11 @@ class EvaluationOptions:
         if self.dtype is not None:
             _require_choice("--dtype", name := str(self.dtype).removeprefix("torch."), _TYPES)
             self.dtype = getattr(torch, name)
+
+    @property
+    def forces_start(self) -> bool:
+        """Whether to use a start token even if the tokenizer adds none."""
+        return self.start_token == "every-window"
 
 
 def _require_choice(flag: str, given: Any, choices: tuple[str, ...]) -> None:

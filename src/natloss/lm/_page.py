@@ -8,6 +8,7 @@ import numpy as np
 
 from natloss._reporting import pages
 from natloss._reporting.display import printable
+from natloss.lm._charts import charts_of
 from natloss.lm._wording import Wording
 
 _SHADES = 8
@@ -24,9 +25,8 @@ def render(words: Wording) -> str:
     def shade(value: float | None) -> int:
         return 0 if value is None else int(_SHADES * min(1, value / darkest))
 
-    return pages.render(
-        "lm/page.html", words=words, shades=_SHADES, darkest=darkest, shade=shade, visible=_visible
-    )
+    shading = {"shades": _SHADES, "darkest": darkest, "shade": shade, "visible": _visible}
+    return pages.render("lm/page.html", words=words, charts=list(charts_of(words)), **shading)
 
 
 def _visible(text: str) -> str:

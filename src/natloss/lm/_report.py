@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import InitVar, asdict, dataclass
 from typing import Any
 
-from natloss._reporting import output
+from natloss._reporting import output, pages
 from natloss.lm import _page
 from natloss.lm._wording import Wording
 
@@ -36,13 +36,22 @@ class Report:
     notices: list[str]
     #: What a page needs beyond the figures. Pickles hold it, so its keys are a stored format: the
     #: models' `names`, `context`, `stride`, `bits`, the intervals' `unit`, and the excerpts in
-    #: `sample` and `passages`.
+    #: `sample` and `passages`. The first release lacks `by`, `has_chats`, `has_failures`, and the
+    #: figures by `positions` and `documents`.
     _presentation: InitVar[dict[str, Any]]
-    #: Which windows began with one. The default serves a report stored without this field.
+    #: Which windows began with one. The defaults serve a report stored without these fields.
     start_token: str | None = None
+    ranking: list[dict[str, Any]] | None = None
+    by_group: list[dict[str, Any]] | None = None
 
     def __post_init__(self, _presentation: dict[str, Any]) -> None:
         vars(self)["_presentation"] = _presentation
+
+    @property
+    def by_document(self) -> dict[str, list[Any]] | None:
+        """Each model's figures on each document, as columns that a `DataFrame` takes."""
+        columns = vars(self)["_presentation"].get("documents")
+        return columns and {key: column.copy() for key, column in columns.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as `--json` prints them. A number that is not finite becomes a string."""
@@ -52,3 +61,6 @@ class Report:
     def to_html(self) -> str:
         """A page that needs no other file, with a sample of the text shaded."""
         return _page.render(Wording(vars(self)))
+
+    def _repr_html_(self) -> str | None:
+        return pages.for_notebook(self.to_html)

@@ -1,7 +1,8 @@
-"""Reads documents: strings, records, text files, JSON Lines and standard input."""
+"""Reads documents: strings, records, chats, text files, JSON Lines and standard input."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -14,15 +15,31 @@ from typing import Any, NamedTuple
 from natloss._reporting.display import listed, printable, quoted
 from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import Input, exact_text
+from natloss.lm._chats import Chat, chat_in
 
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _LIKE_JSON = re.compile(r'\A\s*"|^[\s[]*{\s*"', re.MULTILINE)
+_HAS_BOTH = "Records with both text and messages are scored by their text. See --field messages."
 
 
 class Document(NamedTuple):
     name: str
-    text: str
+    content: str | Chat
+    #: Its value in the field of `--by`.
+    group: str | None
+
+    @property
+    def digest(self) -> str:
+        """A short hash of the content, by which a saved reference knows its text again."""
+        return hashlib.blake2b(as_bytes(self.content), digest_size=8).hexdigest()
+
+
+class Fields(NamedTuple):
+    """Where a record holds its text or chat, if not in the usual field, and its group."""
+
+    text: str | None = None
+    by: str | None = None
 
 
 def sources_of(texts: Any) -> Iterable[Any]:
@@ -48,31 +65,32 @@ def paths_among(sources: Iterable[Any]) -> list[str]:
     return [os.fspath(source) for source in listed_sources if isinstance(source, os.PathLike)]
 
 
-def read(sources: Iterable[Any], field: str | None, notices: list[str]) -> Iterator[Document]:
-    """The documents in some sources, in order. `field` is where a record holds its text."""
+def read(sources: Iterable[Any], fields: Fields, notices: list[str]) -> Iterator[Document]:
+    """The documents in some sources, in order."""
     for place, source in enumerate(sources):
         if isinstance(source, os.PathLike):
-            yield from _documents_in(Path(source), field, notices)
+            yield from _documents_in(Path(source), fields, notices)
             continue
         if place == 0 and isinstance(source, str) and os.path.isfile(source):
             notices.append(
                 f"{quoted(source)} is scored as it stands. To read that file, pass a Path."
             )
-        yield _document(f"texts[{place}]", source, field)
+        yield _document(f"texts[{place}]", source, fields, notices)
 
 
-def _documents_in(path: Path, field: str | None, notices: list[str]) -> Iterator[Document]:
+def _documents_in(path: Path, fields: Fields, notices: list[str]) -> Iterator[Document]:
     with ExitStack() as resources:
         file = Input("-" if str(path) == "-" else path, resources)
         name, text = file.name, exact_text(file.name, file.read())
     if "\0" in text:
         raise Refusal(f"{name} is not text: it holds a zero byte. Save it as UTF-8.")
-    suffix = Path(_PACKED.sub("", path.name.lower())).suffix
+    suffix, field = Path(_PACKED.sub("", path.name.lower())).suffix, fields.text
     if suffix not in _PLAIN and (suffix in _JSON_LINES or field or _starts_with_record(text)):
         # Not `splitlines`: JSON lets a string hold Unicode's other line ends.
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
-                yield _document(f"{name}, line {number}", _parsed(name, number, line), field)
+                record = _parsed(name, number, line)
+                yield _document(f"{name}, line {number}", record, fields, notices)
         return
     if suffix == ".json":
         raise Refusal(
@@ -81,7 +99,7 @@ def _documents_in(path: Path, field: str | None, notices: list[str]) -> Iterator
         )
     if field or (suffix not in _PLAIN and _LIKE_JSON.search(text, 0, 1000)):
         notices.append(f"{name} is scored as one plain text, not as JSON Lines.")
-    yield Document(name, text)
+    yield _document(name, text, fields, notices)
 
 
 def _starts_with_record(text: str) -> bool:
@@ -101,21 +119,49 @@ def _parsed(name: str, number: int, line: str) -> Any:
         ) from None
 
 
-def _document(name: str, given: Any, field: str | None) -> Document:
-    key, text = field or "text", given
-    if isinstance(given, Mapping):
-        if key not in given:
-            others = f", only {listed(given)}" if given else ""
-            raise Refusal(f"{name} has no field {quoted(key)}{others}. Name one with --field.")
-        text = given[key]
-    if not isinstance(text, str):
-        where = f"the field {quoted(key)} of {name}" if text is not given else name
-        raise Refusal(f"{where} holds {printable(repr(text), 40)}, not text. Give a string.")
+def _document(name: str, given: Any, fields: Fields, notices: list[str]) -> Document:
+    content = (
+        _content_of(name, given, fields.text, notices) if isinstance(given, Mapping) else given
+    )
+    if not isinstance(content, str | Chat):
+        where = name if content is given else f"the field {quoted(fields.text or 'text')} of {name}"
+        raise Refusal(f"{where} holds {printable(repr(content), 40)}, not text. Give a string.")
     try:
-        text.encode()
+        as_bytes(content)
     except UnicodeEncodeError as error:
+        place = f", at character {error.start + 1:,}" * isinstance(content, str)
         raise Refusal(
-            f"{name} holds half of a surrogate pair, at character {error.start + 1:,}, which is "
-            "not text. Mend or remove it."
+            f"{name} holds half of a surrogate pair{place}, which is not text. Mend or remove it."
         ) from None
-    return Document(name, text)
+    return Document(name, content, None if fields.by is None else _group(name, given, fields.by))
+
+
+def _content_of(name: str, record: Mapping[str, Any], field: str | None, notices: list[str]) -> Any:
+    """A record's text or, if it has none, its chat."""
+    key = field or "text"
+    if not isinstance(record.get(key), str) and (chat := chat_in(name, record, field)):
+        return chat
+    _require_field(name, record, key, "Name one with --field.")
+    if field is None and "messages" in record and _HAS_BOTH not in notices:
+        notices.append(_HAS_BOTH)
+    return record[key]
+
+
+def _group(name: str, given: Any, by: str) -> str | None:
+    if not isinstance(given, Mapping):
+        raise Refusal(f"{name} is plain text, with no fields for --by. Give JSON Lines.")
+    _require_field(name, given, by, "Give every record the field of --by, or null there.")
+    return None if given[by] is None else str(given[by])
+
+
+def _require_field(name: str, record: Mapping[str, Any], key: str, fix: str) -> None:
+    if key not in record:
+        others = f", only {listed(record)}" if record else ""
+        raise Refusal(f"{name} has no field {quoted(key)}{others}. {fix}")
+
+
+def as_bytes(content: str | Chat) -> bytes:
+    """A text in UTF-8, or a chat as JSON."""
+    if isinstance(content, Chat):
+        content = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
+    return content.encode()

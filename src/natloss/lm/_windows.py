@@ -1,13 +1,17 @@
-"""Cuts documents into windows, so that each token after the first is scored exactly once."""
+"""Cuts documents into windows, so that each target is scored exactly once."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from natloss._kernels.protocol import Array
 from natloss._reporting.refusal import Refusal
+from natloss.lm._corpus import Corpus
 from natloss.lm._options import EvaluationOptions
 
 # A model may take a million tokens, which few machines could run.
@@ -17,7 +21,7 @@ _POSITIONS, _FREE_PADDING, _PADDED_SHARE = 1024, 32, 0.25
 
 
 class Window(NamedTuple):
-    """The model reads the tokens from `start` to `stop`, and is scored on those from `first` on."""
+    """The model reads the tokens from `start` to `stop`, and predicts the targets from `first`."""
 
     start: int
     first: int
@@ -26,6 +30,56 @@ class Window(NamedTuple):
     @property
     def length(self) -> int:
         return self.stop - self.start
+
+
+class Batch(NamedTuple):
+    """Some windows, as a model reads them."""
+
+    tokens: list[Array]
+    #: For each window, whether the prediction made at each of its tokens is scored.
+    is_wanted: list[Array]
+    #: The positions of the targets in the corpus, in order.
+    positions: Array
+
+
+class WindowedCorpus(NamedTuple):
+    """A corpus with its windows, which is all that a model is given."""
+
+    corpus: Corpus
+    context: int
+    stride: int
+    batch_size: int | None
+    windows: list[Window]
+
+    @classmethod
+    def of(cls, corpus: Corpus, context: int, stride: int, size: int | None) -> WindowedCorpus:
+        """Cut a corpus into windows, and keep those that have a target."""
+        if len(corpus.opening) > context - stride:
+            raise Refusal(
+                f"Every window begins with the tokenizer's {len(corpus.opening)} start tokens, but "
+                f"windows overlap by only {context - stride}. Lower --stride, or raise --context."
+            )
+        windows = list(windows_of(corpus.starts, context, stride))
+        return cls(corpus, context, stride, size, windows).scoring(corpus.is_target)
+
+    def scoring(self, is_target: Array) -> WindowedCorpus:
+        """The same text with fewer targets, and without the windows that then have none."""
+        windows = [window for window in self.windows if is_target[window.first : window.stop].any()]
+        return self._replace(corpus=replace(self.corpus, is_target=is_target), windows=windows)
+
+    def batch(self, windows: list[Window]) -> Batch:
+        corpus, tokens, is_wanted, positions = self.corpus, [], [], []
+        opening = corpus.opening
+        for start, first, stop in windows:
+            tokens.append(corpus.ids[start:stop].copy())
+            # A chat has a start token only if its template gives it one.
+            beginning = corpus.ids[corpus.starts[corpus.document_at(start)] :][: len(opening)]
+            if beginning.tolist() == opening:
+                tokens[-1][: len(opening)] = opening[: stop - start]
+            positions.append(first + np.flatnonzero(corpus.is_target[first:stop]))
+            is_wanted.append(np.zeros(stop - start, bool))
+            is_wanted[-1][positions[-1] - start - 1] = True
+        return Batch(tokens, is_wanted, np.concatenate(positions))
 
 
 def context_and_stride(

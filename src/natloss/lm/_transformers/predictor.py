@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from natloss._distributions import Linear, Logits, Scores
 from natloss._reporting.refusal import Refusal
-from natloss.lm._loading import CAUSAL_ONLY
+from natloss.lm._models import CAUSAL_ONLY
+from natloss.lm._windows import Batch
 from natloss.transformers import _layer, _probe
 from natloss.transformers._interception import standing_in
 
@@ -16,8 +21,8 @@ _TRIAL_POSITIONS = 8
 _NOISE, _ROUNDINGS = 0.01, 4
 
 
-class Predictor:
-    """Gives a model's next-token predictions. It needs evaluation mode and `no_grad`."""
+class TransformersPredictor:
+    """A `Predictor` for a transformers model. It needs evaluation mode and `no_grad`."""
 
     def __init__(self, model: nn.Module, name: str, context: int, notices: list[str]) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
@@ -29,7 +34,7 @@ class Predictor:
                 f"The predictions of {name} depend on the rest of its batch, as they do where "
                 "activations are quantised. So the batch size is 1 by default."
             )
-        self._tail = None
+        self._tail, self.device = None, _layer.input_device(self._inner)
         try:
             if any(map(_layer.is_fully_sharded, model.modules())):
                 raise _layer.InexactError("FSDP2 gathers its head only while it runs")
@@ -40,11 +45,19 @@ class Predictor:
         else:
             weight = self._layer.weight
             self._weight = weight.clone() if _layer.is_misaligned(weight) else weight
+            self.device = weight.device
 
-    def predictions(self, tokens: Tensor, mask: Tensor, wanted: Tensor) -> Scores:
-        """The next token's distribution at each position `wanted` of the flattened batch."""
+    def predictions(self, batch: Batch) -> Iterator[Scores]:
+        # Padding follows the text, where a causal model cannot see it.
+        tokens, mask, is_wanted = (
+            pad_sequence(list(map(torch.from_numpy, rows)), batch_first=True).long()
+            for rows in (batch.tokens, map(np.ones_like, batch.tokens), batch.is_wanted)
+        )
         device = _layer.input_device(self._inner)
-        tokens, mask = tokens.to(device), mask.to(device)
+        yield self._at(tokens.to(device), mask.to(device), is_wanted.flatten().nonzero()[:, 0])
+
+    def _at(self, tokens: Tensor, mask: Tensor, wanted: Tensor) -> Scores:
+        """The next token's distribution at each position `wanted` of the flattened batch."""
         if self._tail is None:
             logits = _probe.call(self._model, tokens, mask).logits
             return Logits(logits.flatten(0, 1)[wanted.to(logits.device)])

@@ -12,22 +12,26 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from natloss._reporting.display import listed, printable
 from natloss._reporting.refusal import Refusal
+from natloss.lm._models import CAUSAL_ONLY, Identity, is_out_of_memory
 from natloss.lm._options import EvaluationOptions, default_device
+from natloss.lm._transformers.predictor import TransformersPredictor
+from natloss.lm._transformers.tokenizer import TransformersTokenizer
 from natloss.transformers._layer import language_model
+from natloss.transformers._probe import in_evaluation_mode
 
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DECODER_FLAGS = ("is_decoder", "causal")
-CAUSAL_ONLY = "Give one that predicts the next token, such as GPT-2 or Llama."
+_WEIGHTS = ("*model*.safetensors", "*model*.bin")
 
 
-class ModelSource:
-    """A model given by name or in memory. Its weights, which are slow to load, come last."""
+class TransformersSource:
+    """A `Source` for a model given by name, or in memory under `label`."""
 
-    def __init__(self, given: Any, role: str, options: EvaluationOptions) -> None:
+    def __init__(self, given: Any, label: str, options: EvaluationOptions) -> None:
         self._options = options
         if isinstance(given, str | os.PathLike):
             self._model, self.origin = None, os.fspath(given)
@@ -36,19 +40,17 @@ class ModelSource:
         else:
             self._model, inner = given, language_model(given)
             self._config, self.origin = inner.config, str(inner.name_or_path)
-            self.name = f"the {role}" + f" ({printable(self.origin)})" * bool(self.origin)
+            self.name = label + f" ({printable(self.origin)})" * bool(self.origin)
             self._require_as_asked(inner)
         self._require_causal()
-
-    @property
-    def longest_context(self) -> int | None:
-        """The most tokens that the model reads at once, if its configuration says."""
         text_config = self._config.get_text_config()
         limits = (getattr(text_config, name, None) for name in _LIMITS)
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        self.longest_context = next((n for n in limits if isinstance(n, int) and n > 0), None)
+        is_quantised = getattr(self._config, "quantization_config", None) is not None
+        classes = getattr(text_config, "vocab_size", None)
+        self.identity = Identity(self.name, classes, False, is_quantised)
 
-    def tokenizer_if_any(self) -> Any:
-        """The model's tokenizer, or None. One stored with a model given by name has to load."""
+    def tokenizer_if_any(self) -> TransformersTokenizer | None:
         try:
             return self.tokenizer()
         except Refusal:
@@ -56,8 +58,7 @@ class ModelSource:
                 raise
             return None
 
-    def tokenizer(self) -> Any:
-        """Load the tokenizer from where the model came. Raises `Refusal` if there is none."""
+    def tokenizer(self) -> TransformersTokenizer:
         if not self.origin:
             raise Refusal(f"{self.name} was not loaded by name, so pass its tokenizer as well.")
         has_own = os.path.isfile(f"{self.origin}/tokenizer_config.json")
@@ -69,9 +70,25 @@ class ModelSource:
         # Where the files are missing, transformers makes up a tokenizer with no words.
         if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
             raise Refusal(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
-        return tokenizer
+        return TransformersTokenizer(tokenizer, self.name, self._options.forces_start)
 
-    def model(self, notices: list[str]) -> Any:
+    def size(self) -> int | None:
+        if self._model is not None:
+            return None
+        folder = Path(self.origin)
+        if not folder.is_dir():
+            folder = Path(cached_file(self.origin, "config.json", local_files_only=True)).parent
+        # A folder may hold its weights in several formats, of which the first is loaded.
+        sizes = (sum(file.stat().st_size for file in folder.glob(each)) for each in _WEIGHTS)
+        return next(filter(None, sizes), None)
+
+    @contextmanager
+    def loaded(self, context: int, notices: list[str]) -> Iterator[TransformersPredictor]:
+        model = self._with_weights(notices)
+        with in_evaluation_mode(model), torch.no_grad():
+            yield TransformersPredictor(model, self.name, context, notices)
+
+    def _with_weights(self, notices: list[str]) -> Any:
         """The model with its weights, which are loaded now if it was given by name."""
         if self._model is not None:
             return self._model
@@ -96,7 +113,10 @@ class ModelSource:
 
     def _read_config(self) -> Any:
         if os.path.isfile(self.origin):
-            raise Refusal(f"{self.name} is a file. The model comes first, as a name or a folder.")
+            raise Refusal(
+                f"{self.name} is a file. The model comes first, as a name, a folder or a GGUF "
+                "file. A saved reference goes after --reference."
+            )
         with self._refusing("The model"):
             return transformers.AutoConfig.from_pretrained(
                 self._base(), trust_remote_code=self._options.trust_remote_code
@@ -158,9 +178,3 @@ class ModelSource:
                 f"{self.name} is already loaded, as {model.dtype} on {model.device}. Convert it "
                 "with .to(), and leave out device and dtype."
             )
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Whether an error is for lack of memory. On the CPU, torch's is a plain `RuntimeError`."""
-    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or "can't allocate memory" in str(error)

@@ -1,0 +1,108 @@
+"""Reads a chat from a record, and finds its answers in the text that a template makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from natloss._reporting.display import printable
+from natloss._reporting.refusal import Refusal
+
+Message = dict[str, Any]
+
+_FIELDS = ("messages", "conversations")
+# ShareGPT's names, and Gemini's.
+_KEYS = {"from": "role", "value": "content"}
+_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+# Between characters of the private use area, which no template acts on.
+_PLACEHOLDER = "\ue000answer\ue001"
+
+
+class Chat(NamedTuple):
+    """A conversation, in the form that chat templates take."""
+
+    messages: list[Message]
+    #: The indices of the messages to score.
+    answers: list[int]
+    tools: list[Any] | None
+
+
+def chat_in(name: str, record: Mapping[str, Any], field: str | None) -> Chat | None:
+    """The chat that a record holds, in `field` or in one of the usual ones. None if it has none."""
+    key = field or next((key for key in _FIELDS if record.get(key) is not None), None)
+    prompt: list[Message] = []
+    if key is not None:
+        if key not in record or (field and not _is_list(record[key])):
+            return None
+        rest = _messages(name, record[key])
+    elif "prompt" in record and "completion" in record:
+        prompt = _messages(name, record["prompt"], "user")
+        rest = _messages(name, record["completion"], "assistant")
+    else:
+        return None
+    answers = [k for k, message in enumerate(rest, len(prompt)) if message["role"] == "assistant"]
+    tools = list(record["tools"]) if _is_list(record.get("tools")) else None
+    return Chat(prompt + rest, answers, tools or None)
+
+
+def rendered(chat: Chat, render: Callable[[Chat], str]) -> tuple[str, list[tuple[int, int]]]:
+    """A chat's text, and the bytes at which each answer starts and stops in it.
+
+    An answer is the stretch that changes when a placeholder takes its place. Rendering only the
+    turns before it would not do, as many templates treat the last turn differently.
+    """
+    text, spans = render(chat), []
+    for k in chat.answers:
+        messages = chat.messages.copy()
+        messages[k] = {"role": "assistant", "content": _PLACEHOLDER}
+        before, is_shown, after = render(chat._replace(messages=messages)).partition(_PLACEHOLDER)
+        if is_shown:
+            start = _shared_length(before, text)
+            stop = len(text) - _shared_length(after[::-1], text[start:][::-1])
+            spans.append((len(text[:start].encode()), len(text[:stop].encode())))
+    return text, spans
+
+
+def _shared_length(first: str, second: str) -> int:
+    return len(commonprefix([first, second]))  # noqa: RUF071 - these are no paths
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _messages(name: str, given: Any, role_of_text: str | None = None) -> list[Message]:
+    if role_of_text and isinstance(given, str):
+        return [{"role": role_of_text, "content": given}]
+    if not _is_list(given):
+        raise Refusal(
+            f"{name} holds {printable(repr(given), 40)} in place of a chat's turns. Give a list "
+            "of objects, each with a role and content."
+        )
+    return [_message(f"Message {k} of {name}", each) for k, each in enumerate(given, 1)]
+
+
+def _message(name: str, given: Any) -> Message:
+    """One turn, with the usual keys and roles, and its content as one string."""
+    items = given.items() if isinstance(given, Mapping) else ()
+    message = {_KEYS.get(key, key): value for key, value in items if value is not None}
+    role, content = (
+        message.get("role"),
+        message.get("content", "" if "tool_calls" in message else 0),
+    )
+    if _is_list(content):
+        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+        content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise Refusal(
+            f"{name} is {printable(repr(given), 60)}. Give an object with a role, and with "
+            "content that is all text."
+        )
+    return message | {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
