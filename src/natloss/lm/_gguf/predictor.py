@@ -32,7 +32,7 @@ class GgufPredictor:
         placement = {"n_gpu_layers": _ALL_LAYERS if uses_gpu else 0}
         if uses_gpu and device is not None and device.index is not None:
             placement |= {"main_gpu": device.index, "split_mode": llama.LLAMA_SPLIT_MODE_NONE}
-        model = library.Model(path, **placement)
+        self._model = model = library.Model(path, **placement)  # which is freed if it is dropped
         resources.callback(model.close)
         self.name, self.classes, self.device = model.name, model.classes, device or default_device()
         threads = thread_count.for_tensors()
