@@ -1,7 +1,7 @@
 """How often the 95% intervals of `natloss score` hold the truth, and its verdicts are backwards.
 
 Each study draws labels from a calibrated model, and scores that model and its rivals with the code
-that makes a report. `python -m benchmarks.coverage` prints the table alone.
+that makes a report. `python -m benchmarks.coverage` prints the tables alone.
 """
 
 from collections.abc import Iterator
@@ -13,8 +13,9 @@ import numpy as np
 from scipy import optimize, special
 
 from benchmarks import report
-from natloss._reporting import intervals
+from natloss._reporting import intervals, ranking
 from natloss._reporting.intervals import Estimate, Losses
+from natloss.scoring import score
 from natloss.scoring._measuring import Measured
 
 REPLICATES = 2000
@@ -26,6 +27,8 @@ MODELS = {"calibrated": (1, 0), "doubled": (2, 0), "quadrupled": (4, 0), "noisy"
 #: Swapping a pair mirrors its interval, so one order stands for both.
 PAIRS = [*(("calibrated", other) for other in list(MODELS)[1:]), ("doubled", "noisy")]
 _CLUSTER_SIZE, _FEWEST_CLUSTERS = 5, 30
+#: The models of a ranking, and their noise as a share of the logits' spread.
+RANKED, _NOISE, RANKING_REPLICATES = 10, 0.2, 1000
 
 
 class Study(NamedTuple):
@@ -43,6 +46,14 @@ class Outcome(NamedTuple):
     backward: float
     #: Of the mean width, beyond that of Student's interval.
     widening: float
+
+
+class RankingOutcome(NamedTuple):
+    """How often models are ruled out: a given one of ten equals, any of them, and a worse one."""
+
+    given: float
+    any: float
+    worse: float
 
 
 def table() -> list[list[str]]:
@@ -94,24 +105,93 @@ def _widening(estimates: list[Estimate]) -> float:
     return np.diff([each.interval for each in estimates]).mean() / np.mean(plain) - 1
 
 
+def ranking_table() -> list[list[str]]:
+    found = [["Right", "Rows", *map(str.capitalize, DESIGNS)]]
+    for accuracy, rows in product((0.75, 0.97, 0.99), (100, 2000)):
+        outcomes = (run_ranking(Study(accuracy, rows, 2, design)) for design in DESIGNS)
+        cells = [" / ".join(f"{100 * share:.1f}" for share in outcome) for outcome in outcomes]
+        found.append([f"{accuracy:.0%}", f"{rows:,}", *cells])
+        print(*found[-1], sep="  ", flush=True)
+    return found
+
+
+def run_ranking(study: Study, replicates: int = RANKING_REPLICATES) -> RankingOutcome:
+    """Rank ten models that differ only in their noise, and again with the last one's tripled."""
+    spread, outcomes = _spread(study.accuracy, study.classes), []
+    for z, noises, labels, weights, clusters in _draws(study, replicates, RANKED):
+        logits = [*(z + _NOISE * noises), z + 3 * _NOISE * noises[-1]]
+        *equals, worse = _losses(labels, spread * np.array(logits))
+        among_equals = _are_ruled_out(equals, weights, clusters)
+        is_found = _are_ruled_out([*equals[:-1], worse], weights, clusters)[-1]
+        outcomes.append([np.mean(among_equals), any(among_equals), is_found])
+    return RankingOutcome(*np.mean(outcomes, axis=0))
+
+
+def _are_ruled_out(models: list[Losses], weights, clusters) -> list[bool]:
+    found = ranking.rank(
+        [{"name": index} for index in range(len(models))],
+        [np.average(model.loss, weights=weights) for model in models],
+        lambda own, other: intervals.mean_difference(models[own], models[other], weights, clusters),
+    )
+    return [ranking.is_ruled_out(found, index) for index in range(len(models))]
+
+
+def miscalibration_table() -> list[list[str]]:
+    found = [["Classes", "Rows", *map(str.capitalize, DESIGNS)]]
+    for classes, rows in product(CLASSES, (200, 2000)):
+        shares = (run_miscalibration(Study(0.75, rows, classes, design)) for design in DESIGNS)
+        cells = [" / ".join(f"{100 * share:.1f}" for share in each) for each in shares]
+        found.append([str(classes), f"{rows:,}", *cells])
+        print(*found[-1], sep="  ", flush=True)
+    return found
+
+
+def run_miscalibration(study: Study, replicates: int = 200) -> list[float]:
+    """How often the interval holds the miscalibration of the calibrated and the doubled model."""
+    truth, spread = (
+        _true_losses(study.accuracy, study.classes),
+        _spread(study.accuracy, study.classes),
+    )
+    held = {"calibrated": [], "doubled": []}
+    for z, _, labels, weights, clusters in _draws(study, replicates, 1):
+        given = {"truth": labels, "weight": weights, "cluster": clusters, "logits": True}
+        for name, found in held.items():
+            parts = score(MODELS[name][0] * spread * z, **given).decomposition
+            low, high = parts["miscalibration_interval"]
+            found.append(low <= truth[name] - truth["calibrated"] <= high)
+    return list(map(np.mean, held.values()))
+
+
 def _samples(study: Study, replicates: int) -> Iterator[tuple]:
     """Each replicate's losses by model, its weights and its clusters."""
+    spread = _spread(study.accuracy, study.classes)
+    for z, (noise,), labels, weights, clusters in _draws(study, replicates, 1):
+        logits = np.array([factor * z + share * noise for factor, share in MODELS.values()])
+        yield dict(zip(MODELS, _losses(labels, spread * logits), strict=True)), weights, clusters
+
+
+def _draws(study: Study, replicates: int, models: int) -> Iterator[tuple]:
+    """Each replicate's standard logits, noise for each model, labels, weights and clusters."""
     seed = round(100 * study.accuracy), study.rows, study.classes, DESIGNS.index(study.design)
     rng, spread = np.random.default_rng(seed), _spread(study.accuracy, study.classes)
     shape = study.rows, study.classes
     for _ in range(replicates):
-        z, noise, luck = rng.normal(size=shape), rng.normal(size=shape), rng.gumbel(size=shape)
+        z, noises = rng.normal(size=shape), rng.normal(size=(models, *shape))
+        luck = rng.gumbel(size=shape)
         weights = rng.lognormal(size=study.rows) if study.design == "weights" else None
         clusters = _clusters(study.rows, rng) if study.design in ("clusters", "repeats") else None
         if study.design == "clusters":
             z, luck = (z + rng.normal(size=shape)[clusters]) / 2**0.5, luck[clusters]
         elif study.design == "repeats":
-            z, noise, luck = z[clusters], noise[clusters], luck[clusters]
-        labels = np.tile((spread * z + luck).argmax(axis=1), len(MODELS))
-        logits = np.concatenate([factor * z + share * noise for factor, share in MODELS.values()])
-        measured = Measured(labels, spread * logits, None, None)
-        parts = (part.reshape(len(MODELS), -1) for part in (measured.loss, measured.margin))
-        yield dict(zip(MODELS, map(Losses, *parts), strict=True)), weights, clusters
+            z, noises, luck = z[clusters], noises[:, clusters], luck[clusters]
+        yield z, noises, (spread * z + luck).argmax(axis=1), weights, clusters
+
+
+def _losses(labels: np.ndarray, logits: np.ndarray) -> list[Losses]:
+    """The losses of several models, whose logits are stacked."""
+    measured = Measured(np.tile(labels, len(logits)), np.concatenate(logits), None, None)
+    parts = (part.reshape(len(logits), -1) for part in (measured.loss, measured.margin))
+    return list(map(Losses, *parts))
 
 
 def _clusters(rows: int, rng: np.random.Generator) -> np.ndarray:
@@ -147,4 +227,5 @@ def _true_losses(accuracy: float, classes: int) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(report.markdown(table()))
+    for each in (table, ranking_table, miscalibration_table):
+        print(report.markdown(each()))

@@ -13,7 +13,7 @@ import natloss as nl
 from natloss._distributions import Scores, axis_names, inputs
 from natloss._kernels import arrays
 from natloss._kernels.protocol import Array
-from natloss._reporting import extras
+from natloss._reporting import extras, intervals
 
 extras.require("matplotlib", needed_by=__name__)
 
@@ -69,6 +69,7 @@ def reliability(
     q: Any,
     *,
     sample_weight: ArrayLike | None = None,
+    cluster: ArrayLike | None = None,
     bins: int = 10,
     ax: Axes | None = None,
 ) -> Axes:
@@ -76,7 +77,8 @@ def reliability(
 
     A q of one axis holds the probability of class 1, or its log-odds in `Logits`. With more, the
     forecast is each row's likeliest class. Each of the `bins` equal ranges is a dot, whose area
-    follows its weight.
+    follows its weight. The band is Wilson's 95% interval for each dot. It allows for unequal
+    weights, and for dependence among the rows that have the same `cluster`.
     """
     if isinstance(bins, bool) or not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a whole number, at least 1, not {bins!r:.60}.")
@@ -89,8 +91,13 @@ def reliability(
     x = np.bincount(slots, weight * forecast, bins)[used] / totals[used]
     height = np.bincount(slots, weight * happened, bins)[used] / totals[used]
     areas = 8 + 120 * totals[used] / (totals.max() or 1)
+    clusters = _clusters(cluster, len(is_shown))[is_shown]
+    misses, members = happened - forecast, (slots == slot for slot in np.flatnonzero(used))
+    rows = [intervals.estimate(misses[m], weight[m], clusters[m]).effective_rows for m in members]
     ax = _axes(ax)
     (line,) = ax.plot(x, height, linewidth=1)
+    band = _wilson(height.clip(0, 1), np.array(rows))
+    ax.fill_between(x, *band, color=line.get_color(), alpha=0.2, linewidth=1)
     ax.scatter(x, height, areas, color=line.get_color(), clip_on=False)
     ax.plot([0, 1], [0, 1], ":", color="grey", zorder=0)
     ax.set(xlabel="predicted probability", ylabel="observed frequency", xlim=(0, 1), ylim=(0, 1))
@@ -132,6 +139,21 @@ def _forecasts(y: Any, q: Any, sample_weight: Any) -> tuple[Array, Array, Array]
     if weight.shape != counts.shape or not (weight >= 0).all():
         raise ValueError(f"sample_weight must hold {len(counts)} weights, each at least 0.")
     return forecast, happened, weight * counts
+
+
+def _clusters(cluster: ArrayLike | None, rows: int) -> Array:
+    """Each row's cluster as a number. By default, each row is its own."""
+    clusters = np.arange(rows) if cluster is None else arrays.as_numpy(cluster).ravel()
+    if len(clusters) != rows:
+        raise ValueError(f"cluster must hold {rows} values, one for each row.")
+    return np.unique(clusters, return_inverse=True)[1]
+
+
+def _wilson(share: Array, rows: Array) -> tuple[Array, Array]:
+    """The ends of Wilson's 95% interval for a share of so many independent rows."""
+    pull = 1.96**2 / rows
+    reach = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return (share + pull / 2 - reach) / (1 + pull), (share + pull / 2 + reach) / (1 + pull)
 
 
 def _flat(values: Any) -> Array:

@@ -36,6 +36,9 @@ class Losses(NamedTuple):
         """The losses of a model whose predictions have this entropy in each row."""
         return cls(loss, margins(loss, entropy))
 
+    def of_rows(self, rows: Array | slice) -> Losses:
+        return Losses(self.loss[rows], self.margin[rows])
+
 
 class Estimate(NamedTuple):
     """A weighted mean, and what its interval is made from."""
@@ -64,6 +67,10 @@ class Estimate(NamedTuple):
         t = float(special.stdtrit(max(self.effective_units - 1, 1), 1 - 0.025 / self.comparisons))
         down, up = (shift + t * math.hypot(self.standard_error, shift) for shift in self.shifts)
         return self.mean - down, self.mean + up
+
+    def within(self, low: float = 0.0, high: float = math.inf) -> list[float] | None:
+        """The interval, cut to the values that are possible."""
+        return (ends := self.interval) and [min(max(end, low), high) for end in ends]
 
     def allowing(self, down: float, up: float) -> Estimate:
         """The same estimate, allowing at least for one more row so far below or above the rest."""
@@ -98,7 +105,7 @@ def estimate(values: Array, weights: Array | None, clusters: Array | None) -> Es
             rows = effective_count(weights)
         effective_units = rows
         if clusters is not None:
-            members = np.unique(clusters, return_inverse=True)[1]
+            members = _renumbered(clusters)
             weights = np.bincount(members, weights)
             spread = (weights * np.bincount(members, pulls * (values - mean))).sum()
             pulls = np.bincount(members, pulls).astype(np.float64)
@@ -186,6 +193,14 @@ def without_impossible(
 def effective_count(weights: Array) -> float:
     """Kish's number of equal weights that would give a mean as precise."""
     return float(weights.sum() ** 2 / np.square(weights).sum())
+
+
+def _renumbered(clusters: Array) -> Array:
+    """Clusters numbered from 0, without gaps."""
+    if clusters.dtype.kind != "i" or clusters.min() < 0 or clusters.max() > 4 * len(clusters):
+        return np.unique(clusters, return_inverse=True)[1]
+    members: Array = (np.cumsum(np.bincount(clusters) > 0) - 1)[clusters]  # with no sort
+    return members
 
 
 def _counted(values: Array, weights: Array | None) -> Array:

@@ -74,36 +74,81 @@ def _natloss(
     """Cross-entropy and its relatives, exactly."""
 
 
+_PREDICTIONS = Argument(
+    metavar="FILE",
+    help="Delimited text (CSV), Parquet, JSON Lines, .npy or .xlsx, or a folder or quoted pattern "
+    "of parts. - is standard input.",
+)
+_TRUTH = _option("FILE", "The truth, if it is not in FILE.")
+_LABEL = _option("COLUMN", "The truth's column, or a pattern such as 'true_*'.")
+_PRED = _option("COLUMN", "A column of predictions, or a pattern. Repeatable.")
+_ID = _option("COLUMN", "Names the rows, and joins the files.")
+_WEIGHT = _option("COLUMN", "Each row's importance (not its frequency).")
+_CLUSTER = _option("COLUMN", "Groups the rows that are not independent. Repeatable.")
+_POSITIVE = _option("CLASS", "The class that a lone probability is for.")
+_LOGITS = "The predictions are logits or log-probabilities."
+
+
 @_app.command("score")
 def _score_command(
-    predictions: str = Argument(
-        metavar="FILE",
-        help="Delimited text (CSV), Parquet, JSON Lines, .npy or .xlsx. - is standard input.",
-    ),
-    truth: str | None = _option("FILE", "The truth, if it is not in FILE."),
-    label: str | None = _option("COLUMN", "The truth's column, or a pattern such as 'true_*'."),
-    pred: list[str] | None = _option(
-        "COLUMN", "A column of predictions, or a pattern. Repeatable."
-    ),
-    id: str | None = _option("COLUMN", "Names the rows, and joins the files."),
-    weight: str | None = _option("COLUMN", "Each row's importance (not its frequency)."),
-    cluster: str | None = _option("COLUMN", "Groups the rows that are not independent."),
-    positive: str | None = _option("CLASS", "The class that a lone probability is for."),
-    logits: bool = Option(
-        False, "--logits", help="The predictions are logits or log-probabilities."
-    ),
+    predictions: str = _PREDICTIONS,
+    truth: str | None = _TRUTH,
+    label: str | None = _LABEL,
+    pred: list[str] | None = _PRED,
+    id: str | None = _ID,
+    weight: str | None = _WEIGHT,
+    cluster: list[str] | None = _CLUSTER,
+    positive: str | None = _POSITIVE,
+    logits: bool = Option(False, "--logits", help=_LOGITS),
     clip: float | None = _option("EPS", "Count probabilities as from EPS to 1 - EPS."),
     bits: bool = _BITS,
-    against: str | None = _option("FILE", "Another model's predictions, to compare."),
+    against: list[str] | None = _option(
+        "MODEL", "Another model: its file, or its column or pattern in FILE. Repeatable."
+    ),
     json: bool = _JSON,
     html: Path | None = _option("FILE", "Also write a page with plots."),
+    by: list[str] | None = _option(
+        "COLUMN", "Also score each group. Dates and numbers are binned."
+    ),
+    multilabel: bool = Option(False, "--multilabel", help="Each class is its own yes or no."),
+    fail_if_worse: bool = Option(
+        False, "--fail-if-worse", help="Exit with status 1 if the first model is ruled out."
+    ),
 ) -> None:
     """Score a file of predicted probabilities.
 
-    Reports how good the model is, where it loses, and whether it is better than another.
+    Reports how good the model is, where it loses, and whether it is better than others.
     """
     options = dict(locals())
     from natloss.cli import _score as command
+
+    command.run(as_json=options.pop("json"), **options)
+
+
+@_app.command("calibrate")
+def _calibrate_command(
+    predictions: str = _PREDICTIONS,
+    truth: str | None = _TRUTH,
+    label: str | None = _LABEL,
+    pred: list[str] | None = _PRED,
+    id: str | None = _ID,
+    weight: str | None = _WEIGHT,
+    cluster: list[str] | None = _CLUSTER,
+    positive: str | None = _POSITIVE,
+    logits: bool | None = Option(
+        None, "--logits/--no-logits", help=f"{_LOGITS} With --use, the default is as in the fit."
+    ),
+    save: Path | None = _option("FILE", "Write the calibrator, as JSON."),
+    use: str | None = _option("FILE", "Take this calibrator instead of fitting one."),
+    output: Path | None = _option("FILE", "Write a copy of FILE with the predictions calibrated."),
+    json: bool = _JSON,
+) -> None:
+    """Mend a model's probabilities.
+
+    Fits a calibrator to held-out predictions and their truth, or applies one to new predictions.
+    """
+    options = dict(locals())
+    from natloss.cli import _calibrate as command
 
     command.run(as_json=options.pop("json"), **options)
 

@@ -79,6 +79,12 @@ class Classes:
             "Spell the labels and the classes alike, add its class, or remove the row."
         )
 
+    def order_of(self, names: Sequence[str]) -> list[int] | None:
+        """The column of each of `names`, if they are these very classes in some order."""
+        found = [column for name in names for column in self.matches(name)]
+        is_same = len(names) == len(self) and sorted(found) == list(range(len(self)))
+        return found if is_same else None
+
     def encode(self, labels: pl.Series) -> Array:
         """The column of each label. A `NoMatchError` has the row of the first without one."""
         distinct = labels.unique(maintain_order=True)

@@ -148,12 +148,17 @@ class Column:
 
 
 def read_numbers(batch: RowBatch, columns: Sequence[Column]) -> Array:
-    """A batch's cells as a column-major matrix. Refuses the first that is no number."""
-    frame = batch.frame[:, [column.position for column in columns]]
-    values = cells.as_matrix(frame, columns[0].table.has_decimal_comma)
+    """A batch's cells as a matrix. Refuses the first that is no number."""
+    positions = [column.position for column in columns]
+    if batch.matrix is None:
+        values = cells.as_matrix(batch.frame[:, positions], columns[0].table.has_decimal_comma)
+    else:
+        is_whole = positions == list(range(batch.matrix.shape[1]))
+        values = np.asarray(batch.matrix if is_whole else batch.matrix[:, positions], np.float64)
     if np.isnan(values.min()):
         row, position = map(int, np.argwhere(np.isnan(values))[0])
-        raise columns[position].refuse(_not_a_number(frame[row, position]), batch.places[row])
+        cell = batch.frame[row, positions[position]] if batch.matrix is None else np.nan
+        raise columns[position].refuse(_not_a_number(cell), batch.places[row])
     return values
 
 

@@ -7,53 +7,66 @@ from typing import Any
 
 import numpy as np
 
-import natloss as nl
-from natloss._kernels.protocol import Array
-from natloss._reporting import intervals
-from natloss._reporting.display import counted, quoted
-from natloss.scoring import _recalibration
+from natloss._reporting import groups, intervals
+from natloss._reporting.display import counted, listed, quoted
+from natloss.scoring import _subsets
 from natloss.scoring._layout import Layout
-from natloss.scoring._passes import Rival, Scored
+from natloss.scoring._passes import Scored
 from natloss.scoring._report import Report
 from natloss.scoring._report_data import Presentation
+from natloss.scoring._subsets import Subset
 
 
 def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) -> Report:
     """The report on what the passes kept. It adds its own notices to those given."""
     tally, classes, names = scored.tally, layout.forecasts.classes, layout.forecasts.classes.names
-    if not (total := float(tally.weight.sum())) and layout.weight:
-        raise layout.weight.refuse("every weight is 0. Give some row more.")
-    estimate = intervals.mean_loss(scored.losses, scored.weight, scored.clusters)
-    loss, interval = estimate.mean, estimate.interval
-    baseline, rows = float(nl.entropy(nl.Counts(tally.weight))), len(scored.losses.loss)
-    notices = notices + _doubts(estimate, scored, "log loss")
+    whole = Subset(scored, slice(None), tally.weight / tally.total)
+    rows, counted_rows = len(scored.models[0].loss), _counted_rows(scored)
+    notices = notices + _doubts(whole.loss(0), scored, "log loss")
     if classes.positive is not None and not tally.rows[1]:
         positive = quoted(classes.positive)
         notices.append(f"No row's label is {positive}, the class whose probability is given.")
-    if idle := rows - _counted_rows(scored):
+    if idle := rows - counted_rows:
         notices.append(f"A weight of 0 leaves {counted(idle, 'row')} out of the figures.")
+    decomposition, ranking = whole.decomposition(scored.sample), whole.ranking()
+    if decomposition and decomposition["rows"] < counted_rows:
+        size = counted(decomposition["rows"], "row")
+        notices.append(
+            f"Miscalibration is estimated on a seeded sample of {size}. The loss uses every row."
+        )
+    infinite = [model["name"] for model in ranking or [] if model["log_loss"] == math.inf]
+    if infinite and len(scored.models) > 2:
+        notices.append(
+            f"The loss of {listed(infinite)} is infinite: the true class has probability 0 in some "
+            "row. To rank by every row, pass --clip 1e-15."
+        )
+    split = None if scored.by is None else groups.split(scored.by, scored.by.name)
+    accuracy = tally.hits.sum() / _answers(scored) / tally.total
+    answers = [*names, *(f"not {name}" for name in names)]
     return Report(
         rows=rows,
         classes=names,
         columns=_columns(layout),
-        log_loss=loss,
-        log_loss_interval=None if interval is None else [max(interval[0], 0.0), interval[1]],
-        perplexity=math.exp(loss) if loss < math.log(np.finfo(float).max) else math.inf,
-        accuracy=float(tally.hits.sum()) / total,
-        brier=tally.brier / total,
-        baseline_log_loss=baseline,
-        skill=1 - loss / baseline if baseline else None,
-        decomposition=_decomposition(scored, loss, baseline, notices),
+        **whole.figures(0, accuracy, tally.brier / tally.total),
+        decomposition=decomposition,
         by_class=_by_class(scored, names),
         worst_rows=[
-            row._asdict() | {"label": names[row.label], "predicted": names[row.predicted]}
+            row._asdict() | {"label": answers[row.label], "predicted": answers[row.predicted]}
             for row in tally.worst
         ],
         impossible_rows=_impossible(scored),
-        comparison=_comparison(scored, scored.rivals[-1], loss, notices) if scored.rivals else None,
+        comparison=_comparison(scored, whole, notices) if ranking else None,
         notices=notices,
-        _presentation=_presentation(layout, scored, bits),
+        _presentation=_presentation(layout, scored, bits, bool(split and split.are_ordered)),
+        ranking=ranking,
+        by_group=split and _subsets.by_group(scored, split),
     )
+
+
+def _answers(scored: Scored) -> int:
+    """The number of forecasts in a row: one, or with several labels, one for each class."""
+    first = scored.models[0].forecasts
+    return 1 if first.are_exclusive else len(first.classes)
 
 
 def _columns(layout: Layout) -> dict[str, Any]:
@@ -65,9 +78,11 @@ def _columns(layout: Layout) -> dict[str, Any]:
         "classes": found.names_columns[0].name if found.names_columns else None,
         "id": layout.id and layout.id.name,
         "weight": layout.weight and layout.weight.name,
-        "cluster": layout.cluster and layout.cluster.name,
+        "cluster": ", ".join(column.name for column in layout.clusters) or None,
+        "by": layout.by and layout.by.name,
         "positive": found.classes.positive,
         "logits": found.are_logits,
+        "multilabel": not found.are_exclusive,
         "matched_by": None if truth.table is found.table else matched_by,
     }
 
@@ -91,45 +106,14 @@ def _doubts(estimate: intervals.Estimate, scored: Scored, figure: str) -> list[s
 
 def _counted_rows(scored: Scored) -> int:
     weight = scored.weight
-    return len(scored.losses.loss) if weight is None else int(np.count_nonzero(weight))
-
-
-def _sampled(values: Array | None, scored: Scored) -> Array | None:
-    return None if values is None else values[scored.sample.positions]
-
-
-def _decomposition(
-    scored: Scored, loss: float, baseline: float, notices: list[str]
-) -> dict[str, Any] | None:
-    """The loss as uncertainty - discrimination + miscalibration, if it can be split."""
-    if not math.isfinite(loss):
-        return None
-    sample, rows = scored.sample, len(scored.sample.keys)
-    weight, clusters = _sampled(scored.weight, scored), _sampled(scored.clusters, scored)
-    losses = scored.losses.loss[sample.positions]
-    if (found := _recalibration.recalibrate(sample, losses, weight, clusters)) is None:
-        return None
-    if rows < _counted_rows(scored):
-        notices.append(
-            f"Miscalibration is estimated on a seeded sample of {counted(rows, 'row')}. The loss "
-            "uses every row."
-        )
-    # A sample can hold more than its share of the worst rows.
-    miscalibration = min(max(found.saving, 0.0), loss)
-    return {
-        "uncertainty": baseline,
-        "discrimination": baseline + miscalibration - loss,
-        "miscalibration": miscalibration,
-        "method": found.method,
-        "temperature": found.temperature,
-        "biases": found.biases,
-        "rows": rows,
-    }
+    return len(scored.models[0].loss) if weight is None else int(np.count_nonzero(weight))
 
 
 def _by_class(scored: Scored, names: list[str]) -> list[dict[str, Any]]:
     tally = scored.tally
-    sums = np.column_stack([tally.rows, tally.weight, tally.loss, tally.hits]).tolist()
+    # Of several labels, each is forecast in every row.
+    weights = tally.weight if _answers(scored) == 1 else np.full(len(names), tally.total)
+    sums = np.column_stack([tally.rows, weights, tally.loss, tally.hits]).tolist()
     return [
         {
             "class": name,
@@ -142,7 +126,7 @@ def _by_class(scored: Scored, names: list[str]) -> list[dict[str, Any]]:
 
 
 def _impossible(scored: Scored) -> dict[str, Any] | None:
-    tally, loss = scored.tally, scored.losses.loss
+    tally, loss = scored.tally, scored.models[0].loss
     if not tally.impossible_count:
         return None
     weight = np.isfinite(loss) * (1.0 if scored.weight is None else scored.weight)
@@ -150,28 +134,40 @@ def _impossible(scored: Scored) -> dict[str, Any] | None:
     return {"count": tally.impossible_count, "ids": tally.impossible, "log_loss_of_rest": rest}
 
 
-def _comparison(scored: Scored, rival: Rival, loss: float, notices: list[str]) -> dict[str, Any]:
-    pair = scored.losses, rival.losses, scored.weight, scored.clusters
-    other = intervals.estimate(rival.losses.loss, scored.weight, None).mean
-    paired = intervals.mean_difference(*pair)
+def _comparison(scored: Scored, whole: Subset, notices: list[str]) -> dict[str, Any]:
+    """The first model beside the last."""
+    last = len(scored.models) - 1
+    rival, paired = scored.models[last], whole.difference(0, last)
+    loss, other = whole.loss(0).mean, whole.loss(last).mean
     notices += _doubts(paired, scored, "difference")
+    pair = scored.models[0].losses, rival.losses, scored.weight, scored.clusters
     return {
-        "against": rival.forecasts.table.source,
+        "against": rival.name,
         "pred": [column.name for column in rival.forecasts.columns],
-        "matched_by": "id" if rival.join else "position",
+        "matched_by": rival.matched_by,
         "log_loss": other,
         "difference": paired.mean if math.isfinite(paired.mean) else loss - other,
-        "difference_interval": paired.interval and list(paired.interval),
+        "difference_interval": paired.within(-math.inf),
         "verdict": intervals.verdict(paired),
         "impossible": intervals.without_impossible(*pair),
     }
 
 
-def _presentation(layout: Layout, scored: Scored, bits: bool) -> Presentation:
-    logs, outcomes = scored.sample.log_probabilities, scored.sample.outcomes
-    rows = np.arange(len(logs))
-    shown = np.ones(len(logs), np.int64) if logs.shape[1] == 2 else logs.argmax(axis=1)
-    happened = (outcomes == shown) * 1.0 if outcomes.ndim == 1 else outcomes[rows, shown]
-    table, loss = layout.forecasts.table, scored.losses.loss[scored.sample.positions]
-    forecast, weight = np.exp(logs[rows, shown]), _sampled(scored.weight, scored)
-    return Presentation(table.source, table.unit, bits, forecast, happened, loss, weight)
+def _presentation(layout: Layout, scored: Scored, bits: bool, is_curve: bool) -> Presentation:
+    _, positions, logs, outcomes = scored.sample
+    loss, rows = scored.models[0].loss[positions], np.arange(len(logs))
+    weight, clusters = scored.weight_and_clusters(positions)
+    if logs.ndim == 3:  # every class of each row, which is then a cluster
+        forecast, happened = logs[..., 1].ravel(), outcomes.ravel()
+        rows = rows.repeat(logs.shape[1])
+        weight = None if weight is None else weight[rows]
+        clusters = rows if clusters is None else clusters[rows]
+    else:
+        shown = np.ones(len(logs), np.int64) if logs.shape[1] == 2 else logs.argmax(axis=1)
+        happened = (outcomes == shown) * 1.0 if outcomes.ndim == 1 else outcomes[rows, shown]
+        forecast = logs[rows, shown]
+    table, name = layout.forecasts.table, scored.models[0].name
+    arrays = np.exp(forecast), happened, loss, weight, clusters
+    return Presentation(
+        table.source, "place" if table.parts else table.unit, bits, *arrays, name, is_curve
+    )

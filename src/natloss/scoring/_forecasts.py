@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -38,15 +39,24 @@ class Forecasts:
     names_columns: Sequence[Column] = ()
     #: Whether only their order, or a convention, says which class the numbers are for.
     is_assumed: bool = False
+    #: Whether a row is one distribution over the classes.
+    are_exclusive: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self.table, self.sum_check = self.columns[0].table, SumCheck(self.columns, _NOT_ONE)
         self.is_list = len(self.columns) == 1 and self.columns[0].lists is not None
-        self._could_be_probabilities = True
+        #: The columns that a reader may parse straight to numbers.
+        self.positions_of_numbers = {c.position for c in self.columns if not self.is_list}
+        #: Whether logits might have been probabilities, in every row so far.
+        self.could_be_probabilities = True
 
     def read(self, batch: RowBatch) -> Array:
         """A batch's logits, or its probabilities, whose rows' sums are not yet checked."""
         return self._checked(batch, read_matrix(batch, self.columns))
+
+    def as_stored(self, batch: RowBatch, shares: Array) -> Array:
+        """The reverse of `read`: probabilities by class, laid out as the batch's numbers are."""
+        return shares
 
     def preview(self) -> Array | None:
         """What `read` gives for the table's head, or None if it refuses. Settles nothing."""
@@ -63,7 +73,7 @@ class Forecasts:
                 doubt = "is not in the first rows, and may bear on the classes"
                 fix = "Give it in every row, or in none."
                 raise self.table.refuse(f"the key {quoted(key)} {doubt}. {fix}", place)
-        if self.are_logits and self._could_be_probabilities:
+        if self.are_logits and self.could_be_probabilities:
             self.table.note(
                 "the predictions were read as logits, but every row could hold probabilities. If "
                 "they do, leave out --logits."
@@ -72,13 +82,13 @@ class Forecasts:
 
     def _checked(self, batch: RowBatch, scores: Array) -> Array:
         """Return the scores, or refuse any that cannot be probabilities or logits."""
-        is_single = scores.shape[1] == 1
+        is_single = scores.shape[1] == 1 or not self.are_exclusive
         if not self.are_logits:
             most = 1 if is_single else 1 + SUM_TOLERANCE
             if scores.min() < 0 or scores.max() > most:
                 raise self._out_of_range(batch, scores, (scores < 0) | (scores > most))
             return scores
-        self._could_be_probabilities = self._could_be_probabilities and _are_probabilities(scores)
+        self.could_be_probabilities = self.could_be_probabilities and _are_probabilities(scores)
         if not is_single and not (is_fine := np.isfinite(scores.max(axis=1))).all():
             row = int(is_fine.argmin())
             problem = "a logit is +inf, or all are -inf, which is no distribution."
@@ -141,6 +151,13 @@ class PairedForecasts(Forecasts):
             column.refuse_any(batch, is_partial, f"{problem} List every class in every row.")
         return scores
 
+    def as_stored(self, batch: RowBatch, shares: Array) -> Array:
+        names, counts = self._read_names(batch)
+        problem = "it leaves out a class, which calibration would give some probability."
+        fix = "List every class in every row."
+        self.names_columns[0].refuse_any(batch, counts != shares.shape[1], f"{problem} {fix}")
+        return np.take_along_axis(shares, self.classes.encode(names).reshape(shares.shape), axis=1)
+
 
 @dataclass(eq=False)
 class SingleForecasts(Forecasts):
@@ -178,6 +195,11 @@ class SingleForecasts(Forecasts):
         if self._least < 0.5:
             raise self._unclear("it is below 0.5 here only", batch.places[scores.argmin()])
         return np.where(self._predicts_first(batch)[:, np.newaxis], both[:, ::-1], both)
+
+    def as_stored(self, batch: RowBatch, shares: Array) -> Array:
+        if self.is_confidence:
+            raise self._unclear("it is never below 0.5", None)
+        return shares[:, 1:]
 
     def finish(self) -> None:
         super().finish()

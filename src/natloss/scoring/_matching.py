@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -58,44 +59,61 @@ class ByPosition:
             raise self._known.refuse(problem, self._places[self._done])
 
 
-class ById:
-    """Pairs each row of a table with the one known row that has its id.
+class IdIndex:
+    """A table's ids, which must be unique, for others to be looked up in.
 
-    Ids are looked up by their sorted hashes, which unlike a join need no rebuilding per batch.
+    They are found by their sorted hashes, which unlike a join need no rebuilding for each batch.
     """
 
-    def __init__(self, join: Join, ids: pl.Series, places: Array) -> None:
-        self._join, self._ids, self._places = join, ids.rechunk(), places
-        self._is_taken = np.zeros(len(places), bool)
+    def __init__(self, column: Column, ids: pl.Series, places: Array) -> None:
+        self.column, self.ids, self.places = column, ids.rechunk(), places
         for self._seed in count():  # until distinct ids have distinct hashes
-            hashes = self._ids.hash(self._seed).to_numpy()
+            hashes = self.ids.hash(self._seed).to_numpy()
             self._order = np.argsort(hashes)
             self._hashes = hashes[self._order]
             if (self._hashes[1:] != self._hashes[:-1]).all():
                 break
-            _refuse_ids(join.known, ids, places, _is_repeat(ids), _DUPLICATE)
+            _refuse_ids(column, ids, places, _is_repeat(ids), _DUPLICATE)
 
-    def rows_for(self, batch: RowBatch) -> Array:
-        """The known row for each of a batch's rows."""
-        known, column = self._join
-        ids = read_ids(batch, column)
+    def rows_of(self, ids: pl.Series) -> Array:
+        """The row of each id, or any row for one that is not there."""
         hashes = ids.hash(self._seed).to_numpy()
         # In order, the search stays in cache.
         order, slots = np.argsort(hashes), np.empty(len(ids), np.int64)
         slots[order] = np.searchsorted(self._hashes, hashes[order])
         rows: Array = self._order[np.minimum(slots, len(self._order) - 1)]
-        problem = f"is not in {known.table.source}. {_UNPAIRED}"
-        _refuse_ids(column, ids, batch.places, (self._ids.gather(rows) != ids).to_numpy(), problem)
-        _refuse_ids(column, ids, batch.places, self._is_taken[rows] | _is_repeat(rows), _DUPLICATE)
+        return rows
+
+
+class ById:
+    """Pairs each row of a table with the one known row that has its id."""
+
+    def __init__(self, known: IdIndex, column: Column) -> None:
+        self._known, self._column, self._done = known, column, 0
+        self._is_taken = np.zeros(len(known.places), bool)
+
+    def rows_for(self, batch: RowBatch) -> Array:
+        """The known row for each of a batch's rows."""
+        known, ids = self._known, read_ids(batch, self._column)
+        refuse = partial(_refuse_ids, self._column, ids, batch.places)
+        start, self._done = self._done, self._done + len(ids)
+        if known.ids[start : self._done].equals(ids):  # files are often in the same order
+            rows = np.arange(start, self._done)
+            refuse(self._is_taken[rows], _DUPLICATE)
+        else:
+            rows = known.rows_of(ids)
+            problem = f"is not in {known.column.table.source}. {_UNPAIRED}"
+            refuse((known.ids.gather(rows) != ids).to_numpy(), problem)
+            refuse(self._is_taken[rows] | _is_repeat(rows), _DUPLICATE)
         self._is_taken[rows] = True
         return rows
 
     def finish(self) -> None:
         """Refuse if any known row is left over."""
-        (known, sought), is_left = self._join, ~self._is_taken
+        known, is_left = self._known, ~self._is_taken
         others = f", nor {is_left.sum() - 1:,} more" if is_left.sum() > 1 else ""
-        problem = f"has no prediction in {sought.table.source}{others}. {_UNPAIRED}"
-        _refuse_ids(known, self._ids, self._places, is_left, problem)
+        problem = f"has no prediction in {self._column.table.source}{others}. {_UNPAIRED}"
+        _refuse_ids(known.column, known.ids, known.places, is_left, problem)
 
 
 def require_unique(column: Column, places: Array, hashes: Array) -> None:
@@ -104,7 +122,7 @@ def require_unique(column: Column, places: Array, hashes: Array) -> None:
     if (ordered[1:] == ordered[:-1]).any():
         row = int(_is_repeat(hashes).argmax())
         first, head = int(np.argmax(hashes == hashes[row])), read_ids(table.head, column)
-        name = quoted(head[first]) if first < len(head) else f"of {table.unit} {places[first]}"
+        name = quoted(head[first]) if first < len(head) else f"of {table.locate(places[first])}"
         raise column.refuse(f"the id {name} {_DUPLICATE}", places[row])
 
 

@@ -39,6 +39,12 @@ class Measured:
             logits = self.scores[rows] if self.sums is None else np.log(self.scores[rows])
         return self._clipped(nl.log_softmax(np.ascontiguousarray(logits)))
 
+    def worst_labels(self, rows: Array) -> tuple[Array, Array, Array]:
+        """In some rows, the true class that loses most, its probability, and the likeliest."""
+        labels = self.outcomes[rows] if self.outcomes.ndim == 1 else self.terms[rows].argmax(axis=1)
+        given = np.exp(self.log_probabilities(rows)[np.arange(len(rows)), labels])
+        return labels, given, self.top[rows]
+
     def _clipped(self, logs: Array) -> Array:
         return logs if not self.clip else np.clip(logs, math.log(self.clip), math.log1p(-self.clip))
 

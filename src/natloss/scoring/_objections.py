@@ -35,7 +35,7 @@ class Objections:
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
         self._checks: list[_StatisticsRow | _PredictedTruth | _Ranks | _Direction] = []
-        if truth is not None:
+        if truth is not None and forecasts.are_exclusive:
             self._checks += [_StatisticsRow(forecasts), _PredictedTruth(forecasts, truth)]
         if isinstance(forecasts, SingleForecasts):
             if forecasts.may_be_confidence and not forecasts.is_chosen:

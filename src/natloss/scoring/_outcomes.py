@@ -12,6 +12,7 @@ from natloss._reporting.display import quoted
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes, NoMatchError
 from natloss.scoring._columns import Column, SumCheck, read_matrix
+from natloss.scoring._forecasts import Forecasts
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import RowBatch, Table
 
@@ -54,7 +55,11 @@ class Truth:
             problem = f"the share {shares[row, position]:.6g} is negative. Make it from 0 to 1."
             raise self.columns[position % len(self.columns)].refuse(problem, batch.places[row])
         shares = shares / self.sum_check.sums(batch, shares)[:, np.newaxis]
-        return renumbered(self.table, _as_labels_if_one_hot(shares), self.share_classes, classes)
+        return _renumbered(self.table, as_labels_if_one_hot(shares), self.share_classes, classes)
+
+    def renumbered(self, outcomes: Array, own: Classes, other: Forecasts) -> Array:
+        """Outcomes in terms of another model's classes."""
+        return _renumbered(other.table, outcomes, own.names, other.classes)
 
     def require_equal(self, batch: RowBatch, classes: Classes, known: Array, source: str) -> None:
         """Refuse a row whose outcome is not the one that is `known` from `source`."""
@@ -81,7 +86,7 @@ def _read_labels(batch: RowBatch, column: Column, classes: Classes) -> Array:
             if not share.all():
                 classes.column_of("0")  # so that a later -1 is not taken for the same class
             both = [1 - share, share] if one else [share, 1 - share]
-            return _as_labels_if_one_hot(np.column_stack(both))
+            return as_labels_if_one_hot(np.column_stack(both))
         if ((share > 0) & (share < 1)).any():
             row = int(is_share.argmin())
             problem = f"{quoted(labels[row])} is not from 0 to 1, as the other outcomes are."
@@ -92,7 +97,7 @@ def _read_labels(batch: RowBatch, column: Column, classes: Classes) -> Array:
         raise column.refuse(str(error), batch.places[error.row]) from None
 
 
-def _as_labels_if_one_hot(shares: Array) -> Array:
+def as_labels_if_one_hot(shares: Array) -> Array:
     """The rows' class numbers if every row is one-hot, or else their shares."""
     return shares.argmax(axis=1) if np.count_nonzero(shares) == len(shares) else shares
 
@@ -116,8 +121,10 @@ def concatenate(parts: Sequence[Array]) -> Array:
     return np.concatenate([as_shares(part, width) if width else part for part in parts])
 
 
-def renumbered(table: Table, outcomes: Array, names: Sequence[str], classes: Classes) -> Array:
+def _renumbered(table: Table, outcomes: Array, names: Sequence[str], classes: Classes) -> Array:
     """Renumber outcomes from the classes `names` to `classes`, which may lack unused ones."""
+    if names == classes.names:
+        return outcomes
     present = np.flatnonzero(class_totals(outcomes, len(names)))
     columns = np.zeros(len(names), np.int64)
     try:

@@ -1,64 +1,78 @@
-"""A report as one HTML page. The template escapes a file's text, and the charts hold none."""
+"""A report as one HTML page. The template escapes a file's text."""
 
 from __future__ import annotations
 
-import base64
-import io
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from natloss import plot
-from natloss._distributions import Probs
 from natloss._reporting import pages
-from natloss._reporting.display import Unit, counted, quoted
-from natloss.scoring._report_data import Presentation, ReportData, presentation_of
+from natloss._reporting.display import counted, quoted
+from natloss.scoring import _charts
+from natloss.scoring._report_data import ReportData, presentation_of
 from natloss.scoring._wording import Wording
 
-_MOST_CLASSES = 1000
+_MOST_LISTED, _MOST_DRAWN = 1000, 30
+
+
+class Chart(NamedTuple):
+    title: str
+    image: str
+    caption: str
+
+    @classmethod
+    def of(cls, title: str, draw: Callable[[Any], Any], caption: str) -> Chart:
+        return cls(title, _charts.image(draw), caption)
 
 
 def render(report: ReportData) -> str:
     """The page of a report, with its tables and charts."""
     shown, words = presentation_of(report), Wording(report)
     subject = quoted(report.classes[1]) if len(report.classes) == 2 else "the likeliest class"
-    rows, happened = len(shown.loss), Probs(shown.happened)
+    subject = "a class" if words.is_multilabel else subject
+    rows = len(shown.loss)
     sampled = f" From a sample of {counted(rows, 'row')}." if rows < report.rows else ""
     charts = [
-        (
+        Chart.of(
             "Reliability",
-            _image(partial(plot.reliability, happened, shown.forecast, sample_weight=shown.weight)),
-            f"How often {subject} was right, by the probability that it was given. A calibrated "
-            f"model follows the diagonal.{sampled}",
+            partial(_charts.reliability, shown),
+            f"How often {subject} was right, by the probability that it was given, with a 95% band "
+            f"for each dot. A calibrated model follows the diagonal.{sampled}",
         ),
-        (
+        Chart.of(
             "Distribution of losses",
-            _image(partial(_draw_losses, shown, words.unit)),
+            partial(_charts.losses, shown, words.unit),
             "Rows by their loss, if that is finite. A long tail is made of confident "
             f"mistakes.{sampled}",
         ),
     ]
-    sections = words.sections(_MOST_CLASSES, len(report.worst_rows))
-    return pages.render("scoring/page.html", words=words, sections=sections, charts=charts)
+    return pages.render(
+        "scoring/page.html",
+        words=words,
+        sections=words.sections(_MOST_LISTED, len(report.worst_rows)),
+        charts=charts,
+        ranking_chart=_ranking_chart(report, words),
+        groups=words.groups(_MOST_LISTED),
+        groups_chart=_groups_chart(report, words),
+    )
 
 
-def _draw_losses(shown: Presentation, unit: Unit, ax: Any) -> None:
-    losses = unit.convert(shown.loss[shown.loss < 1e300])
-    ax.hist(losses, bins=40, range=(0, max(losses.max(initial=0), 1e-3)), log=len(losses) > 100)
-    ax.set(xlabel=f"loss ({unit.name})", ylabel="rows")
+def _ranking_chart(report: ReportData, words: Wording) -> Chart | None:
+    if report.ranking is None:
+        return None
+    caption = "The intervals hold all at once, at 95%. A hollow dot's model is ruled out."
+    draw = partial(_charts.ranking, report.ranking, words.unit)
+    return Chart.of("Difference from the best", draw, caption)
 
 
-def _image(draw: Callable[..., Any]) -> str:
-    """Draw a chart as an SVG data URL. Inline, two charts' ids and styles could clash."""
-    from matplotlib import rc_context  # noqa: PLC0415 - `plot` has checked for it
-    from matplotlib.figure import Figure  # noqa: PLC0415
-
-    figure, image = Figure(figsize=(4.8, 3.6), layout="constrained"), io.BytesIO()
-    ax = figure.subplots()
-    ax.spines[["top", "right"]].set_visible(False)
-    draw(ax=ax)
-    with rc_context({"svg.hashsalt": "natloss"}), np.errstate(all="ignore"):
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+def _groups_chart(report: ReportData, words: Wording) -> Chart | None:
+    if report.by_group is None:
+        return None
+    caption = f"With 95% intervals, for {words.name}. A hollow dot's group is small."
+    ordered = [group for group in report.by_group if group["group"] is not None]
+    if presentation_of(report).is_curve and len(ordered) > 2:
+        draw = partial(_charts.curve, ordered, words.name, words.unit)
+    else:
+        draw = partial(_charts.groups, words.shown_groups(_MOST_DRAWN), words.unit)
+        caption += f" Only the first {_MOST_DRAWN} are drawn." * (len(ordered) > _MOST_DRAWN)
+    return Chart.of(f"Loss by {quoted(report.columns['by'])}", draw, caption)

@@ -2,135 +2,150 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
 
 import natloss as nl
 from natloss._kernels.protocol import Array
+from natloss._reporting import intervals
+from natloss._reporting.intervals import Estimate, Losses
 from natloss.scoring import _outcomes
-from natloss.scoring._tally import Sample
+from natloss.scoring._maps import Fitter, Map
+from natloss.scoring._measuring import Measured
+from natloss.scoring._multilabel import mean_of_labels
+from natloss.scoring._tally import MOST_CELLS, Sample
 
 FOLDS = 5
-_COLDEST, _HOTTEST = 0.01, 100.0
-_LARGEST_LOG_ODDS = 1e6
-# Of the prior on each class's bias, whose standard deviation is thus about 3.
-_BIAS_PRECISION = 0.1
+# In a table larger than a report's sample, no more folds are held out than give so many units.
+_ENOUGH_HELD_OUT = 10_000
+#: Fits a map to the rows that have weight, from a map to start at.
+Fit = Callable[[Array, Map], Map]
 
 
-class Recalibration(NamedTuple):
-    """The best way found to recalibrate the predictions, and what it saves."""
+class Trial(NamedTuple):
+    """A kind of map, and its losses in the rows that were held out."""
 
-    #: In the mean loss of held-out rows. It may be negative.
+    fit: Fit
+    losses: Losses
+    mean: float
+    #: The last fold's map, which is a good start for another fit.
+    last: Map
+
+
+class CrossValidation:
+    """Splits rows into folds that keep clusters whole, and tries maps on them."""
+
+    def __init__(self, sample: Sample, weight: Array | None, clusters: Array | None) -> None:
+        """The weights and clusters are those of the sample's rows."""
+        self._logs, self._outcomes = sample.log_probabilities, sample.outcomes
+        if clusters is None:
+            units = _ranks(sample.keys)
+        else:  # a cluster takes its place from its first row's key
+            _, firsts, members = np.unique(clusters, return_index=True, return_inverse=True)
+            units = _ranks(sample.keys[firsts])[members]
+        #: The number of rows or clusters. With one, nothing can be held out.
+        self.units, folds = int(units.max()) + 1, FOLDS
+        if self._logs.size > MOST_CELLS:
+            folds = min(-(-FOLDS * _ENOUGH_HELD_OUT // self.units), FOLDS)
+        self._folds = [np.flatnonzero(units % FOLDS == n) for n in range(min(folds, self.units))]
+        #: The rows that are held out, in the order of a trial's losses.
+        self.held_out = np.concatenate(self._folds)
+        self.weight, self._clusters = np.ones(len(units)), clusters
+        if weight is not None:  # one that underflowed to 0 could leave a fold with none
+            self.weight = np.maximum(weight / weight.mean(), 1e-300)
+
+    def trial(self, fit: Fit, start: Map) -> Trial:
+        """Score each fold under a map that is fitted to the others."""
+        parts = []
+        for rows in self._folds:
+            weight = self.weight.copy()
+            weight[rows] = 0
+            last = fit(weight, start)
+            # Biases are not fitted so closely that a start which has seen the fold is forgotten.
+            start = start if last.biases else last
+            parts.append(losses_of(last.logits(self._logs[rows]), self._outcomes[rows]))
+        losses = Losses(*map(np.concatenate, zip(*parts, strict=True)))
+        return Trial(fit, losses, self.mean(losses), last)
+
+    def mean(self, losses: Losses) -> float:
+        """The weighted mean of the held-out rows' losses."""
+        return float(np.average(losses.loss, weights=self.weight[self.held_out]))
+
+    def saving(self, before: Losses, after: Losses) -> Estimate:
+        """The mean of one loss less another, given those of the held-out rows."""
+        clusters = None if self._clusters is None else self._clusters[self.held_out]
+        return intervals.mean_difference(before, after, self.weight[self.held_out], clusters)
+
+
+def losses_of(logits: Array, outcomes: Array) -> Losses:
+    """Each row's loss and margin."""
+    if outcomes.ndim == 2:
+        measured = Measured(outcomes, logits, None, None)
+        return Losses(measured.loss, measured.margin)
+    summary = nl.summarize(nl.Labels(outcomes), nl.Logits(logits))
+    return Losses.of(-summary.log_prob.astype(np.float64), summary.entropy)
+
+
+def _ranks(keys: Array) -> Array:
+    ranks = np.empty(len(keys), np.int64)
+    ranks[np.argsort(keys)] = np.arange(len(keys))
+    return ranks
+
+
+class Miscalibration(NamedTuple):
+    """What a map would save in the mean loss of held-out rows, which may be negative."""
+
     saving: float
+    interval: list[float] | None
     method: str
-    temperature: float | None = None
-    biases: list[float] | None = None
+    map: Map
 
 
-def recalibrate(
-    sample: Sample, loss: Array, weight: Array | None, clusters: Array | None
-) -> Recalibration | None:
-    """Recalibrate the sample by cross-validation. None if it is one row or one cluster.
-
-    The losses, weights and clusters are those of the sampled rows.
-    """
-    if clusters is None:
-        units = np.argsort(np.argsort(sample.keys))
-    else:  # a cluster stays whole, and takes its place from its first row's key
-        _, firsts, members = np.unique(clusters, return_index=True, return_inverse=True)
-        units = np.argsort(np.argsort(sample.keys[firsts]))[members]
-    if not units.any():
+def miscalibration(
+    sample: Sample, losses: Losses, weight: Array | None, clusters: Array | None
+) -> Miscalibration | None:
+    """Recalibrate a sample, whose rows have these losses. None if it is one row or one cluster."""
+    if not len(sample.keys) or (folds := CrossValidation(sample, weight, clusters)).units < 2:
         return None
-    # A weight that underflowed to 0 could leave a fold or a block with none.
-    weight = np.ones(len(loss)) if weight is None else np.maximum(weight / weight.mean(), 1e-300)
-    logs, outcomes = sample.log_probabilities, sample.outcomes
-    folds = [units % FOLDS == fold for fold in np.unique(units % FOLDS)]
+    logs, outcomes, rows = sample.log_probabilities, sample.outcomes, folds.held_out
+    if logs.ndim == 2:
+        whole, held_out, fitted = _recalibrate(folds, logs, outcomes)
+    else:
+        whole, (held_out, fitted) = Map(), _recalibrate_each_label(sample, weight, clusters)
+    before = losses.of_rows(rows)
+    # The saving of held-out rows falls short of the true one, and that of the fit's own exceeds it.
+    low, high = folds.saving(before, held_out), folds.saving(before, fitted)
+    ends = low.interval and high.interval and [*low.interval, *high.interval]
+    method = "temperature" if whole.temperature else "isotonic"
+    return Miscalibration(low.mean, ends and [ends[0], max(ends)], method, whole)
+
+
+def _recalibrate(
+    folds: CrossValidation, logs: Array, outcomes: Array
+) -> tuple[Map, Losses, Losses]:
+    """The map that all rows give, their losses when held out, and their losses under that map."""
+    fitter, rows = Fitter(logs, outcomes), folds.held_out
     if logs.shape[1] == 2:
-        after = _isotonic_losses(logs, outcomes, weight, folds)
-        return Recalibration(float(np.average(loss - after, weights=weight)), "isotonic")
-    # With many classes and few rows, biases fit noise and hide what a temperature would save.
-    best, fit = None, np.ones(1)
-    for size in (1, 1 + logs.shape[1]):
-        fit, after = _scaled_losses(logs, outcomes, weight, folds, np.pad(fit, (0, size - 1)))
-        saving = float(np.average(loss - after, weights=weight))
-        if best is None or saving > best.saving:
-            biases = (fit[1:] - fit[1:].mean()).tolist() if size > 1 else None
-            best = Recalibration(saving, "temperature", 1 / float(fit[0]), biases)
-    return best
+        best = folds.trial(fitter.isotonic, Map())
+    else:
+        # With many classes and few rows, biases fit noise and hide what a temperature would save.
+        plain = folds.trial(fitter.temperature, Map())
+        biased = folds.trial(fitter.temperature_and_biases, plain.last)
+        best = min(plain, biased, key=lambda trial: trial.mean)
+    whole = best.fit(folds.weight, best.last)
+    return whole, best.losses, losses_of(whole.logits(logs), outcomes).of_rows(rows)
 
 
-def _scaled_losses(
-    logs: Array, outcomes: Array, weight: Array, folds: list[Array], start: Array
-) -> tuple[Array, Array]:
-    """The fit of `_fit_scaling` to all rows, and each row's loss under a fit to the other folds."""
-    # float32 is twice as fast, and its error is far below that of the sample.
-    narrow = np.maximum(logs, -_LARGEST_LOG_ODDS).astype(np.float32)
-    truth = outcomes if outcomes.ndim == 1 else outcomes.astype(np.float32)
-    whole, losses = _fit_scaling(narrow, truth, weight, start), np.empty(len(logs))
-    for is_test in folds:
-        fit = _fit_scaling(narrow[~is_test], truth[~is_test], weight[~is_test], whole)
-        losses[is_test] = nl.cross_entropy(_wrapped(outcomes[is_test]), _scaled(logs[is_test], fit))
-    return whole, losses
-
-
-def _fit_scaling(logs: Array, outcomes: Array, weight: Array, start: Array) -> Array:
-    """The best inverse temperature, then a bias for each class if `start` has room for them.
-
-    The biases have a normal prior, so that a class with no rows gets a finite one.
-    """
-    truth, biases = _wrapped(outcomes), len(start) - 1
-    rows = _outcomes.class_totals(outcomes, logs.shape[1], weight)
-    # In these units, which are roughly standard errors, the optimiser needs few steps.
-    units = np.sqrt(np.r_[weight.sum(), rows[:biases]] / 2 + _BIAS_PRECISION)
-
-    def loss_and_gradient(point: Array) -> tuple[float, Array]:
-        fit = point / units
-        losses, by_logit = nl.cross_entropy_and_grad(truth, _scaled(logs, fit))
-        # Not by BLAS, whose threads would spin on the cores that the kernel needs next.
-        slope = (weight * np.einsum("ij,ij->i", by_logit, logs)).sum()
-        by_bias = np.einsum("i,ij->j", weight.astype(np.float32), by_logit[:, :biases])
-        total = (weight * losses).sum() + _BIAS_PRECISION * np.square(fit[1:]).sum() / 2
-        gradient = np.r_[slope, by_bias + _BIAS_PRECISION * fit[1:]]
-        return float(total), gradient / units
-
-    bounds = [(units[0] / _HOTTEST, units[0] / _COLDEST), *[(None, None)] * biases]
-    options = {"gtol": 0.01, "ftol": 1e-8, "maxfun": 100}
-    found = optimize.minimize(
-        loss_and_gradient, start * units, jac=True, bounds=bounds, options=options
-    )
-    best: Array = found.x / units
-    return best
-
-
-def _scaled(logs: Array, fit: Array) -> nl.Logits:
-    logits = logs * float(fit[0])
-    if len(fit) > 1:
-        logits += fit[1:].astype(logits.dtype)
-    return nl.Logits(logits)
-
-
-def _wrapped(outcomes: Array) -> Any:
-    return nl.Labels(outcomes) if outcomes.ndim == 1 else nl.Probs(outcomes)
-
-
-def _isotonic_losses(logs: Array, outcomes: Array, weight: Array, folds: list[Array]) -> Array:
-    """Each row's loss under a monotone fit to the other folds."""
-    log_odds = np.clip(logs[:, 1] - logs[:, 0], -_LARGEST_LOG_ODDS, _LARGEST_LOG_ODDS)
-    truth, losses = _outcomes.as_shares(outcomes, 2)[:, 1], np.empty(len(logs))
-    for is_test in folds:
-        levels, fitted = _fit_isotonic(log_odds[~is_test], truth[~is_test], weight[~is_test])
-        predicted = np.interp(log_odds[is_test], levels, fitted)
-        losses[is_test] = nl.binary_cross_entropy(nl.Probs(truth[is_test]), predicted)
-    return losses
-
-
-def _fit_isotonic(log_odds: Array, truth: Array, weight: Array) -> tuple[Array, Array]:
-    """The distinct log-odds in order, and the probability that a monotone fit gives each."""
-    levels, members = np.unique(log_odds, return_inverse=True)
-    rows, positives = np.bincount(members, weight), np.bincount(members, weight * truth)
-    edges = optimize.isotonic_regression(positives / rows, weights=rows).blocks
-    rows, positives = np.add.reduceat([rows, positives], edges[:-1], axis=1)
-    # The added half and one keep a pure block from costing a new row infinity.
-    return levels, np.repeat((positives + 0.5) / (rows + 1), np.diff(edges))
+def _recalibrate_each_label(
+    sample: Sample, weight: Array | None, clusters: Array | None
+) -> tuple[Losses, Losses]:
+    """Like `_recalibrate`'s losses, as means over several yes-or-no forecasts."""
+    found = []
+    for logs, yes in zip(sample.log_probabilities.swapaxes(0, 1), sample.outcomes.T, strict=True):
+        outcomes = _outcomes.as_labels_if_one_hot(np.c_[1 - yes, yes])
+        own = sample._replace(log_probabilities=logs, outcomes=outcomes)
+        found.append(_recalibrate(CrossValidation(own, weight, clusters), logs, outcomes)[1:])
+    held_out, fitted = (mean_of_labels(*part) for part in np.transpose(found, (1, 2, 3, 0)))
+    return held_out, fitted

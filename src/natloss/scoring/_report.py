@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from natloss._reporting import output
+from natloss._reporting import output, pages
 from natloss.scoring._report_data import Presentation, ReportData
 
 # Stored reports look for it here.
@@ -26,3 +26,6 @@ class Report(ReportData):
         from natloss.scoring import _page  # noqa: PLC0415 - it imports Matplotlib
 
         return _page.render(self)
+
+    def _repr_html_(self) -> str | None:
+        return pages.for_notebook(self.to_html)

@@ -12,7 +12,7 @@ class Presentation(NamedTuple):
     """What a page needs beyond the figures. The arrays are of the sampled rows."""
 
     source: str
-    #: What an id is, where there is no column of them: "line" or "row".
+    #: What an id is, where there is no column of them: "line", "row", or in a folder, "place".
     place: str
     bits: bool
     #: The probability of the second of two classes, or else of the likeliest, and its outcome.
@@ -20,6 +20,12 @@ class Presentation(NamedTuple):
     happened: Array
     loss: Array
     weight: Array | None
+    # The defaults serve reports that were stored without these.
+    clusters: Array | None = None
+    #: The first model's name, which may be that of its column.
+    name: str | None = None
+    #: Whether the groups are numbers or dates.
+    is_curve: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class ReportData:
     comparison: dict[str, Any] | None
     notices: list[str]
     _presentation: InitVar[Presentation]
+    ranking: list[dict[str, Any]] | None = None
+    by_group: list[dict[str, Any]] | None = None
 
     def __post_init__(self, _presentation: Presentation) -> None:
         vars(self)["_presentation"] = _presentation

@@ -10,15 +10,19 @@ import numpy as np
 from natloss._kernels.protocol import Array
 from natloss.scoring import _outcomes
 from natloss.scoring._measuring import Measured
+from natloss.scoring._multilabel import MeasuredLabels
 
 WORST_ROWS, NAMED_IMPOSSIBLE = 10, 20
 # The size of the sample.
-MOST_ROWS, _MOST_CELLS, _FEWEST_ROWS = 100_000, 2**22, 200
+MOST_ROWS, MOST_CELLS, _FEWEST_ROWS = 100_000, 2**22, 200
 RowName = str | int
 
 
 class BadRow(NamedTuple):
-    """One of the rows with the highest loss. Its classes are numbers."""
+    """One of the rows with the highest loss. Its classes are numbers.
+
+    Of several labels, it has the one that loses most. Class k + classes then stands for "not k".
+    """
 
     id: RowName
     label: int
@@ -33,19 +37,28 @@ class Tally:
     def __init__(self, classes: int) -> None:
         #: By true class: its rows, and its weight, loss and hits, weighted.
         self.rows, self.weight, self.loss, self.hits = np.zeros((4, classes))
-        self.brier, self.impossible_count = 0.0, 0
+        self.total, self.brier, self.impossible_count = 0.0, 0.0, 0
         self.worst: list[BadRow] = []
         self.impossible: list[RowName] = []
 
     @np.errstate(all="ignore")
-    def add(self, new: Measured, weight: Array | None, name_of: Callable[[int], RowName]) -> None:
+    def add(
+        self,
+        new: Measured | MeasuredLabels,
+        weight: Array | None,
+        name_of: Callable[[int], RowName],
+    ) -> None:
         """Count a batch's rows. `name_of` gives the id of one that the report may name."""
         outcomes, classes = new.outcomes, len(self.rows)
         loss = new.loss if weight is None else np.where(weight > 0, new.loss, 0)
         self.rows += _outcomes.class_totals(outcomes, classes)
         self.weight += _outcomes.class_totals(outcomes, classes, weight)
+        self.total += len(loss) if weight is None else float(weight.sum())
         factor = 1.0 if weight is None else weight
-        self.hits += np.bincount(new.top, new.hit * factor, classes)
+        if isinstance(new, Measured):
+            self.hits += np.bincount(new.top, new.hit * factor, classes)
+        else:
+            self.hits += (new.hits.T * factor).sum(axis=1)
         self.brier += float((new.brier * factor).sum())
         if outcomes.ndim == 1:
             self.loss += np.bincount(outcomes, loss * factor, classes)
@@ -60,9 +73,7 @@ class Tally:
         rows = np.flatnonzero(loss > (self.worst[-1].loss if len(self.worst) == WORST_ROWS else 0))
         rows = rows[np.argsort(-loss[rows], kind="stable")[:WORST_ROWS]]
         if len(rows):
-            labels = outcomes[rows] if outcomes.ndim == 1 else new.terms[rows].argmax(axis=1)
-            given = np.exp(new.log_probabilities(rows)[np.arange(len(rows)), labels])
-            parts = (part.tolist() for part in (labels, given, new.top[rows], loss[rows]))
+            parts = (part.tolist() for part in (*new.worst_labels(rows), loss[rows]))
             self.worst += map(BadRow, map(name_of, rows.tolist()), *parts)
             self.worst = sorted(self.worst, key=lambda row: -row.loss)[:WORST_ROWS]
 
@@ -77,16 +88,19 @@ class Sample(NamedTuple):
     log_probabilities: Array
     outcomes: Array
 
+    def of_rows(self, rows: Array) -> Sample:
+        return Sample(*(part[rows] for part in self))
+
 
 class Sampler:
     """Keeps the rows with the lowest random keys so far, in bounded memory."""
 
     def __init__(self, classes: int) -> None:
-        self._size = min(max(_MOST_CELLS // classes, _FEWEST_ROWS), MOST_ROWS)
+        self._size = min(max(MOST_CELLS // classes, _FEWEST_ROWS), MOST_ROWS)
         self._rng, self._threshold, self._seen = np.random.default_rng(0), 1.0, 0
         self._parts: list[Sample] = []
 
-    def add(self, measured: Measured, weight: Array | None) -> None:
+    def add(self, measured: Measured | MeasuredLabels, weight: Array | None) -> None:
         keys = self._rng.random(len(measured.loss))
         is_taken = keys < self._threshold
         rows = np.flatnonzero(is_taken if weight is None else is_taken & (weight > 0))
@@ -99,8 +113,7 @@ class Sampler:
 
     def sample(self) -> Sample:
         """The sample of the rows so far, which is all of them if they are few."""
-        parts = list(map(_outcomes.concatenate, zip(*self._parts, strict=True)))
-        if len(parts[0]) <= self._size:
-            return Sample(*parts)
-        kept = np.sort(np.argpartition(parts[0], self._size)[: self._size])
-        return Sample(*(part[kept] for part in parts))
+        whole = Sample(*map(_outcomes.concatenate, zip(*self._parts, strict=True)))
+        if len(whole.keys) <= self._size:
+            return whole
+        return whole.of_rows(np.sort(np.argpartition(whole.keys, self._size)[: self._size]))

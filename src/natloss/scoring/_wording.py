@@ -29,6 +29,9 @@ class Wording:
         self.unit = Unit.of(self._presentation.bits)
         size = f"{counted(report.rows, 'row')}, {len(report.classes):,} classes"
         self.title = f"{self._presentation.source}: {size}"
+        #: The first model's name. A stored report may lack it, and the columns' newer keys.
+        self.name = self._presentation.name or self._presentation.source
+        self.is_multilabel = bool(report.columns.get("multilabel"))
         self.notices = list(map(printable, report.notices))
 
     @property
@@ -39,6 +42,7 @@ class Wording:
         if columns["positive"] is not None:
             lone = "Log-odds" if columns["logits"] else "Probability"
             kind = f"{lone} of {quoted(columns['positive'])}"
+        kind += ", each class on its own" * self.is_multilabel
         joined = f", matched by {columns['matched_by']}" if columns["matched_by"] else ""
         parts = [f"Truth: {listed(columns['label'])}{joined}", f"{kind}: {listed(columns['pred'])}"]
         roles = ("classes", "id", "weight", "cluster")
@@ -65,21 +69,64 @@ class Wording:
 
     @property
     def verdict(self) -> str | None:
-        """How the model compares with its rival."""
+        """How the model compares with its rival, or which of several could be the best."""
+        if len(models := self._report.ranking or []) > 2:
+            return self._headline(models)
         if (found := self._report.comparison) is None:
             return None
-        own, other = self._presentation.source, found["against"]
-        origin = f"From {other}: {listed(found['pred'])}, matched by {found['matched_by']}."
+        own, other = self.name, printable(found["against"])
+        origin = f" From {other}: {listed(found['pred'])}, matched by {found['matched_by']}."
+        origin *= found["pred"] != [found["against"]]
         if (impossible := found.get("impossible")) is None:  # a stored report may lack the key
             headline = f"{own} is {found['verdict']} than {other}."
             if found["verdict"] == "unclear":
                 headline = f"These rows do not show that either of {own} and {other} is better."
             losses = self._report.log_loss, found["log_loss"]
-            return f"{headline} {self._difference(found, losses)} {origin}"
+            return f"{headline} {self._difference(found, losses)}{origin}"
         headline = impossible_headline(impossible, own, other, "row", "the true class")
         if (rest := impossible["rest"]) is not None:
             headline += f" {self._difference(rest, rest['losses'])}"
-        return f"{headline} To compare them on every row, pass --clip. {origin}"
+        return f"{headline} To compare them on every row, pass --clip.{origin}"
+
+    @property
+    def ranking(self) -> Section | None:
+        """The table of every model, best first."""
+        if self._report.ranking is None:
+            return None
+        rows = [
+            [
+                printable(model["name"]),
+                self.unit.show(model["log_loss"]),
+                f"{model['accuracy']:.1%}",
+                self.unit.show(model["difference"]) if place else "",
+                self._range(model["difference_interval"]) if place else "",
+                "yes" if model["could_be_best"] else "no",
+            ]
+            for place, model in enumerate(self._report.ranking)
+        ]
+        heading = ["Model", "Log loss", "Accuracy", "Behind by", "Interval", "Could be best"]
+        remark = f"in {self.unit.name}, with 95% intervals that hold all at once"
+        return Section("Ranking", heading, rows, remark, (0,))
+
+    def shown_groups(self, most: int) -> list[dict[str, Any]]:
+        """Groups with printable names: numbers and dates in order, or else the worst first."""
+        found = self._report.by_group or []
+        if not self._presentation.is_curve:
+            found = sorted(found, key=lambda group: (group["small"], -group["log_loss"]))
+        names = (printable(group["group"] or "(missing)", _NAME_WIDTH) for group in found[:most])
+        return [group | {"group": name} for group, name in zip(found, names, strict=False)]
+
+    def groups(self, most: int) -> Section | None:
+        """The table of the groups of --by, up to a limit."""
+        if (found := self._report.by_group) is None:
+            return None
+        heading = ["Group", "Rows", "Log loss", "95% interval", "Baseline", "Miscalibration"]
+        heading += ["Best"] * bool(self._report.ranking)
+        title = f"Groups of {quoted(self._report.columns['by'])}{self._for_model}"
+        remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
+        return Section(
+            title, heading, list(map(self._group, self.shown_groups(most))), remark, (0, 6)
+        )
 
     def sections(self, most_classes: int, most_rows: int) -> list[Section]:
         """The tables that have any rows, with the worst classes and rows up to these limits."""
@@ -89,6 +136,34 @@ class Wording:
     @property
     def _id_name(self) -> str:
         return "id" if self._report.columns["id"] else self._presentation.place
+
+    @property
+    def _for_model(self) -> str:
+        return f", for {self.name}" if self._report.ranking else ""
+
+    def _headline(self, models: list[dict[str, Any]]) -> str:
+        best, *close = (model["name"] for model in models if model["could_be_best"])
+        if not close:
+            return f"{quoted(best)} is the best of the {len(models)} models."
+        return f"{quoted(best)} has the lowest loss, but the best could also be {listed(close)}."
+
+    def _group(self, group: dict[str, Any]) -> list[str]:
+        parts, show = group["decomposition"], self.unit.show
+        cells = [
+            group["group"] + " (small)" * group["small"],
+            f"{group['rows']:,}",
+            show(group["log_loss"]),
+            self._range(group["log_loss_interval"]),
+            show(group["baseline_log_loss"]),
+            show(parts["miscalibration"]) if parts else "",
+        ]
+        if group["ranking"]:
+            best, *close = (model["name"] for model in group["ranking"] if model["could_be_best"])
+            cells.append(printable(best, _NAME_WIDTH) + f", or {len(close)} more" * bool(close))
+        return cells
+
+    def _range(self, interval: list[float] | None) -> str:
+        return " to ".join(map(self.unit.show, interval or []))
 
     def _loss(self, nats: float) -> str:
         return self.unit.show(nats) + f" {self.unit.name}" * math.isfinite(nats)
@@ -103,9 +178,8 @@ class Wording:
     def _interval(self, interval: list[float] | None) -> str:
         if interval is None:
             return ""
-        low, high = map(self.unit.show, interval)
         units = ", by cluster" if self._report.columns["cluster"] else ""
-        return f"95% interval {low} to {high}{units}"
+        return f"95% interval {self._range(interval)}{units}"
 
     def _summary(self) -> Section:
         report, skill, show = self._report, self._report.skill, self.unit.show
@@ -120,7 +194,7 @@ class Wording:
             ["Accuracy", f"{report.accuracy:.2%}", ""],
             ["Brier score", number(report.brier), ""],
         ]
-        return Section(f"Summary, with losses in {self.unit.name}", None, rows)
+        return Section(f"Summary{self._for_model}, with losses in {self.unit.name}", None, rows)
 
     def _split(self) -> Section | None:
         if (parts := self._report.decomposition) is None:
@@ -136,6 +210,8 @@ class Wording:
         rows = [
             [name.capitalize(), self.unit.show(parts[name]), text] for name, text in remarks.items()
         ]
+        if interval := parts.get("miscalibration_interval"):
+            rows.append(["", "", self._interval(interval)])
         return Section("Log loss = uncertainty - discrimination + miscalibration", None, rows)
 
     def _classes(self, most: int) -> Section:
@@ -152,7 +228,8 @@ class Wording:
         ]
         remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
         heading = ["Class", "Rows", "Log loss", "Accuracy"]
-        return Section("Loss by true class", heading, rows, remark, (0,))
+        title = "Loss by class" if self.is_multilabel else "Loss by true class"
+        return Section(title, heading, rows, remark, (0,))
 
     def _worst(self, most: int) -> Section:
         rows = [

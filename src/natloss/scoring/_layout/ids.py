@@ -51,7 +51,7 @@ def in_both(own: Search, other: Search) -> Pair | None:
 
 def _without_other_roles(search: Search) -> Search:
     options = search.options
-    return search.without_named(options.weight, options.cluster, options.label, *options.pred)
+    return search.without_named(*options.weight_and_clusters, options.label, *options.pred)
 
 
 def _named_ids(columns: Sequence[Column]) -> list[Column]:

@@ -21,12 +21,20 @@ class Options:
     pred: tuple[str, ...] = ()
     id: str | None = None
     weight: str | None = None
-    cluster: str | None = None
+    clusters: tuple[str, ...] = ()
+    by: str | None = None
+    #: The columns or patterns of other models in the first table.
+    against: tuple[str, ...] = ()
     positive: str | None = None
     #: The class of a lone probability whose name does not say, as for a rival's.
     usual_positive: str | None = None
     logits: bool = False
+    multilabel: bool = False
     clip: float | None = None
+
+    @property
+    def weight_and_clusters(self) -> tuple[str | None, ...]:
+        return self.weight, *self.clusters
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class Search:
                 f"there is no column {quoted(name)} for {flag}. Choose from {names_of(self.free)}."
                 + " Columns are numbered from 1, and classes from 0." * (name == "0")
             )
-        if len(found) > 1 and ("*" not in name or flag not in ("--pred", "--label")):
+        if len(found) > 1 and ("*" not in name or flag not in ("--pred", "--label", "--against")):
             problem = f"could be column {listed(column.position + 1 for column in found)}."
             raise self.table.refuse(f"{flag} {quoted(name)} {problem} Give its number.")
         return found

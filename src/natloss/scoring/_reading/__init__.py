@@ -6,6 +6,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from typing import IO, Any
 
@@ -13,7 +14,16 @@ import numpy as np
 
 from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import Input, as_utf8, damaged
-from natloss.scoring._reading import delimited, frames, json_lines, parquet, text, totals, workbook
+from natloss.scoring._reading import (
+    delimited,
+    frames,
+    json_lines,
+    parquet,
+    parts,
+    text,
+    totals,
+    workbook,
+)
 from natloss.scoring._reading.heading import Hints
 from natloss.scoring._reading.pandas_index import RowOrder
 from natloss.scoring._reading.table import Table
@@ -22,39 +32,60 @@ from natloss.scoring._reading.table import Table
 _FIRST_BLOCK, _BLOCK = 2**20, 2**23
 #: A JSON array is held in memory. So are Parquet, .npy and .xlsx, if piped or compressed.
 MOST_IN_MEMORY = 2**31
-_PARQUET, _NUMPY, _ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
+#: How the binary formats start.
+PARQUET, NUMPY, ZIP = b"PAR1", b"\x93NUMPY", b"PK\x03\x04"
 
 
-def open_table(data: Any, role: str, hints: Hints, order: RowOrder, resources: ExitStack) -> Table:
-    """Open a path, "-" for standard input, or an object, which messages then call `role`."""
-    is_path = isinstance(data, str | os.PathLike)
-    table = _open_file(data, hints, resources) if is_path else frames.of_object(role, data, order)
-    totals.checked(table, table.head)
-    rest = table.rest
-    table.rest = lambda numbers: (totals.checked(table, batch) for batch in rest(numbers))
-    return table
+class Sources:
+    """Opens the sources of one command. Their files are closed with `resources`."""
 
+    def __init__(self, resources: ExitStack) -> None:
+        self.order, self._resources = RowOrder(), resources
+        self._parquet = parquet.Reader(resources)
+        #: Every file that has been opened, or is a part of a table that has.
+        self.paths: list[Any] = []
 
-def _open_file(path: Any, hints: Hints, resources: ExitStack) -> Table:
-    file = Input(path, resources)
-    source, first = file.name, file.read(_FIRST_BLOCK)
-    blocks = chain([first], iter(lambda: file.read(_BLOCK), b""))
-    notices: list[str] = []
-    if first.startswith((_PARQUET, _NUMPY, _ZIP)):
-        is_plain = file.size > 0 and not file.is_packed
-        (whole := file.stored if is_plain else _in_memory(source, blocks)).seek(0)
-        if first.startswith(_PARQUET):
-            return parquet.read(source, whole, resources)
-        if first.startswith(_NUMPY):
-            return frames.of_array(source, _load_array(source, is_plain and path, whole))
-        lines = text.chunks(source, workbook.blocks(source, whole, notices))
-        table = delimited.read(source, lines, hints, notices)
-    else:
-        table = _read_text(source, as_utf8(source, blocks, notices), hints, notices)
-    table.notices = notices
-    if file.size:
-        table.progress = lambda: file.stored.tell() / file.size
-    return table
+    def open(self, data: Any, role: str, hints: Hints) -> Table:
+        """Open a path, a pattern, "-" for standard input, or an object, which is called `role`."""
+        if (paths := parts.find(data)) is not None:
+            self.paths += paths
+            open_part = partial(self._open_file, hints)
+            table = parts.read(os.fspath(data), paths, open_part, self._resources)
+        elif isinstance(data, str | os.PathLike):
+            if data == "-" and data in self.paths:
+                raise Refusal(
+                    "Only one of the files can be standard input. Give the others' paths."
+                )
+            self.paths.append(data)
+            table = self._open_file(hints, data, self._resources)
+        else:
+            table = frames.of_object(role, data, self.order)
+        totals.checked(table, table.head)
+        rest = table.rest
+        table.rest = lambda numbers: (totals.checked(table, batch) for batch in rest(numbers))
+        return table
+
+    def _open_file(self, hints: Hints, path: Any, resources: ExitStack) -> Table:
+        file = Input(path, resources)
+        source, first = file.name, file.read(_FIRST_BLOCK)
+        blocks = chain([first], iter(lambda: file.read(_BLOCK), b""))
+        notices: list[str] = []
+        if first.startswith((PARQUET, NUMPY, ZIP)):
+            is_plain = file.size > 0 and not file.is_packed
+            (whole := file.stored if is_plain else _in_memory(source, blocks)).seek(0)
+            if first.startswith(PARQUET):
+                is_named = is_plain and os.path.isfile(real := os.path.realpath(path))
+                return self._parquet.read(source, real if is_named else whole.read())
+            if first.startswith(NUMPY):
+                return frames.of_array(source, _load_array(source, is_plain and path, whole))
+            lines = text.chunks(source, workbook.blocks(source, whole, notices))
+            table = delimited.read(source, lines, hints, notices)
+        else:
+            table = _read_text(source, as_utf8(source, blocks, notices), hints, notices)
+        table.notices = notices
+        if file.size:
+            table.progress = lambda: file.stored.tell() / file.size
+        return table
 
 
 def _read_text(source: str, blocks: Iterator[bytes], hints: Hints, notices: list[str]) -> Table:

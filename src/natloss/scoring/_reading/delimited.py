@@ -41,6 +41,7 @@ def read(source: str, chunks: Iterator[Chunk], hints: Hints, notices: list[str])
     if (head := next((batch for batch in rest(()) if len(batch.places)), None)) is None:
         raise no_rows(source)
     table = Table(source, "line", heading.names, head, rest, notices, heading.has_decimal_comma)
+    table.separator = heading.separator
     if titles := heading.titles:
         text = quoted(heading.separator.join(filter(None, titles[0].cells)))
         table.note(f"skipped {counted(len(titles), 'title line')}: {text}.")

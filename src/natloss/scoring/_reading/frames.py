@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -24,7 +24,7 @@ _INDEX = "__index_level_0__"
 
 def table_of(source: str, unit: Literal["line", "row"], batches: Iterator[RowBatch]) -> Table:
     """A table with the first batch's columns. Those that a later one lacks are empty there."""
-    flat = (RowBatch(_flattened(frame), places) for frame, places in batches if len(places))
+    flat = (RowBatch(_flattened(frame), places) for frame, places, _ in batches if len(places))
     if (head := next(flat, None)) is None or not head.frame.width:
         raise no_rows(source)
     names = head.frame.columns
@@ -131,7 +131,19 @@ def of_array(source: str, array: Any) -> Table:
     blocks = (np.asfortranarray(matrix[n : n + step]).T for n in range(0, len(matrix), step))
     parts = ({str(n): _series_of(source, c) for n, c in enumerate(block)} for block in blocks)
     table = of_frames(source, map(pl.DataFrame, parts), len(matrix))
-    table.names = None
+    table.names, in_frames = None, table.rest
+
+    def rest(numbers: Collection[int]) -> Iterator[RowBatch]:
+        if len(numbers) < table.width or matrix.dtype.kind != "f":
+            yield from in_frames(numbers)
+            return
+        # Turning many columns into a frame and back would take most of the time.
+        blank = table.head.frame.clear(1)
+        for start in range(step, len(matrix), step):
+            block = matrix[start : start + step]
+            yield RowBatch(blank, np.arange(start, start + len(block)), block)
+
+    table.rest = rest
     return table
 
 

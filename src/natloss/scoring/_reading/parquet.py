@@ -5,15 +5,15 @@ On a damaged file Polars may print a panic or abort, and Python can prevent neit
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from natloss._reporting.text import damaged
 from natloss.scoring._reading import frames
@@ -22,40 +22,51 @@ from natloss.scoring._reading.table import Table
 _WORKER = Path(__file__).with_name("parquet_worker.py")
 
 
-def read(source: str, file: IO[bytes], resources: ExitStack) -> Table:
-    """Read Parquet in batches, from a process that ends when `resources` is closed."""
-    worker = subprocess.Popen(
-        [sys.executable, "-P", _WORKER, str(frames.BATCH_CELLS)],
-        stdin=subprocess.PIPE if isinstance(file, io.BytesIO) else file,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-    )
-    resources.enter_context(worker)
-    resources.callback(worker.kill)  # a refusal may come before the last batch
-    if worker.stdin is not None:
-        with suppress(BrokenPipeError), worker.stdin, file:
-            worker.stdin.write(file.read())
-    total = _receive(source, worker)
+class Reader:
+    """Reads any number of files, one batch at a time. Its process ends with `resources`."""
 
-    def received() -> Iterator[Any]:
-        done = 0
-        while (frame := _receive(source, worker)) is not None:
-            done += frame.height
-            yield frame
-        if done != total:  # a panic in one of Polars' threads only ends the batches
-            raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
+    def __init__(self, resources: ExitStack) -> None:
+        self._resources = resources
 
-    return frames.of_frames(source, received(), total)
+    def read(self, source: str, file: str | bytes) -> Table:
+        """A table of the file that has this path, or this content."""
+        number, total, cells_in_row = self._ask(source, file)
+        step = max(frames.BATCH_CELLS // cells_in_row, 16)
 
+        def batches() -> Iterator[Any]:
+            for start in range(0, total, step):
+                frame = self._ask(source, (number, start, step))
+                if frame.height != min(step, total - start):
+                    cause = f"it gave {start + frame.height:,} rows of {total:,}"
+                    raise damaged(source, "Parquet file", cause)
+                yield frame
 
-def _receive(source: str, worker: subprocess.Popen[bytes]) -> Any:
-    """The worker's next message. Refuses the file if that is an error, or never comes."""
-    assert worker.stdout is not None
-    try:
-        message = pickle.load(worker.stdout)
-    except (EOFError, pickle.UnpicklingError):
-        message = f"the process that was reading it ended with status {worker.wait()}"
-    if isinstance(message, str):
-        raise damaged(source, "Parquet file", message)
-    return message
+        return frames.of_frames(source, batches(), total)
+
+    @cached_property
+    def _worker(self) -> subprocess.Popen[bytes]:
+        worker = subprocess.Popen(
+            [sys.executable, "-P", _WORKER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        )
+        self._resources.enter_context(suppress(BrokenPipeError))
+        self._resources.enter_context(worker)
+        self._resources.callback(worker.kill)
+        return worker
+
+    def _ask(self, source: str, request: object) -> Any:
+        """The worker's answer. Refuses the file if that is an error, or never comes."""
+        worker = self._worker
+        assert worker.stdin is not None and worker.stdout is not None
+        try:
+            pickle.dump(request, worker.stdin)
+            worker.stdin.flush()
+            answer = pickle.load(worker.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            answer = f"the process that was reading it ended with status {worker.wait()}"
+        if isinstance(answer, str):
+            raise damaged(source, "Parquet file", answer)
+        return answer

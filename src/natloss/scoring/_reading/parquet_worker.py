@@ -1,38 +1,34 @@
-"""A script that reads Parquet from standard input. Its argument is the cells in a batch.
+"""A script that reads Parquet on request. Requests and answers are pickles, and a text is an error.
 
-It writes pickles: the number of rows, the batches, then None. A text in place of any is an error.
+A file's path or content gets a number for the file, its count of rows, and the cells in a row.
+That number, a first row and a count get those rows.
 """
 
 from __future__ import annotations
 
-import os
 import pickle
-import stat
 import sys
+from typing import Any
 
 import polars as pl
 
 
-def _send(message: object) -> None:
-    pickle.dump(message, sys.stdout.buffer)
-    sys.stdout.buffer.flush()
-
-
-def _send_batches(cells: int) -> None:
-    if is_file := stat.S_ISREG(os.fstat(0).st_mode):
-        os.lseek(0, 0, os.SEEK_SET)  # Polars would start from where the parent stopped
-    scan = pl.scan_parquet(sys.stdin.buffer if is_file else sys.stdin.buffer.read())
-    _send(scan.select(pl.len()).collect().item())
+def _answer(request: Any, scans: list[pl.LazyFrame]) -> object:
+    if isinstance(request, tuple):
+        number, start, rows = request
+        return scans[number].slice(start, rows).collect()
+    scans.append(scan := pl.scan_parquet(request, glob=False, hive_partitioning=False))
     # By bytes, since one column may hold a long list.
     cells_in_row = max(int(scan.head(1).collect().estimated_size()) // 8, 8)
-    for frame in scan.collect_batches(chunk_size=max(cells // cells_in_row, 16)):
-        _send(frame)
+    return len(scans) - 1, scan.select(pl.len()).collect().item(), cells_in_row
 
 
 if __name__ == "__main__":
-    try:
-        _send_batches(int(sys.argv[1]))
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-        _send(str(error))
-    else:
-        _send(None)
+    opened: list[pl.LazyFrame] = []
+    while True:  # until the parent ends it, or closes the pipe
+        try:
+            answer = _answer(pickle.load(sys.stdin.buffer), opened)
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            answer = str(error)
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()

@@ -9,10 +9,12 @@ from typing import Any, Literal, NamedTuple
 import polars as pl
 
 from natloss._kernels.protocol import Array
-from natloss._reporting.display import quoted
+from natloss._reporting.display import printable, quoted
 from natloss._reporting.refusal import Refusal
 
 MOST_COLUMNS = 50_000
+#: In a table of several files, a place is the part's index times this, plus the line or row.
+PLACES_IN_PART = 2**40
 
 
 class RowBatch(NamedTuple):
@@ -21,6 +23,8 @@ class RowBatch(NamedTuple):
     frame: pl.DataFrame
     #: The line or row at which each of the frame's rows starts.
     places: Array
+    #: The cells, if they come from an array and are all wanted as numbers. The frame is then blank.
+    matrix: Array | None = None
 
 
 @dataclass(eq=False)
@@ -43,6 +47,10 @@ class Table:
     late_keys: dict[str, int] = field(default_factory=dict)
     #: The pandas index that the last column holds, if any.
     index: Any = None
+    #: The paths of the files, if it is a folder or a pattern of them.
+    parts: list[str] | None = None
+    #: What parts the cells, if it is delimited text.
+    separator: str | None = None
 
     @property
     def width(self) -> int:
@@ -57,11 +65,16 @@ class Table:
         """A column's name, or without one its number from 1."""
         return (self.names[column] if self.names else "") or str(column + 1)
 
+    def locate(self, place: int | None) -> str:
+        """The file, and the line or row in it if a place is given."""
+        if place is None:
+            return self.source
+        part, place = divmod(int(place), PLACES_IN_PART)
+        return f"{printable(self.parts[part]) if self.parts else self.source}, {self.unit} {place}"
+
     def refuse(self, problem: str, place: int | None = None, column: int | None = None) -> Refusal:
         """An error that names the source, and the line or row and the column if given."""
-        where = [self.source]
-        if place is not None:
-            where.append(f"{self.unit} {place}")
+        where = [self.locate(place)]
         if column is not None:
             where.append(f"column {quoted(self.name_of(column))}")
         return Refusal(f"{', '.join(where)}: {problem}")
@@ -80,6 +93,10 @@ def require_width(source: str, width: int) -> None:
         )
 
 
+class NoRowsError(Refusal):
+    """A source has no rows."""
+
+
 def no_rows(source: str) -> Refusal:
     """The error for a source without any row."""
-    return Refusal(f"{source} is empty: it has no rows to score. Check the step that wrote it.")
+    return NoRowsError(f"{source} is empty: it has no rows to score. Check the step that wrote it.")

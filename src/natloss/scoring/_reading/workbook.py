@@ -26,7 +26,7 @@ def blocks(source: str, file: IO[bytes], notices: list[str]) -> Iterator[bytes]:
 
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        sheets = [s for s in book.worksheets if s.sheet_state == "visible" and _has_cells(s)]
+        sheets = filled_sheets(book)
         if len(sheets) > 1:
             notices.append(f"{source}: read {quoted(sheets[0].title)}, the first of its sheets.")
         for sheet in sheets[:1]:
@@ -40,6 +40,11 @@ def blocks(source: str, file: IO[bytes], notices: list[str]) -> Iterator[bytes]:
         raise
     except Exception as error:  # noqa: BLE001 - openpyxl passes on any error that bad XML causes
         raise damaged(source, "workbook", error) from None
+
+
+def filled_sheets(book: Any) -> list[Any]:
+    """The visible sheets that hold anything, of a workbook that was opened as read-only."""
+    return [s for s in book.worksheets if s.sheet_state == "visible" and _has_cells(s)]
 
 
 def _check_archive(source: str, file: IO[bytes]) -> None:

@@ -1,0 +1,1 @@
+"""`calibrate`: chooses and fits a map for some predictions, and applies it to others."""

@@ -1,0 +1,112 @@
+"""The figures, calibration and ranking of some rows: all of them, or one group's."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import natloss as nl
+from natloss._kernels.protocol import Array
+from natloss._reporting import intervals, ranking
+from natloss._reporting.groups import Groups
+from natloss._reporting.intervals import Estimate
+from natloss.scoring import _outcomes, _recalibration
+from natloss.scoring._passes import Scored
+from natloss.scoring._tally import Sample
+
+
+class Subset:
+    """Some of the scored rows, among which the classes have these frequencies."""
+
+    def __init__(self, scored: Scored, rows: Array | slice, frequencies: Array) -> None:
+        self._scored, self._rows = scored, rows
+        self._weight, self._clusters = scored.weight_and_clusters(rows)
+        self._losses = [model.losses.of_rows(rows) for model in scored.models]
+        if scored.models[0].forecasts.are_exclusive:
+            self._baseline = float(nl.entropy(nl.Counts(frequencies)))
+        else:
+            self._baseline = float(nl.binary_entropy(frequencies.clip(0, 1)).mean())
+        #: A model's mean loss, and one's less another's, by their indices.
+        self.loss, self.difference = cache(self._loss), cache(self._difference)
+
+    def figures(self, model: int, accuracy: float, brier: float) -> dict[str, Any]:
+        """A model's figures, under the report's keys."""
+        loss, baseline = self.loss(model).mean, self._baseline
+        return {
+            "log_loss": loss,
+            "log_loss_interval": self.loss(model).within(),
+            "perplexity": math.exp(loss) if loss < math.log(np.finfo(float).max) else math.inf,
+            "accuracy": float(accuracy),
+            "brier": brier,
+            "baseline_log_loss": baseline,
+            "skill": 1 - loss / baseline if baseline else None,
+        }
+
+    def figures_from_rows(self, model: int) -> dict[str, Any]:
+        """`figures`, for a model whose hits and Brier scores were kept."""
+        kept = self._scored.models[model]
+        means = (np.average(v[self._rows], weights=self._weight) for v in (kept.hit, kept.brier))
+        return self.figures(model, *map(float, means))
+
+    def ranking(self) -> list[dict[str, Any]] | None:
+        """Every model, best first. None if there is only one."""
+        if len(models := self._scored.models) == 1:
+            return None
+        found = [{"name": each.name} | self.figures_from_rows(n) for n, each in enumerate(models)]
+        return ranking.rank(found, [self.loss(n).mean for n in range(len(models))], self.difference)
+
+    def decomposition(self, sample: Sample) -> dict[str, Any] | None:
+        """The first model's loss as uncertainty - discrimination + miscalibration, if it splits."""
+        if not math.isfinite(loss := self.loss(0).mean):
+            return None
+        losses = self._scored.models[0].losses.of_rows(sample.positions)
+        facts = self._scored.weight_and_clusters(sample.positions)
+        if (found := _recalibration.miscalibration(sample, losses, *facts)) is None:
+            return None
+
+        def possible(saving: float) -> float:
+            # A sample can hold more than its share of the worst rows.
+            return min(max(saving, 0.0), loss)
+
+        return {
+            "uncertainty": self._baseline,
+            "discrimination": self._baseline + possible(found.saving) - loss,
+            "miscalibration": possible(found.saving),
+            "miscalibration_interval": found.interval and list(map(possible, found.interval)),
+            "method": found.method,
+            "temperature": found.map.temperature,
+            "biases": found.map.biases,
+            "rows": len(sample.keys),
+        }
+
+    def _loss(self, model: int) -> Estimate:
+        return intervals.mean_loss(self._losses[model], self._weight, self._clusters)
+
+    def _difference(self, own: int, other: int) -> Estimate:
+        pair = self._losses[own], self._losses[other]
+        return intervals.mean_difference(*pair, self._weight, self._clusters)
+
+
+def by_group(scored: Scored, groups: Groups) -> list[dict[str, Any]]:
+    """Each group's figures. One whose rows all have weight 0 is left out."""
+    assert scored.outcomes is not None
+    classes, found = len(scored.tally.rows), []
+    in_sample = np.full(len(scored.outcomes), -1)
+    in_sample[scored.sample.positions] = np.arange(len(scored.sample.positions))
+    for name, rows in zip(groups.names, groups.rows, strict=True):
+        weight = np.ones(len(rows)) if scored.weight is None else scored.weight[rows]
+        if not weight.any():
+            continue
+        totals = _outcomes.class_totals(scored.outcomes[rows], classes, weight)
+        group, sampled = Subset(scored, rows, totals / weight.sum()), in_sample[rows]
+        sample = scored.sample.of_rows(sampled[sampled >= 0])
+        is_small = group.loss(0).units < intervals.ENOUGH_UNITS
+        found.append(
+            {"group": name, "rows": len(rows), "small": is_small}
+            | group.figures_from_rows(0)
+            | {"decomposition": group.decomposition(sample), "ranking": group.ranking()}
+        )
+    return found
