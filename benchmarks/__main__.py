@@ -92,6 +92,11 @@ def files() -> None:
     report.write("scoring.md", "machine", report.machine(("polars", "pandas", "scikit-learn")))
     report.write("scoring.md", "times", report.markdown(scoring.table()))
     report.write("scoring.md", "coverage", report.markdown(coverage.table()))
+    report.write("scoring.md", "ten models", report.markdown(scoring.ranking_table()))
+    report.write("scoring.md", "ruled out", report.markdown(coverage.ranking_table()))
+    report.write("scoring.md", "miscalibration", report.markdown(coverage.miscalibration_table()))
+    report.write("calibration.md", "losses", report.markdown(scoring.calibration_losses()))
+    report.write("calibration.md", "times", report.markdown(scoring.calibration_times()))
 
 
 def language() -> None:

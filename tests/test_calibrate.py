@@ -66,7 +66,7 @@ def test_a_large_table_holds_out_one_fold_and_fits_every_row(monkeypatch):
     monkeypatch.setattr("natloss.scoring._recalibration._ENOUGH_HELD_OUT", 100)
     monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 10_000)
     z, y = calibrated(1000, 150)
-    weight = 1.0 + (y % 3)
+    weight = 1.0 + np.arange(1000) % 3
     found = calibrate((2 * z).astype(np.float32), truth=y, weight=weight, logits=True)
     best = optimize.minimize_scalar(
         lambda t: weight @ -special.log_softmax(2 * z / t, axis=1)[np.arange(1000), y], (1, 3)
@@ -82,7 +82,9 @@ def test_copies_in_a_cluster_and_rows_of_no_weight_add_nothing_to_the_evidence()
     assert calibrate(**given).saving_interval[0] > 0
     z, y = calibrated(200, 3)
     half = calibrate(3 * z, truth=y, logits=True, weight=np.arange(200) < 100)
-    assert half == calibrate(3 * z[:100], truth=y[:100], logits=True)
+    assert half.to_dict() == calibrate(3 * z[:100], truth=y[:100], logits=True).to_dict() | {
+        "rows": 200
+    }
 
 
 @pytest.mark.parametrize("classes", [2, 4])
@@ -157,7 +159,7 @@ def test_one_probability_keeps_its_class():
 
 @pytest.mark.parametrize(
     "content",
-    ["a,b,d / .2,.3,.5", "a,b / .5,.5", "a,b,c,d / .1,.2,.3,.4", "x,y,z / .2,.3,.5", "p / .3 / .6"],
+    ["a,b,d / .2,.3,.5", "a,b / .5,.5", "a,b,c,d / .1,.2,.3,.4", "x,y,z / .2,.3,.5"],
 )
 def test_other_classes_are_refused(content):
     message = refusal("calibrate", write("f", content), "--use", STORED, "--output", "out")

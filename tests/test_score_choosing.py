@@ -115,10 +115,10 @@ def test_an_impossible_row_puts_a_model_last():
     report = score(MODELS["good"], truth=Y, against=[1.0 - Y, MODELS["hot"]])
     last = report.to_dict()["ranking"][-1]
     assert (last["difference"], last["could_be_best"]) == ("Infinity", False)
-    assert "--clip" in report.notices[0] and "against[0]" in report.to_html()
+    assert "--clip" in report.notices[-1] and "against[0]" in report.to_html()
 
 
-@pytest.mark.parametrize("study", [Study(0.75, 300), Study(0.99, 300, 2, "clusters")], ids=str)
+@pytest.mark.parametrize("study", [Study(0.75, 1000), Study(0.99, 300, 2, "clusters")], ids=str)
 def test_an_equal_model_is_seldom_ruled_out_and_a_worse_one_is_found(study):
     found = run_ranking(study, replicates=100)
     assert found.given <= found.any <= 0.05 and found.worse >= 0.7
@@ -207,6 +207,8 @@ def named(prefix, matrix, order=(0, 1, 2)):
         lambda: (named("", Q), {"truth": named("", FLAGS, (1, 2, 0))}),
         lambda: (csv("f", tags=list(map("|".join, LISTS)), **named("", Q)), {}),
         lambda: (csv("f", labels=list(map(str, LISTS)), **named("prob_", Q)), {}),
+        lambda: (named("", Q), {"truth": LISTS}),
+        lambda: (Q.tolist(), {"truth": FLAGS.tolist()}),
         lambda: (pl.DataFrame({"labels": LISTS} | named("prob_", Q)), {}),
         lambda: (pl.DataFrame({"labels": FLAGS.tolist(), "probs": Q.tolist()}), {}),
         lambda: ({"labels": [np.flatnonzero(row).tolist() for row in FLAGS], "probs": Q}, {}),

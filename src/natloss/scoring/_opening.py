@@ -69,6 +69,8 @@ def open_all(
     hints = hints_of(names)
     table = sources.open(predictions, "predictions", hints)
     hints = hints._replace(class_columns=tuple(map(_words.fold, table.names or ())))
+    if options.multilabel and isinstance(truth, list) and truth and isinstance(truth[0], list):
+        truth = {"labels": truth}  # each row may list its own
     known = table if truth is None else sources.open(truth, "truth", hints)
 
     clusters: tuple[str, ...] = ()
@@ -181,14 +183,14 @@ def _models_in(against: Any, table: Table) -> dict[str, Any]:
 
 def _is_column(model: Any, table: Table, options: Options) -> bool:
     """Whether a rival names columns of the first table. Refuses if it is no file either."""
-    if not isinstance(model, str) or model == "-" or os.path.lexists(model) or parts.find(model):
+    if not isinstance(model, str) or model == "-" or os.path.lexists(model):
         return False
-    if not (search := Search.of(table, options)).named(model):
+    if not (found := (search := Search.of(table, options)).named(model)) and not parts.find(model):
         raise Refusal(
             f"--against {quoted(model)}: there is no such file, and no such column in "
             f"{table.source}. Check the path, or choose from {names_of(search.free)}."
         )
-    return True
+    return bool(found)
 
 
 def _one_column(role: str, array: Any, sources: Sources) -> Table:

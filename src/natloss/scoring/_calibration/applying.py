@@ -51,7 +51,9 @@ def find(table: Table, classes: list[str], columns: dict[str, Any], options: Opt
     """The predictions that the options name, or else those like the remembered `columns`."""
     search = Search.of(table, options)
     if not options.pred:
-        search = search.without(c for c in search.free if c.header in columns["others"])
+        others = [column for column in search.free if column.header in columns["others"]]
+        # Lists of text name the numbers' classes, even if they are called as the truth was.
+        search = search.without(c for c in others if c.lists is None or c.holds_number_lists)
         if all(map(search.named, columns["pred"])):
             options = replace(options, pred=tuple(columns["pred"]))
     if options.positive is None and len(classes) == 2:

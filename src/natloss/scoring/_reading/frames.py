@@ -149,6 +149,9 @@ def of_array(source: str, array: Any) -> Table:
 
 def _series_of(source: str, values: Any) -> pl.Series:
     """Convert an array or a list to a Polars column of numbers, text or lists."""
+    has_lists = isinstance(values, list) and values and isinstance(values[0], list)
+    if has_lists and len({len(row) for row in values if isinstance(row, list)}) > 1:
+        return _nested_series(source, values)
     array = _as_array(source, values)
     if array.ndim not in (1, 2) or array.dtype.kind == "c" or array.dtype.type is np.void:
         raise Refusal(
