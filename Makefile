@@ -13,8 +13,16 @@ LOCK = .venv/bin/uv pip compile pyproject.toml --quiet --extra dev --constraint 
 	--python-version 3.11 --python-platform linux --prerelease disallow --no-annotate \
 	--custom-compile-command 'make lock'
 
+# conda-forge's build of llama.cpp, which the tests use once `make llama-cpp` has installed it.
+LLAMA_CPP = $(CURDIR)/.venv-llama-cpp
+ifneq ($(wildcard $(LLAMA_CPP)/.installed),)
+export LLAMA_CPP_LIB_PATH := $(LLAMA_CPP)/lib
+export PYTHONPATH := $(LLAMA_CPP)/exposed$(if $(PYTHONPATH),:$(PYTHONPATH))
+export PATH := $(LLAMA_CPP)/exposed:$(PATH)
+endif
+
 .PHONY: demo test test-all mypy pytest test-large test-lowest test-gpu-host test-newest ci lock
-.PHONY: search fuzz bench gpu clean
+.PHONY: search fuzz bench gpu llama-cpp clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
@@ -47,8 +55,9 @@ test-lowest test-gpu-host test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -W ignore::DeprecationWarning -W ignore::FutureWarning $(QUICK) $(TESTS)
 
 # What CI runs: all of `make test`, and on the lowest versions one case of each test.
+ci: export NATLOSS_REQUIRE_LLAMA_CPP = 1
 ci:
-	$(MAKE) --no-print-directory --jobs 2 .venv/.installed-dev .venv-lowest/.installed
+	$(MAKE) --no-print-directory --jobs 3 .venv/.installed-dev .venv-lowest/.installed llama-cpp
 	$(MAKE) --no-print-directory test
 	$(MAKE) --no-print-directory test-lowest TESTS=--sample
 
@@ -75,6 +84,18 @@ bench: .venv/.installed-bench
 # Checks and times the kernels on a GPU, and rewrites docs/gpu.md. It installs nothing.
 gpu:
 	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# llama.cpp for the GGUF tests, without compiling it. Needs micromamba.
+llama-cpp: $(LLAMA_CPP)/.installed
+
+# Only what the tests need is exposed, so that this environment's NumPy hides no other.
+$(LLAMA_CPP)/.installed:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge \
+		python=3.11 llama-cpp-python=0.3.16 'llama.cpp=*=cpu*'
+	mkdir -p $(@D)/exposed
+	ln -sf $(addprefix $(@D)/lib/python3.11/site-packages/,llama_cpp diskcache) \
+		$(@D)/bin/llama-perplexity $(@D)/exposed
+	touch $@
 
 clean:
 	rm -rf .venv .venv-* build dist

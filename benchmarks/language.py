@@ -20,8 +20,9 @@ from benchmarks.head_memory import peak_growth
 from benchmarks.timing import THREADS
 from examples import rounding
 from natloss import lm
-from natloss.lm import _figures
-from natloss.lm._measuring import TokenMeasures
+from natloss.lm import _assembly
+from natloss.lm._figures import Sample
+from natloss.lm._measuring import Run, TokenMeasures
 from natloss.transformers import fuse
 
 NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
@@ -93,9 +94,10 @@ def few_documents(replicates: int = 1000) -> list[list[str]]:
     """How often a report on a few documents holds the figures of all that they are drawn from."""
     cuts = zip(dict.fromkeys(topics.values()), cycle([600, 1200, 1800]))
     texts, model = [text[:length] for text, length in cuts], _model()
-    with mock.patch.object(_figures, "report_of", wraps=_figures.report_of) as spy:
+    with mock.patch.object(_assembly, "report_of", wraps=_assembly.report_of) as spy:
         whole = lm.evaluate(rounding.rounded(model, 6), texts, reference=model)
-    corpus, measures, presentation = spy.call_args.args[:3]
+    (run,) = spy.call_args.args[0]
+    corpus = run.text.corpus
     spans, rng = [np.arange(*ends) for ends in pairwise(corpus.starts)], np.random.default_rng(0)
     truths = whole.cross_entropy, whole.comparison["difference"], whole.kl["mean"]
     wrong = "better" if truths[1] > 0 else "worse"
@@ -104,26 +106,29 @@ def few_documents(replicates: int = 1000) -> list[list[str]]:
         outcomes = []
         for _ in range(replicates):
             chosen = [spans[k] for k in rng.integers(len(spans), size=count)]
-            report = _figures.report_of(*_part(corpus, measures, chosen), presentation, [])
-            paired = report.comparison
-            ends = report.cross_entropy_interval, paired["difference_interval"]
-            pairs = zip((*ends, report.kl["mean_interval"]), truths, strict=True)
+            figures = _part(run, chosen).figures("the reference")
+            paired = figures["comparison"]
+            ends = figures["cross_entropy_interval"], paired["difference_interval"]
+            pairs = zip((*ends, figures["kl"]["mean_interval"]), truths, strict=True)
             covers = [low <= truth <= high for (low, high), truth in pairs]
             outcomes.append([*covers, paired["verdict"] == wrong])
         found.append([str(count), *(f"{share:.1%}" for share in np.mean(outcomes, axis=0))])
     return found
 
 
-def _part(corpus, measures: TokenMeasures, documents: list[np.ndarray]):
-    """The corpus and the measures of some documents, given by their tokens' positions."""
-    at = np.concatenate(documents)
+def _part(run: Run, documents: list[np.ndarray]) -> Sample:
+    """The scored tokens of some documents, given by their tokens' positions."""
+    at, corpus = np.concatenate(documents), run.text.corpus
     corpus = dataclasses.replace(
         corpus,
         ids=corpus.ids[at],
+        is_markup=corpus.is_markup[at],
         offsets=np.r_[0, np.diff(corpus.offsets)[at].cumsum()],
         starts=np.cumsum([0, *map(len, documents)]),
     )
-    return corpus, TokenMeasures(*(values[..., at] for values in measures))
+    measures = TokenMeasures(*(values[..., at] for values in run.measures))
+    part = Run(run.source, run.text._replace(corpus=corpus), measures)
+    return Sample(part, np.flatnonzero(measures.is_scored))
 
 
 def _model():

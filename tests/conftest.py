@@ -25,6 +25,8 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # On Linux a missing Triton fails the tests. Elsewhere it has no releases.
 NEEDS_TRITON = sys.platform == "linux" or find_spec("triton") is not None
+# So does a missing llama.cpp in CI. Elsewhere its tests are skipped, as it is slow to build.
+NEEDS_LLAMA_CPP = "NATLOSS_REQUIRE_LLAMA_CPP" in os.environ or find_spec("llama_cpp") is not None
 
 
 def _has_gpu():
@@ -42,10 +44,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # Triton reads this once, when it is first imported.
     os.environ.setdefault("TRITON_INTERPRET", "0" if _has_gpu() else "1")
+    root, unusable = Path(__file__).parents[1], []
     if not NEEDS_TRITON:
-        root = Path(__file__).parents[1]
-        unusable = [root / "src/natloss/_kernels/gpu/kernels", *root.glob("tests/*gpu*.py")]
-        config.option.ignore = [*(config.option.ignore or ()), *map(str, unusable)]
+        unusable += [root / "src/natloss/_kernels/gpu/kernels", *root.glob("tests/*gpu*.py")]
+    if not NEEDS_LLAMA_CPP:
+        unusable.append(root / "src/natloss/lm/_gguf")
+    config.option.ignore = [*(config.option.ignore or ()), *map(str, unusable)]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """Tiny random language models and tokenizers, and the plain way to measure them."""
 
+import copy
 import random
 from functools import cache
 
@@ -12,6 +13,11 @@ import transformers
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 CLASSES = 331
+MARKS = ["<|turn|>", "<|end|>"]
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>{{ '\n' }}"
+    "{% endfor %}"
+)
 _SMALL = {
     "vocab_size": CLASSES,
     "hidden_size": 32,
@@ -53,6 +59,21 @@ def tiny(kind="llama", seed=0, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config)
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
+    return model
+
+
+def nudged(model, by=0.05):
+    model = copy.deepcopy(model)
+    torch.manual_seed(7)
+    for parameter in model.parameters():
+        parameter.data += by * torch.randn_like(parameter)
+    return model
+
+
+def with_hooked_head(model):
+    model.lm_head.register_forward_hook(
+        lambda layer, features, logits: logits + 1 / (1 + logits**2)
+    )
     return model
 
 
@@ -113,6 +134,19 @@ def tokenizer(style="bytes"):
     made.train_from_iterator([text], trainers.WordPieceTrainer(**options))
     made.post_processor = processors.TemplateProcessing("<s> $A <s>", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=made, unk_token="<unk>")
+
+
+def chat_tokenizer(style="bytes", template=TEMPLATE):
+    made = copy.deepcopy(tokenizer(style))
+    made.add_tokens([tokenizers.AddedToken(mark, special=True) for mark in MARKS])
+    made.chat_template = template
+    return made
+
+
+def chat(*texts):
+    """A record in which the user and the assistant take turns."""
+    roles = ["user", "assistant"] * len(texts)
+    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
 
 
 @torch.no_grad()

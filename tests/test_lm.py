@@ -21,10 +21,12 @@ from language_models import (
     ARCHITECTURES,
     CLASSES,
     assert_report_matches,
+    nudged,
     plainly,
     prose,
     tiny,
     tokenizer,
+    with_hooked_head,
 )
 from scipy import signal, special, stats
 
@@ -46,21 +48,6 @@ def measured(model, texts=TEXTS, style="bytes", **options):
 
 def ids_of(texts=TEXTS, style="bytes"):
     return tokenizer(style)(texts)["input_ids"]
-
-
-def nudged(model, by=0.05):
-    model = copy.deepcopy(model)
-    torch.manual_seed(7)
-    for parameter in model.parameters():
-        parameter.data += by * torch.randn_like(parameter)
-    return model
-
-
-def with_hooked_head(model):
-    model.lm_head.register_forward_hook(
-        lambda layer, features, logits: logits + 1 / (1 + logits**2)
-    )
-    return model
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)

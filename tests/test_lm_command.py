@@ -75,7 +75,9 @@ def test_the_json_has_the_reports_fields():
         assert found[f"{key}_interval"][0] <= found[key] <= found[f"{key}_interval"][1]
     assert found["cross_entropy"] == expected(context=48)["cross_entropy"]
     assert found == lm.evaluate("model", Path("texts.jsonl"), reference="original").to_dict()
-    manual = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*-models.md"))
+    manual = "".join(
+        page.read_text() for page in Path(__file__).parents[1].glob("docs/*-models.md")
+    )
     for key in [*others, *figures, *found["kl"], *found["comparison"], *found["worst_passages"][0]]:
         assert f"`{key}`" in manual
 
@@ -306,3 +308,8 @@ def test_the_installed_command_shows_progress_and_answers_ctrl_c():
     assert process.returncode == 130 and found["partial"] and found["tokens"] > 0
     assert b"leak" not in os.read(reader, 2**16)
     os.close(reader)
+
+
+def test_a_gguf_file_without_its_extra_is_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert "a.gguf needs llama-cpp-python" in refusal("lm", "a.gguf", "texts.jsonl")

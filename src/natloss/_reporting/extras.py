@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 
 #: Each module's own name, and the extra that installs it.
 _EXTRAS = {
@@ -32,3 +33,9 @@ def require(module: str, *, needed_by: str) -> None:
             f"is pip install '.[{extra}]'"
         )
         raise MissingExtraError(message, name=module) from None
+
+
+def require_installed(module: str, *, needed_by: str) -> None:
+    """As `require`, but without importing a dependency that is there."""
+    if find_spec(module) is None:
+        require(module, needed_by=needed_by)

@@ -1,12 +1,13 @@
-"""Measures a language model on text, alone or against another.
+"""Measures a language model on text, alone or against others.
 
-`docs/language-models.md` is the manual.
+`docs/language-models.md` and `docs/quantised-models.md` are the manual.
 """
 # ruff: noqa: E402
 
 from natloss._reporting import extras as _extras
 
-_extras.require("transformers", needed_by="measuring a language model")
+# A run of GGUF files need not wait for transformers to be imported.
+_extras.require_installed("transformers", needed_by="measuring a language model")
 _extras.require("torch", needed_by="measuring a language model")
 
 from natloss.lm._evaluation import evaluate

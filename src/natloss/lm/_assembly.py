@@ -60,7 +60,7 @@ def report_of(
         partial=not all(run.is_finished for run in runs),
         notices=list(dict.fromkeys(notices + first.clusters.notices)),
         start_token=text.corpus.start_token,
-        ranking=ranker and ranker.ranking(samples),
+        ranking=ranker.ranking(samples) if ranker else None,
         by_group=groups and _breakdowns.by_group(samples, groups, name, ranker),
         _presentation=presentation,
     )

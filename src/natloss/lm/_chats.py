@@ -92,13 +92,13 @@ def _messages(name: str, given: Any, role_of_text: str | None = None) -> list[Me
 def _message(name: str, given: Any) -> Message:
     """One turn, with the usual keys and roles, and its content as one string."""
     items = given.items() if isinstance(given, Mapping) else ()
-    message = {_KEYS.get(key, key): value for key, value in items if value is not None}
-    role, content = (
-        message.get("role"),
-        message.get("content", "" if "tool_calls" in message else 0),
-    )
-    if _is_list(content):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    message: Message = {_KEYS.get(key, str(key)): v for key, v in items if v is not None}
+    role = message.get("role")
+    content: Any = message.get("content")
+    if content is None and "tool_calls" in message:
+        content = ""
+    elif _is_list(content):
+        parts: list[Any] = [p.get("text") if isinstance(p, Mapping) else p for p in content]
         content = "".join(parts) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(role, str) or not isinstance(content, str):
         raise Refusal(

@@ -6,8 +6,6 @@ narrow. A few long blocks are safer than many short ones: Student's t allows for
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from natloss._kernels.protocol import Array
@@ -58,7 +56,7 @@ class Clusters:
         """A share of the tokens and its interval, which allows for one more of the rarer kind."""
         found = intervals.estimate(happened.astype(float), None, self.of_tokens)
         if found.interval is None or 0 < found.mean < 1:
-            return found.mean, within(found.allowing(found.mean, 1 - found.mean), high=1.0)
+            return found.mean, found.allowing(found.mean, 1 - found.mean).within(high=1.0)
         # Clusters that all agree show no spread. This is the exact bound for independent tokens.
         least = 0.025 ** (1 / len(happened))
         return found.mean, [least, 1.0] if found.mean else [0.0, 1 - least]
@@ -66,8 +64,3 @@ class Clusters:
     def sums(self, values: Array) -> Array:
         """The sum of the values in each cluster."""
         return np.add.reduceat(values, self.edges, dtype=float)
-
-
-def within(found: Estimate, low: float = 0.0, high: float = math.inf) -> list[float] | None:
-    """An estimate's interval, cut to the values that are possible."""
-    return found.interval and [min(max(end, low), high) for end in found.interval]

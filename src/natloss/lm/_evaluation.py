@@ -11,6 +11,7 @@ import torch
 
 from natloss._reporting import extras, output
 from natloss._reporting.display import printable
+from natloss._reporting.ranking import is_ruled_out
 from natloss._reporting.refusal import Refusal
 from natloss.lm import _assembly, _breakdowns, _texts
 from natloss.lm._options import EvaluationOptions
@@ -31,6 +32,7 @@ def evaluate(
     against: Any = None,
     save_reference: str | os.PathLike[str] | None = None,
     by: str | None = None,
+    fail_if_worse: bool = False,
     context: int | None = None,
     stride: int | None = None,
     start_token: str = "auto",
@@ -57,6 +59,8 @@ def evaluate(
         against: More models, or one, to rank with the first.
         save_reference: A file to save the predictions of the reference in, or else of the model.
         by: A field of the records, for each value of which the figures are given too.
+        fail_if_worse: Raise `SystemExit`, which ends a script with status 1, if the model is worse
+            than the best of a ranking, or else than its reference, beyond the interval.
         context: The tokens in a window. By default the model's limit, up to 2048.
         stride: From one window's start to the next. By default half the context.
         start_token: "auto" begins every window with the start token, if the tokenizer adds one.
@@ -73,7 +77,17 @@ def evaluate(
     """
     report = watched_evaluation(lambda passed, total, name: None, Ranks(), **locals())
     assert report is not None
+    if fail_if_worse and (report.partial or is_worse(report)):
+        problem = "the comparison did not finish" if report.partial else "it is worse than another"
+        raise SystemExit(f"natloss: the model did not pass, as {problem}.")
     return report
+
+
+def is_worse(report: Report) -> bool:
+    """Whether a report's model is ruled out by its ranking or, without one, by its reference."""
+    if report.ranking:
+        return is_ruled_out(report.ranking, vars(report)["_presentation"]["names"][0])
+    return report.comparison is not None and report.comparison["verdict"] == "worse"
 
 
 def watched_evaluation(
@@ -86,6 +100,7 @@ def watched_evaluation(
     reference: Any,
     against: Any,
     save_reference: Any,
+    fail_if_worse: bool,
     field: str | None,
     bits: bool,
     html: Any,
@@ -95,6 +110,10 @@ def watched_evaluation(
     options, notices = EvaluationOptions(**given), list[str]()
     others = against if isinstance(against, list | tuple) else [against] * (against is not None)
     models, documents, paths = [model, *others], None, []
+    if fail_if_worse and not others and reference is None:
+        raise Refusal(
+            "--fail-if-worse needs a model to compare with. Give --against or --reference."
+        )
     if texts is not None or not is_saved_reference(reference):
         paths = _texts.paths_among(files := _texts.sources_of(texts))
         documents = _texts.read(files, _texts.Fields(field, options.by), notices)
@@ -118,10 +137,8 @@ def watched_evaluation(
         runs = runner.run()
     if ranks.own:
         return None
-    identity, presentation = (
-        work.reference and work.reference.identity,
-        {"bits": bits, "by": options.by},
-    )
+    identity = work.reference.identity if work.reference else None
+    presentation = {"bits": bits, "by": options.by}
     report = _assembly.report_of(runs, runner.failures, identity, groups, presentation, notices)
     if html is not None:
         try:

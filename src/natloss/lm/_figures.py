@@ -10,7 +10,7 @@ import numpy as np
 from natloss._kernels.protocol import Array
 from natloss._reporting import intervals
 from natloss._reporting.intervals import Estimate, Losses
-from natloss.lm._clusters import Clusters, within
+from natloss.lm._clusters import Clusters
 from natloss.lm._measuring import Run
 
 _QUANTILES = {"median": 0.5, "p90": 0.9, "p99": 0.99, "p999": 0.999, "max": 1.0}
@@ -32,9 +32,11 @@ class Sample:
         if key in ("accuracy", "top_agreement"):
             other = self.run.text.corpus.ids if key == "accuracy" else measures.top_token[1]
             found: Array = (measures.top_token[0, at] == other[at]) & (other[at] >= 0)
-            return found
-        rows = {"cross_entropy": measures.loss, "entropy": measures.entropy, "kl": measures.kl}
-        return measures.loss[1, at] if key == "reference_cross_entropy" else rows[key][0, at]
+        elif key == "reference_cross_entropy":
+            found = measures.loss[1, at]
+        else:
+            found = getattr(measures, "loss" if key == "cross_entropy" else key)[0, at]
+        return found
 
     def figures(self, reference: str | None) -> dict[str, Any]:
         """The report's figures, from `documents` to `comparison`. `reference` is a name."""
@@ -62,7 +64,7 @@ class Sample:
 
 def _named(name: str, found: Estimate, low: float = 0.0) -> dict[str, Any]:
     """A figure and its interval, under the report's two keys for them."""
-    return {name: found.mean, f"{name}_interval": within(found, low)}
+    return {name: found.mean, f"{name}_interval": found.within(low)}
 
 
 def _loss_figures(model: Losses, sizes: Array, clusters: Clusters) -> dict[str, Any]:
@@ -70,7 +72,7 @@ def _loss_figures(model: Losses, sizes: Array, clusters: Clusters) -> dict[str, 
     loss = intervals.mean_loss(model, None, clusters.of_tokens)
     figures = _named("cross_entropy", loss)
     figures["perplexity"] = _exp(loss.mean)
-    figures["perplexity_interval"] = (ends := within(loss)) and list(map(_exp, ends))
+    figures["perplexity_interval"] = (ends := loss.within()) and list(map(_exp, ends))
     if not sizes.any():
         return figures | {"bits_per_byte": None, "bits_per_byte_interval": None}
     bits = clusters.mean(model.loss / math.log(2), per=sizes)

@@ -33,8 +33,9 @@ class TokenMeasures(NamedTuple):
 
     @classmethod
     def blank(cls, models: int, tokens: int) -> TokenMeasures:
-        by_model = (np.zeros((models, tokens), kind) for kind in (float, float, np.int32))
-        return cls(np.zeros(tokens, bool), *by_model, np.zeros((models - 1, tokens)))
+        loss, entropy = np.zeros((2, models, tokens))
+        top_token, kl = np.zeros((models, tokens), np.int32), np.zeros((models - 1, tokens))
+        return cls(np.zeros(tokens, bool), loss, entropy, top_token, kl)
 
 
 class Run(NamedTuple):

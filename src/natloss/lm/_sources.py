@@ -15,7 +15,7 @@ from natloss.lm._options import EvaluationOptions
 
 def source_of(given: Any, label: str, options: EvaluationOptions) -> Source:
     """Check a model, without loading its weights. `label` names one that is given in memory."""
-    if _is_gguf(given):
+    if is_gguf(given):
         extras.require("llama_cpp", needed_by=printable(os.fspath(given)))
         from natloss.lm._gguf.source import GgufSource
 
@@ -27,10 +27,11 @@ def source_of(given: Any, label: str, options: EvaluationOptions) -> Source:
 
 def is_saved_reference(given: Any) -> bool:
     """Whether a reference is a file of predictions, and not a model."""
-    return _is_file(given, ".safetensors") and not _is_gguf(given)
+    return _is_file(given, ".safetensors") and not is_gguf(given)
 
 
-def _is_gguf(given: Any) -> bool:
+def is_gguf(given: Any) -> bool:
+    """Whether a model is given as a GGUF file."""
     if not _is_file(given, ".gguf"):
         return False
     # Ollama, for one, stores them under a hash.

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import base64
-import io
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,30 +12,7 @@ from natloss._distributions import Probs
 from natloss._reporting.display import Unit, printable
 from natloss.scoring._report_data import Presentation
 
-# A file's text in a chart is never read as mathematics, and is set in the browser's fonts.
-_STYLE: Any = {
-    "svg.hashsalt": "natloss",
-    "svg.fonttype": "none",
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 9,
-}
-_HEIGHT, _ROW_HEIGHT, _NAME_WIDTH, _MOST_TICKS = 3.6, 0.22, 28, 12
-
-
-def image(draw: Callable[[Any], Any]) -> str:
-    """Draw a chart as an SVG data URL. Inline, two charts' ids and styles could clash."""
-    from matplotlib import rc_context  # noqa: PLC0415 - `plot` has checked for it
-    from matplotlib.figure import Figure  # noqa: PLC0415
-
-    with rc_context(_STYLE), np.errstate(all="ignore"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        figure, file = Figure(figsize=(4.8, _HEIGHT), layout="constrained"), io.BytesIO()
-        ax = figure.subplots()
-        ax.spines[["top", "right"]].set_visible(False)
-        draw(ax)
-        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+_ROW_HEIGHT, _NAME_WIDTH, _MOST_TICKS = 0.22, 28, 12
 
 
 def reliability(shown: Presentation, ax: Any) -> None:

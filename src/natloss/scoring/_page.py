@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
 from natloss._reporting import pages
+from natloss._reporting.charts import Chart
 from natloss._reporting.display import counted, quoted
 from natloss.scoring import _charts
 from natloss.scoring._report_data import ReportData, presentation_of
 from natloss.scoring._wording import Wording
 
 _MOST_LISTED, _MOST_DRAWN = 1000, 30
-
-
-class Chart(NamedTuple):
-    title: str
-    image: str
-    caption: str
-
-    @classmethod
-    def of(cls, title: str, draw: Callable[[Any], Any], caption: str) -> Chart:
-        return cls(title, _charts.image(draw), caption)
 
 
 def render(report: ReportData) -> str:

@@ -37,11 +37,9 @@ class SavedReference:
         self.identity = Identity(**found["identity"])._replace(name=name)
         self.vocabulary: dict[str, int] = found["vocabulary"]
         self.notices: list[str] = found["notices"]
-        corpus = Corpus(
-            text=reader.read("text").numpy().tobytes(),
-            **{key: reader.read(key).numpy() for key in ARRAYS},
-            **{key: found[key] for key in DESCRIBED},
-        )
+        fields = {key: found[key] for key in DESCRIBED}
+        fields |= {key: reader.read(key).numpy() for key in ARRAYS}
+        corpus = Corpus(text=reader.read("text").numpy().tobytes(), **fields)
         windows = list(map(Window._make, reader.read("windows").tolist()))
         sizes = found["context"], found["stride"], found["batch_size"]
         self.text = WindowedCorpus(corpus, *sizes, windows)
