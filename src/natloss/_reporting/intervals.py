@@ -85,7 +85,9 @@ def margins(loss: Array, entropy: Array) -> Array:
     already, and infinite for one whose true class had probability 1.
     """
     with np.errstate(all="ignore"):
-        found = np.where(loss > 0, (entropy - loss) / -np.expm1(-loss), np.inf)
+        # (entropy - loss) / (1 - exp(-loss)), by tanh, which NumPy computes far faster than expm1.
+        half = np.maximum(loss / 2, 1e-30, dtype=np.float32)
+        found = np.where(loss > 0, (entropy / loss - 1) * (half / np.tanh(half) + half), np.inf)
         return np.fmax(found, 0, dtype=np.float32)
 
 
@@ -212,7 +214,7 @@ def _with_rows_limited(found: Estimate, *margins: Array) -> Estimate:
 
     Only mistakes can show that a cluster's rows do not all fail together.
     """
-    mistakes = min(len(margin) - int(np.count_nonzero(margin)) for margin in margins)
+    mistakes = min(int(np.count_nonzero(margin == 0)) for margin in margins)
     most = found.effective_units * (1 + mistakes)
     return found._replace(effective_rows=min(found.effective_rows, most))
 
@@ -225,13 +227,12 @@ def _chances_of_mistake(margin: Array, units: int) -> Array:
     gives T. The rows of a cluster may fail together, so they share one chance.
     """
     is_right = margin > 0
-    doubtful = margin[is_right & (margin < np.inf)]
-    if not len(doubtful):
+    mistakes, per_unit = len(margin) - int(np.count_nonzero(is_right)), len(margin) / units
+    if not (doubtful := int(np.count_nonzero(margin < np.inf)) - mistakes):
         return np.zeros_like(margin)
-    mistakes, per_unit = len(margin) - np.count_nonzero(is_right), len(margin) / units
-    rank = min(round(mistakes + _SPARE_ROWS * per_unit), len(doubtful))
-    doubtful.partition(rank - 1)
-    scale = float(doubtful[rank - 1]) * min((mistakes + _SPARE_MISTAKES * per_unit) / rank, 1)
+    rank = min(round(mistakes + _SPARE_ROWS * per_unit), doubtful)
+    at_rank = float(np.partition(margin, mistakes + rank - 1)[mistakes + rank - 1])
+    scale = at_rank * min((mistakes + _SPARE_MISTAKES * per_unit) / rank, 1)
     chances: Array = np.exp(margin / -max(scale, 1)) * is_right / per_unit
     return chances
 
@@ -253,5 +254,7 @@ def _finite(margin: Array, other: Array) -> Array:
 
     It counts as odds of n² to 1, or as the other model's if those are higher.
     """
+    if margin.max() < np.inf:
+        return margin
     least = np.maximum(np.where(other < np.inf, other, 0), 2 * math.log(len(margin)))
     return np.where(margin < np.inf, margin, least)

@@ -31,7 +31,6 @@ class Column:
         self.is_nested = self._cells.dtype == pl.List
         #: The step between the rows that are sampled.
         self.stride = -(-len(self._cells) // _SAMPLED_ROWS)
-        self._sample = self._cells.gather_every(self.stride)
 
     def refuse(self, problem: str, place: int | None = None) -> Refusal:
         """An error that names this column and its table, and the line or row if given."""
@@ -61,8 +60,14 @@ class Column:
         return cells.items_of(lists), lengths.astype(np.int64)
 
     @cached_property
+    def _sample(self) -> pl.Series:
+        return self._cells.gather_every(self.stride)
+
+    @cached_property
     def values(self) -> Array:
         """The numbers in a sample of rows, which is the same for all columns. Text is NaN."""
+        if self._cells.dtype == pl.Float64:  # NumPy is quicker, which counts with many columns
+            return self._cells.to_numpy()[:: self.stride]
         return cells.as_numbers(self._sample, self.table.has_decimal_comma)
 
     @cached_property
@@ -148,13 +153,13 @@ class Column:
 
 
 def read_numbers(batch: RowBatch, columns: Sequence[Column]) -> Array:
-    """A batch's cells as a matrix. Refuses the first that is no number."""
+    """A batch's cells as float64, or an array's float32. Refuses the first that is no number."""
     positions = [column.position for column in columns]
     if batch.matrix is None:
         values = cells.as_matrix(batch.frame[:, positions], columns[0].table.has_decimal_comma)
     else:
         is_whole = positions == list(range(batch.matrix.shape[1]))
-        values = np.asarray(batch.matrix if is_whole else batch.matrix[:, positions], np.float64)
+        values = batch.matrix if is_whole else batch.matrix[:, positions]
     if np.isnan(values.min()):
         row, position = map(int, np.argwhere(np.isnan(values))[0])
         cell = batch.frame[row, positions[position]] if batch.matrix is None else np.nan

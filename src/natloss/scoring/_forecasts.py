@@ -182,14 +182,14 @@ class SingleForecasts(Forecasts):
     _least_of_second: float = field(default=np.inf, init=False)
 
     def read(self, batch: RowBatch) -> Array:
-        scores = super().read(batch)
+        scores = super().read(batch).astype(float, copy=False)
         if self.are_logits:  # infinite log-odds become a masked class
-            logits: Array = np.minimum(np.hstack([-scores, scores]), 0)
+            logits: Array = np.minimum(np.vstack([-scores.T, scores.T]), 0).T
             return logits
         self._least = min(self._least, scores.min())
         if self.names_columns and self.is_confidence is None:
             self._decide_if_confidence(batch, scores[:, 0])
-        both = np.hstack([1 - scores, scores])
+        both = np.vstack([1 - scores.T, scores.T]).T  # by columns, as sums over rows are then fast
         if not self.is_confidence:
             return both
         if self._least < 0.5:

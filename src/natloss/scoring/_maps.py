@@ -12,14 +12,15 @@ from scipy import optimize
 import natloss as nl
 from natloss._kernels.protocol import Array
 from natloss.scoring import _outcomes
+from natloss.scoring._parallel import in_parallel
 
 _COLDEST, _HOTTEST = 1e-3, 1e3
 # Stands in for the log of 0, whose product with a gradient of 0 would be NaN.
 _LOWEST_LOG = -1e6
 # Of the prior on each class's bias, whose standard deviation is thus about 3.
 _BIAS_PRECISION = 0.1
-# So that a block of logits and its gradient stay in cache.
-_BLOCK_CELLS = 2**18
+# The gradient is made a block at a time, and never whole.
+_BLOCK_CELLS = 2**20
 
 
 class Map(NamedTuple):
@@ -59,8 +60,15 @@ class Fitter:
 
     def temperature_and_biases(self, weight: Array, start: Map) -> Map:
         """The best temperature and biases. A normal prior keeps an unseen class's bias finite."""
-        biases = start.biases or np.zeros(self._logs.shape[1])
-        return self._scaling(weight, np.r_[1 / (start.temperature or 1), biases])
+        start = start if start.biases else self.rough_biases(weight, start)
+        return self._scaling(weight, np.r_[1 / (start.temperature or 1), start.biases])
+
+    def rough_biases(self, weight: Array, start: Map) -> Map:
+        """Biases from one pass: the log of each class's rows over those that `start` expects."""
+        fit = np.r_[1 / (start.temperature or 1), np.zeros(self._logs.shape[1])]
+        rows = _outcomes.class_totals(self._outcomes, self._logs.shape[1], weight)
+        expected = np.maximum(rows + self._loss_with_biases(fit, weight)[1][1:], 0)
+        return Map(self._floor, start.temperature, np.log((rows + 1) / (expected + 1)).tolist())
 
     def isotonic(self, weight: Array, start: Map) -> Map:
         """The best rising curve for two classes."""
@@ -129,16 +137,20 @@ class Fitter:
         """The total loss, and its gradient by the inverse temperature and by each bias."""
         (logs, outcomes), slope = self._narrow, float(fit[0])
         shifts, step = (fit[1:] / slope).astype(np.float32), -(-_BLOCK_CELLS // logs.shape[1])
-        total, gradient = 0.0, np.zeros(len(fit))
-        for rows in (slice(start, start + step) for start in range(0, len(logs), step)):
-            q = nl.Logits(logs[rows] + shifts, temperature=1 / slope)
+
+        def of_block(start: int) -> Array:
+            rows = slice(start, start + step)
+            q = nl.Logits(
+                logs[rows] + shifts if shifts.any() else logs[rows], temperature=1 / slope
+            )
             losses, by_log = nl.cross_entropy_and_grad(
                 _wrapped(outcomes[rows]), q, sample_weight=weight[rows]
             )
-            total += losses.sum(dtype=np.float64)
-            gradient[0] += np.einsum("ij,ij->", by_log, logs[rows])
-            gradient[1:] += np.einsum("ij->j", by_log)
-        return total, gradient / slope
+            by_row = losses, np.einsum("ij,ij->i", by_log, logs[rows])
+            return np.append(np.sum(by_row, axis=1, dtype=float), np.einsum("ij->j", by_log))
+
+        sums = np.sum(in_parallel(of_block, range(0, len(logs), step)), axis=0)
+        return sums[0], sums[1:] / slope
 
 
 def _floored(logs: Array, floor: float) -> Array:

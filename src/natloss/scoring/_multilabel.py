@@ -33,7 +33,7 @@ class MultilabelTruth(Truth):
     def read(self, batch: RowBatch, classes: Classes) -> Array:
         if self.share_classes is None:
             return _read_lists(batch, self.columns[0], classes)
-        shares = read_matrix(batch, self.columns)
+        shares = read_matrix(batch, self.columns).astype(float, copy=False)
         if (is_bad := (shares < 0) | (shares > 1)).any():
             row, position = np.argwhere(is_bad)[0]
             problem = f"{shares[row, position]:.6g} is not from 0 to 1. Write 1 for yes, 0 for no."

@@ -49,7 +49,7 @@ class Truth:
         """A batch's outcomes, in terms of the predictions' classes."""
         if self.share_classes is None:
             return _read_labels(batch, self.columns[0], classes)
-        shares = read_matrix(batch, self.columns)
+        shares = read_matrix(batch, self.columns).astype(float, copy=False)
         if shares.min() < 0:
             row, position = np.argwhere(shares < 0)[0]
             problem = f"the share {shares[row, position]:.6g} is negative. Make it from 0 to 1."

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from natloss.scoring._matching import ById, ByPosition, IdIndex, Join, read_ids,
 from natloss.scoring._measuring import Measured
 from natloss.scoring._multilabel import MeasuredLabels
 from natloss.scoring._objections import Objections
+from natloss.scoring._parallel import in_parallel
 from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import RowBatch, Table
 from natloss.scoring._tally import Sample, Sampler, Tally
@@ -29,8 +31,10 @@ from natloss.scoring._tally import Sample, Sampler, Tally
 Watch = Callable[[Table, int], None]
 #: Arrays with an entry for each row, by name. Ids go by their column.
 RowArrays = dict[Hashable, Any]
+Matcher = ById | ByPosition
 # The batches that a second thread parses ahead, which keeps a core busy while the kernels load.
-_PARSED_AHEAD = 12
+# Later tables need few.
+_PARSED_AHEAD, _PARSED_AHEAD_LATER = 12, 2
 _HEAVIEST = 1e100  # so that no sum can overflow
 
 
@@ -90,12 +94,13 @@ class Passes:
         def in_first_table(name: str, forecasts: Forecasts) -> Model:
             return Model(name, forecasts, "position", *(kept[forecasts, key] for key in figures))
 
-        models = [in_first_table(name, layout.forecasts)]
-        for each in against:
-            if isinstance(each, Table):
-                models.append(self._score_rival(each, joins[each], kept, figures))
-            else:
-                models += (in_first_table(*rival) for rival in layout.rivals[each].items())
+        def models_of(rival: Table | str) -> list[Model]:
+            if isinstance(rival, Table):
+                return [self._score_rival(rival, joins[rival], matchers[rival], kept, figures)]
+            return [in_first_table(*each) for each in layout.rivals[rival].items()]
+
+        matchers = {each: self._matcher(each, self._table, joins[each], kept) for each in tables}
+        models = [in_first_table(name, layout.forecasts), *chain(*in_parallel(models_of, against))]
         facts = map(kept.get, ("weight", "clusters", "by", "outcomes"))
         return Scored(tally, sampler.sample(), models, *facts)
 
@@ -129,17 +134,19 @@ class Passes:
         layout, first = self._layout, self._layout.forecasts
         objections = {first: Objections(first, layout.truth)}
         objections |= {rival: Objections(rival, None) for rival in layout.rivals_in_first_table}
+
+        def measure(batch: RowBatch, own: Array, known: Array, forecasts: Forecasts) -> Any:
+            scores = own if forecasts is first else forecasts.read(batch)
+            outcomes = layout.truth.renumbered(known, self._classes, forecasts)
+            return self._measure(objections[forecasts], batch, scores, outcomes)
+
         for batch, scores, facts in self._with_facts(joins):
             known = facts["outcomes"] if joins or layout.by else facts.pop("outcomes")
-            for forecasts, checks in objections.items():
-                if forecasts is first:
-                    measured = self._measure(checks, batch, scores, known)
-                    tally.add(measured, facts.get("weight"), partial(self._name_of, batch))
-                    sampler.add(measured, facts.get("weight"))
-                else:
-                    outcomes = layout.truth.renumbered(known, self._classes, forecasts)
-                    measured = self._measure(checks, batch, forecasts.read(batch), outcomes)
-                facts |= {(forecasts, key): getattr(measured, key) for key in figures}
+            measured = in_parallel(partial(measure, batch, scores, known), objections)
+            tally.add(measured[0], facts.get("weight"), partial(self._name_of, batch))
+            sampler.add(measured[0], facts.get("weight"))
+            for forecasts, each in zip(objections, measured, strict=True):
+                facts |= {(forecasts, key): getattr(each, key) for key in figures}
             yield facts
         for checks in objections.values():
             checks.finish()
@@ -170,11 +177,15 @@ class Passes:
         layout.truth.sum_check.finish()
 
     def _score_rival(
-        self, table: Table, join: Join | None, first: RowArrays, figures: list[str]
+        self,
+        table: Table,
+        join: Join | None,
+        matcher: Matcher,
+        first: RowArrays,
+        figures: list[str],
     ) -> Model:
         """Score another table's model on the rows and outcomes that were kept of the `first`."""
         forecasts, own_truth = _layout.of_rival(table, self._layout, join)
-        matcher = self._matcher(table, self._table, join, first)
         kept = {key: np.empty_like(first[self._layout.forecasts, key]) for key in figures}
         objections = Objections(forecasts, None)
         for batch in self._batches(table, [forecasts]):
@@ -193,12 +204,12 @@ class Passes:
     def _measure(
         self, objections: Objections, batch: RowBatch, scores: Array, outcomes: Array
     ) -> Measured | MeasuredLabels:
-        options = self._layout.spare.options
+        options, scores = self._layout.spare.options, scores.astype(float, copy=False)
         if options.multilabel:
             return MeasuredLabels(outcomes, scores, options.logits, options.clip)
         return Measured(outcomes, scores, objections.add(batch, scores, outcomes), options.clip)
 
-    def _load(self, table: Table) -> tuple[ById | ByPosition, RowArrays]:
+    def _load(self, table: Table) -> tuple[Matcher, RowArrays]:
         """Read a whole table that has no predictions, to look their rows up in."""
         join = self._layout.truth_join if table is self._layout.truth.table else None
         ids = [join.known] if join else []
@@ -209,9 +220,7 @@ class Passes:
         facts = {name: kept[name] for name in kept if name not in ("places", *ids)}
         return self._matcher(self._table, table, join, kept), facts
 
-    def _matcher(
-        self, table: Table, known: Table, join: Join | None, kept: RowArrays
-    ) -> ById | ByPosition:
+    def _matcher(self, table: Table, known: Table, join: Join | None, kept: RowArrays) -> Matcher:
         """What finds the rows of `table` among those that were `kept` of a `known` one."""
         if join is None:
             return ByPosition(table, known, kept["places"])
@@ -242,8 +251,9 @@ class Passes:
             numbers |= {column.position for column in truth.columns}
         batches = table.batches(numbers)
         rows, parser = 0, ThreadPoolExecutor(1)
+        ahead = _PARSED_AHEAD if table in (self._table, truth.table) else _PARSED_AHEAD_LATER
         try:
-            coming = deque(parser.submit(next, batches, None) for _ in range(_PARSED_AHEAD))
+            coming = deque(parser.submit(next, batches, None) for _ in range(ahead))
             while (batch := coming.popleft().result()) is not None:
                 self._watch(table, rows := rows + len(batch.places))
                 coming.append(parser.submit(next, batches, None))

@@ -14,8 +14,11 @@ from natloss._reporting import intervals, ranking
 from natloss._reporting.groups import Groups
 from natloss._reporting.intervals import Estimate
 from natloss.scoring import _outcomes, _recalibration
+from natloss.scoring._parallel import in_parallel
 from natloss.scoring._passes import Scored
 from natloss.scoring._tally import Sample
+
+_WORTH_THREADS = 50_000  # rows
 
 
 class Subset:
@@ -55,8 +58,14 @@ class Subset:
         """Every model, best first. None if there is only one."""
         if len(models := self._scored.models) == 1:
             return None
-        found = [{"name": each.name} | self.figures_from_rows(n) for n, each in enumerate(models)]
-        return ranking.rank(found, [self.loss(n).mean for n in range(len(models))], self.difference)
+        indices = range(len(models))
+        each = in_parallel if len(self._losses[0].loss) > _WORTH_THREADS else map
+        figures = zip(models, each(self.figures_from_rows, indices), strict=True)
+        found = [{"name": model.name} | own for model, own in figures]
+        means = [self.loss(index).mean for index in indices]
+        best = int(np.argmin(means))
+        differences = list(each(lambda index: self.difference(index, best), indices))
+        return ranking.rank(found, means, lambda index, _: differences[index])
 
     def decomposition(self, sample: Sample) -> dict[str, Any] | None:
         """The first model's loss as uncertainty - discrimination + miscalibration, if it splits."""

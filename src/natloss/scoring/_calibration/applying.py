@@ -70,7 +70,7 @@ def log_probabilities(scores: Array, are_logits: bool) -> Array:
     """Normalised logs of probabilities or logits. Those of many classes are float32."""
     dtype = np.float32 if scores.shape[1] > 100 else np.float64
     with np.errstate(divide="ignore", over="ignore"):
-        logits = np.ascontiguousarray(scores if are_logits else np.log(scores), dtype)
+        logits = np.ascontiguousarray(scores if are_logits else np.log(scores, dtype=float), dtype)
     logs: Array = nl.log_softmax(logits)
     return logs
 
@@ -79,7 +79,7 @@ def calibrated(found: Forecasts, classes: list[str], change: Map) -> Calibrated:
     """Read the predictions, and apply a map that is for these classes."""
     table, order, parts, places = found.table, _order(found, classes), [], []
     for batch in table.batches(found.positions_of_numbers):
-        scores = found.read(batch)
+        scores = found.read(batch).astype(float, copy=False)
         if not found.are_logits:
             found.sum_check.sums(batch, scores)
             with np.errstate(divide="ignore"):

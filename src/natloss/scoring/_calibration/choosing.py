@@ -12,8 +12,8 @@ from natloss._reporting import intervals
 from natloss._reporting.display import counted
 from natloss._reporting.refusal import Refusal
 from natloss.scoring._maps import Fitter, Map
-from natloss.scoring._recalibration import CrossValidation, losses_of
-from natloss.scoring._tally import Sample
+from natloss.scoring._recalibration import CrossValidation, Trial, losses_of
+from natloss.scoring._tally import MOST_CELLS, Sample
 
 _FLOORS = (1e-100, 1e-30, 1e-15, 1e-9, 1e-6, 1e-4, 1e-3, 1e-2)
 # A floor must save so many nats in all, on a sample of at most so many cells.
@@ -31,11 +31,11 @@ def choose(
         raise Refusal(f"A calibrator cannot be judged on one {noun}. Give it more.")
     floor = _floor_for_zeros(logs)
     plain = Fitter(logs, outcomes, floor)
-    higher = _best_floor(logs, outcomes, folds.weight, floor)
-    scaling = plain if higher == floor else Fitter(logs, outcomes, higher)
+    rough = _best_floor(logs, outcomes, folds.weight, floor)
+    scaling = plain if rough.floor == floor else Fitter(logs, outcomes, rough.floor)
     trials = {"none": folds.trial(plain.unchanged, Map())}
-    trials["temperature"] = folds.trial(scaling.temperature, Map())
-    biased = folds.trial(scaling.temperature_and_biases, trials["temperature"].last)
+    trials["temperature"] = folds.trial(scaling.temperature, rough)
+    biased = _with_biases(folds, scaling, trials["temperature"], logs.size > MOST_CELLS)
     if logs.shape[1] == 2:
         trials |= {"logistic": biased, "isotonic": folds.trial(plain.isotonic, Map())}
     else:
@@ -60,6 +60,13 @@ def choose(
     }
 
 
+def _with_biases(folds: CrossValidation, fitter: Fitter, plain: Trial, is_large: bool) -> Trial:
+    """Try biases beside a temperature. A large table ends after one step, if that does harm."""
+    if is_large and (rough := folds.trial(fitter.rough_biases, plain.last)).mean > plain.mean:
+        return rough
+    return folds.trial(fitter.temperature_and_biases, plain.last)
+
+
 def _floor_for_zeros(logs: Array) -> float:
     """What a probability of 0 counts as: less than any other, and than half a case in the table."""
     if logs.min() > -np.inf:
@@ -68,15 +75,15 @@ def _floor_for_zeros(logs: Array) -> float:
     return max(min(least, 1 / logs.size) / 2, 1e-300)
 
 
-def _best_floor(logs: Array, outcomes: Array, weight: Array, floor: float) -> float:
-    """A higher floor, if the truth's probability is at times so low as to spoil a temperature."""
+def _best_floor(logs: Array, outcomes: Array, weight: Array, floor: float) -> Map:
+    """A sample's temperature, with a higher floor if very unlikely labels would spoil that."""
     step = -(-logs.size // _SAMPLED_CELLS)
     logs, outcomes, weight = (np.ascontiguousarray(v[::step]) for v in (logs, outcomes, weight))
     of_truth = logs[outcomes > 0] if outcomes.ndim == 2 else logs[np.arange(len(logs)), outcomes]
     least, classes = math.exp(of_truth.min()), logs.shape[1]
-    totals, fit = {}, Map()
+    totals, fit = [], Map()
     for each in (floor, *(f for f in _FLOORS if max(floor, least) < f <= 0.1 / classes)):
         fit = Fitter(logs, outcomes, each).temperature(weight, fit)
         total = (weight * losses_of(fit.logits(logs), outcomes).loss).sum()
-        totals[each] = total + _WORTH_A_FLOOR * (each != floor)
-    return min(totals, key=totals.__getitem__)
+        totals.append((total + _WORTH_A_FLOOR * (each != floor), fit))
+    return min(totals)[1]

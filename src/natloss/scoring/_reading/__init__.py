@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat, takewhile
 from typing import IO, Any
 
 import numpy as np
@@ -68,7 +68,9 @@ class Sources:
     def _open_file(self, hints: Hints, path: Any, resources: ExitStack) -> Table:
         file = Input(path, resources)
         source, first = file.name, file.read(_FIRST_BLOCK)
-        blocks = chain([first], iter(lambda: file.read(_BLOCK), b""))
+        # The readers look two blocks ahead, and every rival's file is open at once.
+        sizes = chain([_FIRST_BLOCK] * 2, repeat(_BLOCK))
+        blocks = chain([first], takewhile(bool, map(file.read, sizes)))
         notices: list[str] = []
         if first.startswith((PARQUET, NUMPY, ZIP)):
             is_plain = file.size > 0 and not file.is_packed

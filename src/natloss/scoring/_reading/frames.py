@@ -134,13 +134,13 @@ def of_array(source: str, array: Any) -> Table:
     table.names, in_frames = None, table.rest
 
     def rest(numbers: Collection[int]) -> Iterator[RowBatch]:
-        if len(numbers) < table.width or matrix.dtype.kind != "f":
+        if len(numbers) < table.width or matrix.dtype not in (np.float32, np.float64):
             yield from in_frames(numbers)
             return
         # Turning many columns into a frame and back would take most of the time.
         blank = table.head.frame.clear(1)
         for start in range(step, len(matrix), step):
-            block = matrix[start : start + step]
+            block = np.asarray(matrix[start : start + step])
             yield RowBatch(blank, np.arange(start, start + len(block)), block)
 
     table.rest = rest

@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -26,7 +27,7 @@ class Reader:
     """Reads any number of files, one batch at a time. Its process ends with `resources`."""
 
     def __init__(self, resources: ExitStack) -> None:
-        self._resources = resources
+        self._resources, self._turn = resources, threading.Lock()
 
     def read(self, source: str, file: str | bytes) -> Table:
         """A table of the file that has this path, or this content."""
@@ -62,9 +63,10 @@ class Reader:
         worker = self._worker
         assert worker.stdin is not None and worker.stdout is not None
         try:
-            pickle.dump(request, worker.stdin)
-            worker.stdin.flush()
-            answer = pickle.load(worker.stdout)
+            with self._turn:
+                pickle.dump(request, worker.stdin)
+                worker.stdin.flush()
+                answer = pickle.load(worker.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             answer = f"the process that was reading it ended with status {worker.wait()}"
         if isinstance(answer, str):
