@@ -11,6 +11,7 @@ import torch
 from commands import natloss, refusal
 from matplotlib import pyplot
 from matplotlib.figure import Figure
+from scipy import stats
 
 import natloss as nl
 from natloss import plot
@@ -114,6 +115,15 @@ ROWS = np.column_stack([1 - CHANCES, CHANCES])
 def test_reliability(y, q, ax):
     plot.reliability(y, q, sample_weight=[1, 3, 1, 1, 2], bins=4, ax=ax)
     np.testing.assert_allclose(ax.lines[0].get_data(), [[0.675, 0.95], [0.75, 0.75]])
+
+
+def test_the_band_is_wilson_s_and_copies_in_a_cluster_do_not_narrow_it(ax):
+    y, wilson = np.arange(40) < 30, stats.binomtest(30, 40).proportion_ci(method="wilson")
+    plot.reliability(y, np.full(40, 0.7), ax=ax)
+    plot.reliability(np.tile(y, 3), np.full(120, 0.7), cluster=np.arange(120) % 40, ax=ax)
+    for band in ax.collections[::2]:
+        heights = band.get_paths()[0].vertices[:, 1]
+        assert (heights.min(), heights.max()) == pytest.approx(wilson, rel=1e-4)
 
 
 def test_bad_figures_are_refused(ax):

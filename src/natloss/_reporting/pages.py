@@ -31,4 +31,5 @@ def for_notebook(to_html: Callable[[], str]) -> str | None:
         return None
     # The frame keeps the page's styles and the notebook's apart.
     style = "width: 100%; height: 48rem; border: 0; resize: vertical"
-    return f'<iframe title="natloss report" sandbox srcdoc="{page}" style="{style}"></iframe>'
+    options = f'title="natloss report" sandbox="allow-same-origin" style="{style}"'
+    return f'<iframe {options} srcdoc="{page}"></iframe>'

@@ -50,6 +50,9 @@ def losses(shown: Presentation, unit: Unit, ax: Any) -> None:
     values = unit.convert(shown.loss[shown.loss < 1e300])
     ax.hist(values, bins=40, range=(0, max(values.max(initial=0), 1e-3)), log=len(values) > 100)
     ax.set(xlabel=f"loss ({unit.name})", ylabel="rows")
+    # A log axis would write its ticks as mathematics.
+    ax.yaxis.set_major_formatter("{x:,g}")
+    ax.yaxis.set_minor_formatter("")
 
 
 def ranking(models: Sequence[dict[str, Any]], unit: Unit, ax: Any) -> None:
@@ -63,7 +66,9 @@ def ranking(models: Sequence[dict[str, Any]], unit: Unit, ax: Any) -> None:
 def groups(found: Sequence[dict[str, Any]], unit: Unit, ax: Any) -> None:
     """Each group's loss. Small groups are hollow."""
     names, is_hollow = [group["group"] for group in found], [group["small"] for group in found]
-    _rows_of_intervals(names, _with_ends(found, "log_loss", unit), is_hollow, ax)
+    values = _with_ends(found, "log_loss", unit)
+    values[1:, is_hollow] = np.nan  # their intervals would squeeze the others'
+    _rows_of_intervals(names, values, is_hollow, ax)
     ax.set(xlabel=f"log loss ({unit.name})")
 
 

@@ -68,7 +68,7 @@ def _ranking_chart(report: ReportData, words: Wording) -> Chart | None:
 def _groups_chart(report: ReportData, words: Wording) -> Chart | None:
     if report.by_group is None:
         return None
-    caption = f"With 95% intervals, for {words.name}. A hollow dot's group is small."
+    caption = f"With 95% intervals, for {words.name}. A small group is hollow, and has none."
     ordered = [group for group in report.by_group if group["group"] is not None]
     if presentation_of(report).is_curve and len(ordered) > 2:
         draw = partial(_charts.curve, ordered, words.name, words.unit)

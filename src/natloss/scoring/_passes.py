@@ -199,6 +199,9 @@ class Passes:
                 values[rows] = getattr(measured, key)
         matcher.finish()
         objections.finish()
+        for key in () if self._layout.by else ("hit", "brier"):  # only their means are needed
+            mean = np.average(kept[key], weights=first.get("weight"))
+            kept[key] = np.broadcast_to(mean, kept[key].shape)
         return Model(table.source, forecasts, "id" if join else "position", **kept)
 
     def _measure(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,7 @@ class Subset:
             self._baseline = float(nl.entropy(nl.Counts(frequencies)))
         else:
             self._baseline = float(nl.binary_entropy(frequencies.clip(0, 1)).mean())
-        #: A model's mean loss, and one's less another's, by their indices.
-        self.loss, self.difference = cache(self._loss), cache(self._difference)
+        self._estimates: dict[int, Estimate] = {}
 
     def figures(self, model: int, accuracy: float, brier: float) -> dict[str, Any]:
         """A model's figures, under the report's keys."""
@@ -64,7 +63,10 @@ class Subset:
         found = [{"name": model.name} | own for model, own in figures]
         means = [self.loss(index).mean for index in indices]
         best = int(np.argmin(means))
-        differences = list(each(lambda index: self.difference(index, best), indices))
+        others = [index for index in indices if index != best]
+        differences = dict(
+            zip(others, each(partial(self.difference, other=best), others), strict=True)
+        )
         return ranking.rank(found, means, lambda index, _: differences[index])
 
     def decomposition(self, sample: Sample) -> dict[str, Any] | None:
@@ -91,10 +93,15 @@ class Subset:
             "rows": len(sample.keys),
         }
 
-    def _loss(self, model: int) -> Estimate:
-        return intervals.mean_loss(self._losses[model], self._weight, self._clusters)
+    def loss(self, model: int) -> Estimate:
+        """A model's mean loss."""
+        if model not in self._estimates:
+            facts = self._weight, self._clusters
+            self._estimates[model] = intervals.mean_loss(self._losses[model], *facts)
+        return self._estimates[model]
 
-    def _difference(self, own: int, other: int) -> Estimate:
+    def difference(self, own: int, other: int) -> Estimate:
+        """The mean of one model's loss less another's."""
         pair = self._losses[own], self._losses[other]
         return intervals.mean_difference(*pair, self._weight, self._clusters)
 

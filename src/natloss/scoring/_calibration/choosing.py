@@ -40,7 +40,7 @@ def choose(
         trials |= {"logistic": biased, "isotonic": folds.trial(plain.isotonic, Map())}
     else:
         trials["temperature_and_biases"] = biased
-    method, best = min(trials.items(), key=lambda item: item[1].mean)
+    best = trials[method := _best_method(folds, trials)]
     before = losses_of(logs[rows], outcomes[rows]) if floor else trials["none"].losses
     # The best of several flatters itself, so the interval must hold for each of them.
     saving = folds.saving(before, best.losses)._replace(comparisons=len(trials) - 1)
@@ -58,6 +58,15 @@ def choose(
         "saving_interval": saving.within(-math.inf),
         "notices": notices,
     }
+
+
+def _best_method(folds: CrossValidation, trials: dict[str, Trial]) -> str:
+    """The one with the lowest loss. Isotonic steps must lead by a standard error, being noisy."""
+    best, second, *_ = sorted(trials, key=lambda method: trials[method].mean)
+    if best != "isotonic":
+        return best
+    lead = folds.saving(trials[second].losses, trials[best].losses)
+    return best if lead.mean > (lead.standard_error or 0) else second
 
 
 def _with_biases(folds: CrossValidation, fitter: Fitter, plain: Trial, is_large: bool) -> Trial:

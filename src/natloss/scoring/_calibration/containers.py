@@ -62,6 +62,9 @@ def _in_column(old: Any, name: Any, values: Mapping[str, Array]) -> Any:
         return _like(old, values[name])
     if not (own := _within(name, values)):
         return old
+    if isinstance(old, pl.Series) and old.dtype == pl.Struct:  # its other fields keep their types
+        parts = [_in_column(f, f"{name}.{f.name}".lstrip("."), own) for f in old.struct.unnest()]
+        return pl.DataFrame(parts).to_struct(old.name)
     return _like(old, in_rows(old.to_list() if isinstance(old, pl.Series) else old, name, own))
 
 

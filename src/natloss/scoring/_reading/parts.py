@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -30,11 +31,15 @@ def find(source: Any) -> list[str] | None:
     if os.path.lexists(name := os.fspath(source)):
         matches = [name] if os.path.isdir(name) else []
     else:
-        matches = glob.glob(name, recursive=True) if "*" in name or "?" in name else []
+        matches = glob.glob(name, recursive=True) if _is_pattern(name) else []
     if not matches:
         return None
     files = {path for match in matches for path in _files_in(Path(match))}
     return sorted(map(str, files), key=_natural_order)
+
+
+def _is_pattern(name: str) -> bool:
+    return "*" in name or "?" in name
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -59,7 +64,7 @@ def read(
     source: str, paths: list[str], open_part: Callable[[str, ExitStack], Table], files: ExitStack
 ) -> Table:
     """One table of all the parts. A folder named as `key=value` gives its rows a column."""
-    reading = _Reading(paths, open_part)
+    reading = _Reading(source, paths, open_part)
     batches, heads = reading.batches(), list[RowBatch]()
     files.callback(batches.close)
     for batch in batches:
@@ -74,7 +79,7 @@ def read(
         return batches
 
     head = RowBatch(_stacked([h.frame for h in heads]), np.concatenate([h.places for h in heads]))
-    names = first.names and [*first.names, *_partition(first, paths[0])]
+    names = first.names and [*first.names, *reading.partition(first, paths[0])]
     table = Table(printable(source), first.unit, names, head, rest, reading.notices)
     table.has_decimal_comma, table.parts = first.has_decimal_comma, paths
     table.progress = lambda: reading.done / len(paths)
@@ -84,8 +89,12 @@ def read(
 class _Reading:
     """Opens one part after another, and puts each one's columns in the order of the first's."""
 
-    def __init__(self, paths: list[str], open_part: Callable[[str, ExitStack], Table]) -> None:
+    def __init__(
+        self, source: str, paths: list[str], open_part: Callable[[str, ExitStack], Table]
+    ) -> None:
         self._paths, self._open = paths, open_part
+        # Folders above the one that was named, such as lr=0.1, give no columns.
+        self._depth = len(list(takewhile(lambda name: not _is_pattern(name), Path(source).parts)))
         self.first: Table | None = None
         #: The columns to parse straight to numbers, once they are known.
         self.numbers: set[int] = set()
@@ -101,8 +110,8 @@ class _Reading:
                 except NoRowsError:  # Spark writes a file for an empty partition too
                     continue
                 self.first = self.first or part
-                order, keys = self._order(self.first, part), _partition(self.first, path)
-                if list(keys) != list(_partition(self.first, self._paths[0])):
+                order, keys = self._order(self.first, part), self.partition(self.first, path)
+                if list(keys) != list(self.partition(self.first, self._paths[0])):
                     problem = f"its folders name other columns than those of {self.first.source}."
                     raise part.refuse(f"{problem} Keep only the parts of one table together.")
                 is_alike = order == sorted(order)
@@ -115,6 +124,12 @@ class _Reading:
                     named = pl.DataFrame({str(n): column for n, column in enumerate(columns)})
                     yield RowBatch(named, places + index * PLACES_IN_PART)
                 self.notices += part.notices
+
+    def partition(self, first: Table, path: str) -> dict[str, str | None]:
+        """The columns that a part's folders give it, but for those that the files hold."""
+        pairs = (unquote(name).partition("=") for name in Path(path).parts[self._depth : -1])
+        found = {key: None if value == _NO_VALUE else value for key, sign, value in pairs if sign}
+        return {key: found[key] for key in found if first.names and key not in first.names}
 
     @staticmethod
     def _order(first: Table, part: Table) -> list[int]:
@@ -129,13 +144,6 @@ class _Reading:
             f"its columns are {own}, but those of {first.source} are {usual}. Give every part the "
             "same header, or choose the parts with a pattern such as 'folder/*.csv'."
         )
-
-
-def _partition(first: Table, path: str) -> dict[str, str | None]:
-    """The columns that a part's folders give it, but for those that the files hold."""
-    pairs = (unquote(folder).partition("=") for folder in Path(path).parent.parts)
-    found = {key: None if value == _NO_VALUE else value for key, sign, value in pairs if sign}
-    return {key: found[key] for key in found if first.names and key not in first.names}
 
 
 def _stacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
