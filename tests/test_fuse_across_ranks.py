@@ -146,7 +146,9 @@ def test_one_rank_can_evaluate_a_ddp_model_while_the_others_wait():
     assert ranks.run(2, evaluate_on_first_rank_alone, timeout=60) == [expected, None]
 
 
-def test_torchrun_shares_out_the_text_and_prints_one_result(tmp_path):
+@pytest.mark.parametrize("is_ranking", [True, False])
+@thorough_if(lambda is_ranking: not is_ranking)
+def test_torchrun_shares_out_the_text_and_prints_one_result(tmp_path, is_ranking):
     for seed, name in enumerate(("model", "original")):
         tiny(seed=seed).save_pretrained(tmp_path / name)
         tokenizer().save_pretrained(tmp_path / name)
@@ -154,6 +156,7 @@ def test_torchrun_shares_out_the_text_and_prints_one_result(tmp_path):
     arguments = ["lm", tmp_path / "model", tmp_path / "a.txt", "--json", "--batch-size", "2"]
     arguments += ["--device", "cpu"]
     arguments += ["--reference", tmp_path / "original"]
+    arguments += ["--against", tmp_path / "original"] * is_ranking
     expected = json.loads(natloss(*arguments).out)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     launch += [

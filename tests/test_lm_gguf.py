@@ -85,7 +85,8 @@ def test_a_ranking_from_a_saved_reference_finds_the_wrong_conversion():
     assert [(model["name"], model["size"]) for model in found["ranking"]] == [
         (name, Path(name).stat().st_size) for name in names
     ]
-    (notice,) = found["notices"]
+    origin, notice = found["notices"]
+    assert origin == "a.safetensors was saved from original, in float32."
     assert notice.startswith("wrong.gguf is not quantised") and "converted wrongly" in notice
     live = evaluate("Q4_0.gguf", Path("a.txt"), reference="original", context=64)
     assert found["ranking"][2]["kl"] == live.kl

@@ -209,7 +209,7 @@ def test_the_figures_by_document_and_by_position():
         for key, values in expected.items():
             assert row[key] == pytest.approx(values.mean(), rel=1e-5)
         for k, kl in enumerate(expected["kl"], 1):
-            by_position.setdefault((k if k < 16 else 8 + k % 8) // 2, []).append(kl)
+            by_position.setdefault(k if k < 16 else 8 + k % 8, []).append(kl)
     assert table["bytes"].sum() == report.bytes and list(table["group"][:2]) == KINDS[:2]
     (drawn,) = vars(report)["_presentation"]["positions"]
     assert drawn["kl"] == pytest.approx(list(map(np.mean, by_position.values())), rel=1e-5)

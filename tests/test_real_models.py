@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from language_models import assert_report_matches, assert_same_gradients, plainly, step
+from transformers.utils import cached_file
 
 from natloss.lm import evaluate
 from natloss.lm._transformers import tokenizer as tokenizing
@@ -23,7 +24,7 @@ TEXTS = [(Path(__file__).parents[1] / "LICENSE").read_text()[:600], "日本語 i
 @cache
 def fetched(name):
     try:
-        transformers.utils.cached_file(name, "model.safetensors")
+        cached_file(name, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     return transformers.AutoTokenizer.from_pretrained(name)
@@ -45,6 +46,8 @@ def test_a_distilled_model_against_its_teacher():
     report = evaluate(SMALL, TEXTS, reference=LARGE, context=64, stride=48, device="cpu")
     assert_report_matches(report, expected, 1e-4)
     assert len(report.notices) == 1 and "too few documents" in report.notices[0]
+    ranking = evaluate(SMALL, TEXTS[1], against=SMALL, device="cpu").ranking
+    assert ranking[0]["size"] == Path(cached_file(SMALL, "model.safetensors")).stat().st_size
     assert report.bytes == sum(len(text.encode()) for text in TEXTS) - len("MIT") - 2
 
 

@@ -14,7 +14,7 @@ STORED = Path(__file__).with_name("pickles")
     [
         ("lm_report_1", "Passages that moved most"),
         ("score_report_1", "Reliability"),
-        ("lm_report_2", "Passages that moved most"),
+        ("lm_report_2", "Mean KL against size"),
         ("score_report_2", "what a temperature of"),
     ],
 )
@@ -27,5 +27,6 @@ def test_a_stored_report_gives_its_figures_and_its_page(name, words):
 
 
 def test_a_stored_report_does_not_claim_a_start_token():
-    report, _ = pickle.loads((STORED / "lm_report_2.pickle").read_bytes())
+    report, _ = pickle.loads((STORED / "lm_report_1.pickle").read_bytes())
     assert report.to_dict()["start_token"] is None and "start token" not in report.to_html()
+    assert (report.ranking, report.by_group, report.by_document) == (None, None, None)

@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from natloss._reporting.groups import Groups
 
 _MEANS = ("cross_entropy", "entropy", "accuracy", "kl", "top_agreement", "reference_cross_entropy")
-# Positions are binned by powers of two, and then by this share of the context.
-_WIDEST_BIN = 1 / 8
+_POSITION_BINS = 16
 
 
 class Ranker:
@@ -38,7 +37,7 @@ class Ranker:
         for sample in samples:
             source = sample.run.source
             figures = sample.figures(self._reference)
-            models.append({"name": source.identity.name, "size": source.size(), **figures})
+            models.append({"name": source.identity.name, "size": source.size, **figures})
         if self._reference:
             weights = clusters.sums(np.ones(len(samples[0].positions)))
             parts = [clusters.sums(sample.values("kl")) for sample in samples]
@@ -125,11 +124,8 @@ def by_position(sample: Sample) -> dict[str, Any]:
     text, at = sample.run.text, sample.positions
     starts, firsts, _ = np.array(text.windows).T
     read = at - starts[np.searchsorted(firsts, at, "right") - 1]
-    width = max(text.context * _WIDEST_BIN, 1)
-    edges = np.r_[
-        2.0 ** np.arange(math.ceil(math.log2(width))), np.arange(width, text.context, width)
-    ]
-    members = np.unique(np.searchsorted(edges, read, "right"), return_inverse=True)[1]
+    bins = (read - read.min()) * _POSITION_BINS // (np.ptp(read) + 1)
+    members = np.unique(bins, return_inverse=True)[1]
     keys = ["cross_entropy", *["kl"] * len(sample.run.measures.kl)]
     series = {"position": read} | {key: sample.values(key) for key in keys}
     means = {

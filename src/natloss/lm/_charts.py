@@ -71,13 +71,11 @@ def _draw_positions(words: Wording, key: str, ax: Any) -> None:
         style = ".-" if k < _COLOURS else ".--"
         ax.plot(model["position"], values, style, label=_label(model["name"]))
         drawn += filter(math.isfinite, values)
-    ax.set(xlabel="tokens read", ylabel=words.unit.name, xscale="log")
-    ax.xaxis.set_major_formatter("{x:,.0f}")
-    ax.tick_params(axis="x", which="minor", labelbottom=False)
+    ax.set(xlabel="tokens read", ylabel=words.unit.name)
     _scale(ax, drawn)
     if len(models) > 1:
         ax.figure.legend(
-            loc="outside lower center", ncols=min(len(models), 3), frameon=False, fontsize="small"
+            loc="outside lower center", ncols=min(len(models), 4), frameon=False, fontsize="small"
         )
 
 
@@ -85,3 +83,6 @@ def _scale(ax: Any, values: list[float]) -> None:
     """Make the vertical axis logarithmic if the values span more than a factor of 20."""
     if values and 0 < 20 * min(values) < max(values):
         ax.set_yscale("log")
+        # Its own ticks would be written as mathematics.
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter("")

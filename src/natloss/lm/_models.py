@@ -49,15 +49,14 @@ class Source(Protocol):
     origin: str
     #: The most tokens that it reads at once, if it says.
     longest_context: int | None
+    #: The bytes of its weights on disk, once it has been loaded. None if it was given in memory.
+    size: int | None
 
     def tokenizer(self) -> Tokenizer:
         """Its own tokenizer. Raises `Refusal` if it has none."""
 
     def tokenizer_if_any(self) -> Tokenizer | None:
         """Its own tokenizer, or None. One that is there but damaged raises `Refusal`."""
-
-    def size(self) -> int | None:
-        """The bytes of its weights on disk, or None for a model that was given in memory."""
 
     def loaded(self, context: int, notices: list[str]) -> AbstractContextManager[Predictor]:
         """Load the weights for the length of a block."""

@@ -32,7 +32,7 @@ class GgufSource:
         model = Model(path, vocab_only=True)
         kind = model.metadata("general.architecture")
         if (
-            not model.classes
+            llama.llama_vocab_type(model.vocab) == llama.LLAMA_VOCAB_TYPE_NONE
             or model.metadata(f"{kind}.attention.causal") == "false"
             or llama.llama_model_has_encoder(model.pointer)
         ):
@@ -44,17 +44,12 @@ class GgufSource:
         self.longest_context = (int(limit) or None) if limit.isdecimal() else None
         is_quantised = model.metadata("general.file_type") not in _UNQUANTISED
         self.identity = Identity(model.name, model.classes, True, is_quantised)
+        self.size: int | None = _size_of(path)
 
     def tokenizer(self) -> GgufTokenizer:
         return GgufTokenizer(self.origin, self._options.forces_start)
 
     tokenizer_if_any = tokenizer
-
-    def size(self) -> int:
-        if (split := _FIRST_PART.fullmatch(self.origin)) is None:
-            return os.path.getsize(self.origin)
-        parts = (f"{split[1]}-{k + 1:05}{split[2]}" for k in range(int(split[3])))
-        return sum(map(os.path.getsize, filter(os.path.isfile, parts)))
 
     @contextmanager
     def loaded(self, context: int, notices: list[str]) -> Iterator[GgufPredictor]:
@@ -66,3 +61,11 @@ class GgufSource:
             device = None
         with ExitStack() as resources:
             yield GgufPredictor(self.origin, context, device, resources)
+
+
+def _size_of(path: str) -> int:
+    """The bytes of a file or, for the first part of a split one, of all its parts."""
+    if (split := _FIRST_PART.fullmatch(path)) is None:
+        return os.path.getsize(path)
+    parts = (f"{split[1]}-{k + 1:05}{split[2]}" for k in range(int(split[3])))
+    return sum(map(os.path.getsize, filter(os.path.isfile, parts)))

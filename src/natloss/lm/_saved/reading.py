@@ -36,13 +36,15 @@ class SavedReference:
         self.description = found = json.loads(reader.read("description").numpy().tobytes())
         self.identity = Identity(**found["identity"])._replace(name=name)
         self.vocabulary: dict[str, int] = found["vocabulary"]
-        self.notices: list[str] = found["notices"]
         fields = {key: found[key] for key in DESCRIBED}
         fields |= {key: reader.read(key).numpy() for key in ARRAYS}
         corpus = Corpus(text=reader.read("text").numpy().tobytes(), **fields)
         windows = list(map(Window._make, reader.read("windows").tolist()))
         sizes = found["context"], found["stride"], found["batch_size"]
         self.text = WindowedCorpus(corpus, *sizes, windows)
+        dtype = str(reader.dtype("logits" if "logits" in reader else "hidden_states"))
+        origin = f"{found['identity']['name']}, in {dtype.removeprefix('torch.')}"
+        self.notices: list[str] = [f"{name} was saved from {origin}.", *found["notices"]]
 
     @classmethod
     def open(cls, path: str, resources: ExitStack) -> SavedReference:

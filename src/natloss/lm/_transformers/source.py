@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file, find_adapter_config_file
+from transformers.utils import find_adapter_config_file
 
 from natloss._reporting.display import listed, printable
 from natloss._reporting.refusal import Refusal
@@ -49,6 +50,7 @@ class TransformersSource:
         is_quantised = getattr(self._config, "quantization_config", None) is not None
         classes = getattr(text_config, "vocab_size", None)
         self.identity = Identity(self.name, classes, False, is_quantised)
+        self.size: int | None = None
 
     def tokenizer_if_any(self) -> TransformersTokenizer | None:
         try:
@@ -72,16 +74,6 @@ class TransformersSource:
             raise Refusal(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
         return TransformersTokenizer(tokenizer, self.name, self._options.forces_start)
 
-    def size(self) -> int | None:
-        if self._model is not None:
-            return None
-        folder = Path(self.origin)
-        if not folder.is_dir():
-            folder = Path(cached_file(self.origin, "config.json", local_files_only=True)).parent
-        # A folder may hold its weights in several formats, of which the first is loaded.
-        sizes = (sum(file.stat().st_size for file in folder.glob(each)) for each in _WEIGHTS)
-        return next(filter(None, sizes), None)
-
     @contextmanager
     def loaded(self, context: int, notices: list[str]) -> Iterator[TransformersPredictor]:
         model = self._with_weights(notices)
@@ -102,6 +94,7 @@ class TransformersSource:
                 output_loading_info=True,
             )
             model = model if model.device == device else model.to(device)
+            self.size = self._size_on_disk()
         if found["missing_keys"]:
             raise Refusal(
                 f"{self.name} lacks weights of a causal language model, which would be random: "
@@ -110,6 +103,16 @@ class TransformersSource:
         if unused := found["unexpected_keys"]:
             notices.append(f"{self.name} has weights that go unused: {listed(sorted(unused))}.")
         return model
+
+    def _size_on_disk(self) -> int | None:
+        folder = Path(self.origin)
+        if not folder.is_dir():
+            if not isinstance(config := try_to_load_from_cache(self.origin, "config.json"), str):
+                return None
+            folder = Path(config).parent
+        # A folder may hold its weights in several formats, of which the first is loaded.
+        sizes = (sum(file.stat().st_size for file in folder.glob(each)) for each in _WEIGHTS)
+        return next(filter(None, sizes), None)
 
     def _read_config(self) -> Any:
         if os.path.isfile(self.origin):
