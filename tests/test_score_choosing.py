@@ -115,7 +115,7 @@ def test_an_impossible_row_puts_a_model_last():
     report = score(MODELS["good"], truth=Y, against=[1.0 - Y, MODELS["hot"]])
     last = report.to_dict()["ranking"][-1]
     assert (last["difference"], last["could_be_best"]) == ("Infinity", False)
-    assert "--clip" in report.notices[-1] and "against[0]" in report.to_html()
+    assert "The loss of 'against[0]' is infinite" in Page(report.to_html()).text
 
 
 @pytest.mark.parametrize("study", [Study(0.75, 1000), Study(0.99, 300, 2, "clusters")], ids=str)

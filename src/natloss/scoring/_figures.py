@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from natloss._reporting import groups, intervals
-from natloss._reporting.display import counted, listed, quoted
+from natloss._reporting.display import counted, quoted
 from natloss.scoring import _subsets
 from natloss.scoring._layout import Layout
 from natloss.scoring._passes import Scored
@@ -33,12 +33,6 @@ def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) ->
         size = counted(decomposition["rows"], "row")
         notices.append(
             f"Miscalibration is estimated on a seeded sample of {size}. The loss uses every row."
-        )
-    infinite = [model["name"] for model in ranking or [] if model["log_loss"] == math.inf]
-    if infinite and len(scored.models) > 2:
-        notices.append(
-            f"The loss of {listed(infinite)} is infinite: the true class has probability 0 in some "
-            "row. To rank by every row, pass --clip 1e-15."
         )
     split = None if scored.by is None else groups.split(scored.by, scored.by.name)
     accuracy = tally.hits.sum() / _answers(scored) / tally.total

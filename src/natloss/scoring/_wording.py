@@ -143,9 +143,17 @@ class Wording:
 
     def _headline(self, models: list[dict[str, Any]]) -> str:
         best, *close = (model["name"] for model in models if model["could_be_best"])
-        if not close:
-            return f"{quoted(best)} is the best of the {len(models)} models."
-        return f"{quoted(best)} has the lowest loss, but the best could also be {listed(close)}."
+        text = f"{quoted(best)} is the best of the {len(models)} models."
+        if close:
+            text = (
+                f"{quoted(best)} has the lowest loss, but the best could also be {listed(close)}."
+            )
+        if infinite := [model["name"] for model in models if model["log_loss"] == math.inf]:
+            text += (
+                f" The loss of {listed(infinite)} is infinite: the true class has probability 0 in "
+                "some row. To rank by every row, pass --clip 1e-15."
+            )
+        return text
 
     def _group(self, group: dict[str, Any]) -> list[str]:
         parts, show = group["decomposition"], self.unit.show

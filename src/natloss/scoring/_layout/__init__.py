@@ -97,8 +97,9 @@ def of_tables(
 
 def _columns_of_rival(name: str, everything: Search, unclaimed: Search) -> list[Column]:
     """The columns that `--against` names. A pattern leaves out those that have another role."""
-    is_pattern = "*" in name and unclaimed.named(name)
-    found = (unclaimed if is_pattern else everything).require(name, "--against")
+    matched = unclaimed.named(name) if "*" in name else []
+    found = [c for c in matched if not (_words.is_truth(c.header) or _words.is_id(c.header))]
+    found = found or everything.require(name, "--against")
     return [column for column in found if column.is_numeric or column.holds_number_lists] or found
 
 
