@@ -497,7 +497,8 @@ def test_batches_change_nothing(save, request):
     request.getfixturevalue("small_blocks")
     for report in (scored(name), scored(name, "--truth", truth, "--against", name)):
         assert report["log_loss"] == pytest.approx(losses.mean(), rel=1e-12)
-        assert report["decomposition"] == pytest.approx(whole["decomposition"])
+        for key, expected in whole["decomposition"].items():
+            assert report["decomposition"][key] == pytest.approx(expected)
         assert [row["id"] for row in report["worst_rows"]] == [
             f"row {n}" for n in np.argsort(-losses)[:10]
         ]

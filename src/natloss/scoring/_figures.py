@@ -35,13 +35,12 @@ def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) ->
             f"Miscalibration is estimated on a seeded sample of {size}. The loss uses every row."
         )
     split = None if scored.by is None else groups.split(scored.by, scored.by.name)
-    accuracy = tally.hits.sum() / _answers(scored) / tally.total
     answers = [*names, *(f"not {name}" for name in names)]
     return Report(
         rows=rows,
         classes=names,
         columns=_columns(layout),
-        **whole.figures(0, accuracy, tally.brier / tally.total),
+        **whole.figures(0),
         decomposition=decomposition,
         by_class=_by_class(scored, names),
         worst_rows=[
@@ -55,12 +54,6 @@ def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) ->
         ranking=ranking,
         by_group=split and _subsets.by_group(scored, split),
     )
-
-
-def _answers(scored: Scored) -> int:
-    """The number of forecasts in a row: one, or with several labels, one for each class."""
-    first = scored.models[0].forecasts
-    return 1 if first.are_exclusive else len(first.classes)
 
 
 def _columns(layout: Layout) -> dict[str, Any]:
@@ -106,7 +99,8 @@ def _counted_rows(scored: Scored) -> int:
 def _by_class(scored: Scored, names: list[str]) -> list[dict[str, Any]]:
     tally = scored.tally
     # Of several labels, each is forecast in every row.
-    weights = tally.weight if _answers(scored) == 1 else np.full(len(names), tally.total)
+    are_exclusive = scored.models[0].forecasts.are_exclusive
+    weights = tally.weight if are_exclusive else np.full(len(names), tally.total)
     sums = np.column_stack([tally.rows, weights, tally.loss, tally.hits]).tolist()
     return [
         {

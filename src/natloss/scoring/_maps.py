@@ -40,7 +40,7 @@ class Map(NamedTuple):
         logs = _floored(logs, self.floor)
         if self.log_odds is not None and self.probabilities is not None:
             second = np.interp(logs[:, 1] - logs[:, 0], self.log_odds, self.probabilities)
-            return np.log(np.column_stack([1 - second, second]))
+            logs = np.log(np.column_stack([1 - second, second]))
         logs = logs if self.temperature is None else logs / self.temperature
         return logs if self.biases is None else logs + np.asarray(self.biases, logs.dtype)
 

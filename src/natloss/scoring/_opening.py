@@ -61,6 +61,9 @@ def open_all(
 ) -> Opened:
     """Open every source of a command. `given` has its other keywords."""
     refuse_forked_child()
+    files = [predictions, truth, *(against if _may_be_names(against) else [against])]
+    if sum(isinstance(file, str) and file == "-" for file in files) > 1:
+        raise Refusal("Only one of the files can be standard input. Give the others' paths.")
     data = {role: given.pop(role, None) for role in ("weight", "cluster", "by")}
     options, sources = options_of(**given), Sources(resources)
     names = [*options.pred, options.label, options.id]

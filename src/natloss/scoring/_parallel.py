@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import natloss as nl
 
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 # Each thread holds some batches, so that more would cost memory.
 _MOST_THREADS = 4
 

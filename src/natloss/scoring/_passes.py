@@ -45,9 +45,11 @@ class Model(NamedTuple):
     forecasts: Forecasts
     #: How its rows were matched to the first model's: by "id", or by "position".
     matched_by: str
+    #: The weighted sums of its hits and of its Brier scores.
+    totals: Array
     loss: Array
     margin: Array
-    #: These two are kept only for a ranking, or for groups.
+    #: These two are kept only for groups.
     hit: Array = np.empty(0)
     brier: Array = np.empty(0)
 
@@ -80,6 +82,8 @@ class Passes:
     def __init__(self, layout: Layout, watch: Watch) -> None:
         self._layout, self._watch = layout, watch
         self._table, self._classes = layout.forecasts.table, layout.forecasts.classes
+        #: What is kept of each model's rows.
+        self._figures = ["loss", "margin", *(["hit", "brier"] if layout.by else [])]
         self._indexes: dict[Column, IdIndex] = {}
 
     def score(self, name: str, against: Sequence[Table | str]) -> Scored:
@@ -87,16 +91,17 @@ class Passes:
         layout = self._layout
         tables = [each for each in against if isinstance(each, Table)]
         joins = {table: _layout.join_of_rival(table, layout) for table in tables}
-        figures = ["loss", "margin", *(["hit", "brier"] if against or layout.by else [])]
         tally, sampler = Tally(len(self._classes)), Sampler(len(self._classes))
-        kept = self._collect(self._score(tally, sampler, list(joins.values()), figures))
+        kept = self._collect(self._score(tally, sampler, list(joins.values())))
 
         def in_first_table(name: str, forecasts: Forecasts) -> Model:
-            return Model(name, forecasts, "position", *(kept[forecasts, key] for key in figures))
+            totals = kept[forecasts, "totals"].reshape(-1, 2).sum(axis=0)
+            rows = (kept[forecasts, key] for key in self._figures)
+            return Model(name, forecasts, "position", totals, *rows)
 
         def models_of(rival: Table | str) -> list[Model]:
             if isinstance(rival, Table):
-                return [self._score_rival(rival, joins[rival], matchers[rival], kept, figures)]
+                return [self._score_rival(rival, joins[rival], matchers[rival], kept)]
             return [in_first_table(*each) for each in layout.rivals[rival].items()]
 
         matchers = {each: self._matcher(each, self._table, joins[each], kept) for each in tables}
@@ -128,7 +133,7 @@ class Passes:
         return kept
 
     def _score(
-        self, tally: Tally, sampler: Sampler, joins: list[Join | None], figures: list[str]
+        self, tally: Tally, sampler: Sampler, joins: list[Join | None]
     ) -> Iterator[RowArrays]:
         """Score the models in the first table. Yields what to keep of each batch."""
         layout, first = self._layout, self._layout.forecasts
@@ -146,7 +151,8 @@ class Passes:
             tally.add(measured[0], facts.get("weight"), partial(self._name_of, batch))
             sampler.add(measured[0], facts.get("weight"))
             for forecasts, each in zip(objections, measured, strict=True):
-                facts |= {(forecasts, key): getattr(each, key) for key in figures}
+                facts |= {(forecasts, key): getattr(each, key) for key in self._figures}
+                facts[forecasts, "totals"] = _totals(each, facts.get("weight"))
             yield facts
         for checks in objections.values():
             checks.finish()
@@ -177,17 +183,12 @@ class Passes:
         layout.truth.sum_check.finish()
 
     def _score_rival(
-        self,
-        table: Table,
-        join: Join | None,
-        matcher: Matcher,
-        first: RowArrays,
-        figures: list[str],
+        self, table: Table, join: Join | None, matcher: Matcher, first: RowArrays
     ) -> Model:
         """Score another table's model on the rows and outcomes that were kept of the `first`."""
         forecasts, own_truth = _layout.of_rival(table, self._layout, join)
-        kept = {key: np.empty_like(first[self._layout.forecasts, key]) for key in figures}
-        objections = Objections(forecasts, None)
+        kept = {key: np.empty_like(first[self._layout.forecasts, key]) for key in self._figures}
+        objections, totals = Objections(forecasts, None), np.zeros(2)
         for batch in self._batches(table, [forecasts]):
             scores, rows = forecasts.read(batch), matcher.rows_for(batch)
             known = first["outcomes"][rows]
@@ -195,14 +196,12 @@ class Passes:
             if own_truth is not None:
                 own_truth.require_equal(batch, forecasts.classes, outcomes, self._table.source)
             measured = self._measure(objections, batch, scores, outcomes)
+            totals += _totals(measured, first["weight"][rows] if "weight" in first else None)
             for key, values in kept.items():
                 values[rows] = getattr(measured, key)
         matcher.finish()
         objections.finish()
-        for key in () if self._layout.by else ("hit", "brier"):  # only their means are needed
-            mean = np.average(kept[key], weights=first.get("weight"))
-            kept[key] = np.broadcast_to(mean, kept[key].shape)
-        return Model(table.source, forecasts, "id" if join else "position", **kept)
+        return Model(table.source, forecasts, "id" if join else "position", totals, **kept)
 
     def _measure(
         self, objections: Objections, batch: RowBatch, scores: Array, outcomes: Array
@@ -269,6 +268,12 @@ class Passes:
         column, place = self._layout.id, int(batch.places[row])
         name = column and cells.as_texts(batch.frame.to_series(column.position).slice(row, 1))[0]
         return name or (self._table.locate(place) if self._table.parts else place)
+
+
+def _totals(measured: Measured | MeasuredLabels, weight: Array | None) -> Array:
+    """The weighted sums of a batch's hits and Brier scores."""
+    figures = measured.hit, measured.brier
+    return np.array([(each if weight is None else each * weight).sum() for each in figures])
 
 
 def _concatenated(batches: Iterable[RowArrays]) -> RowArrays:

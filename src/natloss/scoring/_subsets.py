@@ -22,7 +22,7 @@ _WORTH_THREADS = 50_000  # rows
 
 
 class Subset:
-    """Some of the scored rows, among which the classes have these frequencies."""
+    """Some scored rows (for a slice, all), among which the classes have these frequencies."""
 
     def __init__(self, scored: Scored, rows: Array | slice, frequencies: Array) -> None:
         self._scored, self._rows = scored, rows
@@ -34,24 +34,23 @@ class Subset:
             self._baseline = float(nl.binary_entropy(frequencies.clip(0, 1)).mean())
         self._estimates: dict[int, Estimate] = {}
 
-    def figures(self, model: int, accuracy: float, brier: float) -> dict[str, Any]:
+    def figures(self, model: int) -> dict[str, Any]:
         """A model's figures, under the report's keys."""
         loss, baseline = self.loss(model).mean, self._baseline
+        kept, rows = self._scored.models[model], self._rows
+        if isinstance(rows, slice):
+            accuracy, brier = kept.totals / self._scored.tally.total
+        else:
+            accuracy, brier = np.average([kept.hit[rows], kept.brier[rows]], 1, self._weight)
         return {
             "log_loss": loss,
             "log_loss_interval": self.loss(model).within(),
             "perplexity": math.exp(loss) if loss < math.log(np.finfo(float).max) else math.inf,
             "accuracy": float(accuracy),
-            "brier": brier,
+            "brier": float(brier),
             "baseline_log_loss": baseline,
             "skill": 1 - loss / baseline if baseline else None,
         }
-
-    def figures_from_rows(self, model: int) -> dict[str, Any]:
-        """`figures`, for a model whose hits and Brier scores were kept."""
-        kept = self._scored.models[model]
-        means = (np.average(v[self._rows], weights=self._weight) for v in (kept.hit, kept.brier))
-        return self.figures(model, *map(float, means))
 
     def ranking(self) -> list[dict[str, Any]] | None:
         """Every model, best first. None if there is only one."""
@@ -59,7 +58,7 @@ class Subset:
             return None
         indices = range(len(models))
         each = in_parallel if len(self._losses[0].loss) > _WORTH_THREADS else map
-        figures = zip(models, each(self.figures_from_rows, indices), strict=True)
+        figures = zip(models, each(self.figures, indices), strict=True)
         found = [{"name": model.name} | own for model, own in figures]
         means = [self.loss(index).mean for index in indices]
         best = int(np.argmin(means))
@@ -122,7 +121,7 @@ def by_group(scored: Scored, groups: Groups) -> list[dict[str, Any]]:
         is_small = group.loss(0).units < intervals.ENOUGH_UNITS
         found.append(
             {"group": name, "rows": len(rows), "small": is_small}
-            | group.figures_from_rows(0)
+            | group.figures(0)
             | {"decomposition": group.decomposition(sample), "ranking": group.ranking()}
         )
     return found

@@ -37,7 +37,7 @@ class Tally:
     def __init__(self, classes: int) -> None:
         #: By true class: its rows, and its weight, loss and hits, weighted.
         self.rows, self.weight, self.loss, self.hits = np.zeros((4, classes))
-        self.total, self.brier, self.impossible_count = 0.0, 0.0, 0
+        self.total, self.impossible_count = 0.0, 0
         self.worst: list[BadRow] = []
         self.impossible: list[RowName] = []
 
@@ -59,7 +59,6 @@ class Tally:
             self.hits += np.bincount(new.top, new.hit * factor, classes)
         else:
             self.hits += (new.hits.T * factor).sum(axis=1)
-        self.brier += float((new.brier * factor).sum())
         if outcomes.ndim == 1:
             self.loss += np.bincount(outcomes, loss * factor, classes)
         else:

@@ -52,10 +52,6 @@ class Sources:
             open_part = partial(self._open_file, hints)
             table = parts.read(os.fspath(data), paths, open_part, self._resources)
         elif isinstance(data, str | os.PathLike):
-            if data == "-" and data in self.paths:
-                raise Refusal(
-                    "Only one of the files can be standard input. Give the others' paths."
-                )
             self.paths.append(data)
             table = self._open_file(hints, data, self._resources)
         else:
