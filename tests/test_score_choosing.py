@@ -84,6 +84,7 @@ def test_every_repeated_flag_is_used():
     site, patient = np.arange(400) % 7, np.arange(400) % 5
     name = csv("f", y=Y, p=MODELS["good"], site=site, patient=patient)
     assert "'gone.csv'" in refusal("score", name, "--against", "gone.csv", "--against", name)
+    assert "no column for the first model" in refusal("score", name, "--against", "p*")
     assert "one column" in refusal("score", name, "--by", "site", "--by", "patient")
     expected = score(name, cluster=10 * site + patient).to_dict()
     assert_same_figures(scored(name, "--cluster", "site", "--cluster", "patient"), expected)
@@ -266,6 +267,14 @@ def test_a_folder_of_parts_scores_as_one_file(kind, monkeypatch):
         assert_same_figures(found, expected, ["rows", *FIGURES])
         assert [(g["group"], g["rows"]) for g in found["by_group"]] == [("a b", 200), (None, 200)]
     assert "one of the inputs" in refusal("score", "out", "--html", folder / f"part-11.{kind}")
+
+
+def test_several_parquet_files_of_many_batches_are_ranked(monkeypatch):
+    monkeypatch.setattr("natloss.scoring._reading.frames.BATCH_CELLS", 400)
+    for name, p in MODELS.items():
+        pl.DataFrame({"id": np.arange(400), "y": Y, "p": p}).write_parquet(name)
+    for model in score("hot", against=["good", "coin"]).ranking:
+        assert model["log_loss"] == pytest.approx(metrics.log_loss(Y, MODELS[model["name"]]))
 
 
 @pytest.mark.parametrize(

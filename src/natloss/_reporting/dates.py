@@ -50,11 +50,10 @@ def parse(texts: pl.Series, column: str) -> pl.Series | None:
             f"The dates in {quoted(column)}, such as {quoted(example)}, may have the day or the "
             "month first. Write them with the year first, as in 2024-01-31."
         )
-    hour, half = pl.col("1").cast(pl.Int64), pl.col("2").str.to_lowercase()
-    hour = pl.when(half.is_null()).then(hour).otherwise(hour % 12 + 12 * (half == "pm"))
-    times = texts.str.extract_groups(_TIME).struct.unnest()
-    hours = times.select(pl.duration(hours=hour.fill_null(0), time_unit="ms")).to_series()
-    return readings[0] + hours
+    times = texts.str.extract_groups(_TIME).struct
+    hours, half = times["1"].cast(pl.Int64).fill_null(0), times["2"].str.to_lowercase()
+    hours = hours.zip_with(half.is_null(), hours % 12 + (half == "pm").cast(pl.Int64) * 12)
+    return readings[0] + (hours * 3_600_000).cast(pl.Duration("ms"))
 
 
 def periods(moments: pl.Series, most: int) -> tuple[pl.Series, pl.Series]:

@@ -86,7 +86,7 @@ def _ranges(texts: pl.Series, numbers: pl.Series, rows: Array) -> tuple[pl.Serie
     if numbers.filter(numbers.is_finite()).n_unique() <= _MOST_POINTS:
         return numbers, texts
     edges = _edges(finite)
-    if (finite == np.round(finite)).all():
+    if (finite == np.round(finite)).all() and np.abs(finite).max() < 2**53:
         starts = np.unique(np.ceil(edges)).tolist()
         ends = [*(start - 1 for start in starts[1:]), finite.max()]
         starts[0] = finite.min()

@@ -63,6 +63,9 @@ def of_tables(
     unclaimed = own.without_named(*options.weight_and_clusters, options.id, options.label)
     unclaimed = unclaimed.without(c for name in options.pred for c in own.named(name))
     in_rivals = {name: _columns_of_rival(name, own, unclaimed) for name in options.against}
+    left = unclaimed.without(column for columns in in_rivals.values() for column in columns).free
+    if in_rivals and not options.pred and all(c.is_whole and c.lists is None for c in left):
+        raise table.refuse("--against leaves no column for the first model. Choose it with --pred.")
     everything, own = (
         own,
         own.without(

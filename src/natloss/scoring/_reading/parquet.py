@@ -9,10 +9,8 @@ import os
 import pickle
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,28 +22,44 @@ _WORKER = Path(__file__).with_name("parquet_worker.py")
 
 
 class Reader:
-    """Reads any number of files, one batch at a time. Its process ends with `resources`."""
+    """Reads any number of files, with as few processes as it can. They end with `resources`."""
 
     def __init__(self, resources: ExitStack) -> None:
-        self._resources, self._turn = resources, threading.Lock()
+        self._resources, self._idle = resources, list[Any]()
 
     def read(self, source: str, file: str | bytes) -> Table:
         """A table of the file that has this path, or this content."""
-        number, total, cells_in_row = self._ask(source, file)
-        step = max(frames.BATCH_CELLS // cells_in_row, 16)
+        total, head = self._ask(source, (file, "head", frames.BATCH_CELLS))
 
         def batches() -> Iterator[Any]:
-            for start in range(0, total, step):
-                frame = self._ask(source, (number, start, step))
-                if frame.height != min(step, total - start):
-                    cause = f"it gave {start + frame.height:,} rows of {total:,}"
-                    raise damaged(source, "Parquet file", cause)
+            yield head
+            done = head.height
+            for frame in self._ask(source, (file, "rest", done)) if done < total else ():
+                done += frame.height
                 yield frame
+            if done != total:  # a panic in one of Polars' threads only ends the batches
+                raise damaged(source, "Parquet file", f"it gave {done:,} rows of {total:,}")
 
         return frames.of_frames(source, batches(), total)
 
-    @cached_property
-    def _worker(self) -> subprocess.Popen[bytes]:
+    def _ask(self, source: str, request: object) -> Iterator[Any]:
+        """A worker's answers. Refuses the file if one is an error, or never comes."""
+        try:
+            worker = self._idle.pop()
+        except IndexError:
+            worker = self._start()
+        try:
+            pickle.dump(request, worker.stdin)
+            worker.stdin.flush()
+            while not isinstance(answer := pickle.load(worker.stdout), str | None):
+                yield answer
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            answer = f"the process that was reading it ended with status {worker.wait()}"
+        if answer is not None:
+            raise damaged(source, "Parquet file", answer)
+        self._idle.append(worker)
+
+    def _start(self) -> Any:
         worker = subprocess.Popen(
             [sys.executable, "-P", _WORKER],
             stdin=subprocess.PIPE,
@@ -55,20 +69,5 @@ class Reader:
         )
         self._resources.enter_context(suppress(BrokenPipeError))
         self._resources.enter_context(worker)
-        self._resources.callback(worker.kill)
+        self._resources.callback(worker.kill)  # a refusal may come before the last batch
         return worker
-
-    def _ask(self, source: str, request: object) -> Any:
-        """The worker's answer. Refuses the file if that is an error, or never comes."""
-        worker = self._worker
-        assert worker.stdin is not None and worker.stdout is not None
-        try:
-            with self._turn:
-                pickle.dump(request, worker.stdin)
-                worker.stdin.flush()
-                answer = pickle.load(worker.stdout)
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            answer = f"the process that was reading it ended with status {worker.wait()}"
-        if isinstance(answer, str):
-            raise damaged(source, "Parquet file", answer)
-        return answer

@@ -1,34 +1,40 @@
-"""A script that reads Parquet on request. Requests and answers are pickles, and a text is an error.
+"""A script that reads Parquet on request. Requests and answers are pickles.
 
-A file's path or content gets a number for the file, its count of rows, and the cells in a row.
-That number, a first row and a count get those rows.
+A request has a file's path or content. With "head" and a number of cells, it gets the count of rows
+and a first batch. With "rest" and that batch's rows, it gets the other batches. The answers end
+with None, or with the text of an error.
 """
 
 from __future__ import annotations
 
 import pickle
 import sys
-from typing import Any
 
 import polars as pl
 
 
-def _answer(request: Any, scans: list[pl.LazyFrame]) -> object:
-    if isinstance(request, tuple):
-        number, start, rows = request
-        return scans[number].slice(start, rows).collect()
-    scans.append(scan := pl.scan_parquet(request, glob=False, hive_partitioning=False))
-    # By bytes, since one column may hold a long list.
-    cells_in_row = max(int(scan.head(1).collect().estimated_size()) // 8, 8)
-    return len(scans) - 1, scan.select(pl.len()).collect().item(), cells_in_row
+def _send(message: object) -> None:
+    pickle.dump(message, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+
+
+def _answer(file: str | bytes, part: str, size: int) -> None:
+    scan = pl.scan_parquet(file, glob=False, hive_partitioning=False)
+    if part == "head":
+        _send(scan.select(pl.len()).collect().item())
+        # By bytes, since one column may hold a long list.
+        cells_in_row = max(int(scan.head(1).collect().estimated_size()) // 8, 8)
+        _send(scan.head(max(size // cells_in_row, 16)).collect())
+    else:
+        for frame in scan.slice(size).collect_batches(chunk_size=size):
+            _send(frame)
 
 
 if __name__ == "__main__":
-    opened: list[pl.LazyFrame] = []
     while True:  # until the parent ends it, or closes the pipe
         try:
-            answer = _answer(pickle.load(sys.stdin.buffer), opened)
+            _answer(*pickle.load(sys.stdin.buffer))
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            answer = str(error)
-        pickle.dump(answer, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+            _send(str(error))
+        else:
+            _send(None)
