@@ -63,6 +63,9 @@ def of_tables(
     unclaimed = own.without_named(*options.weight_and_clusters, options.id, options.label)
     unclaimed = unclaimed.without(c for name in options.pred for c in own.named(name))
     in_rivals = {name: _columns_of_rival(name, own, unclaimed) for name in options.against}
+    left = unclaimed.without(column for columns in in_rivals.values() for column in columns).free
+    if in_rivals and not options.pred and all(c.is_whole and c.lists is None for c in left):
+        raise table.refuse("--against leaves no column for the first model. Choose it with --pred.")
     everything, own = (
         own,
         own.without(
@@ -97,8 +100,9 @@ def of_tables(
 
 def _columns_of_rival(name: str, everything: Search, unclaimed: Search) -> list[Column]:
     """The columns that `--against` names. A pattern leaves out those that have another role."""
-    is_pattern = "*" in name and unclaimed.named(name)
-    found = (unclaimed if is_pattern else everything).require(name, "--against")
+    matched = unclaimed.named(name) if "*" in name else []
+    found = [c for c in matched if not (_words.is_truth(c.header) or _words.is_id(c.header))]
+    found = found or everything.require(name, "--against")
     return [column for column in found if column.is_numeric or column.holds_number_lists] or found
 
 
