@@ -119,6 +119,13 @@ def test_every_form_of_a_chat_gives_one_result():
     assert by_text.bytes < len("the text") and "--field messages" in by_text.notices[0]
 
 
+def test_an_unusual_role_is_noted_once():
+    turns = [{"role": role, "content": "the loss"} for role in ("user", "bot", " Assistant")]
+    report = evaluate(tiny(), [{"messages": turns}] * 2, tokenizer=chat_tokenizer())
+    assert report.bytes == 2 * len("the loss")
+    assert sum("has the role 'bot'" in notice for notice in report.notices) == 1
+
+
 def test_an_answer_inside_a_prompt_is_not_scored():
     turns = CHAT["messages"]
     record = {"prompt": turns[:3], "completion": turns[3:]}

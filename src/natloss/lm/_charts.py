@@ -72,7 +72,8 @@ def _draw_positions(words: Wording, key: str, ax: Any) -> None:
         ax.plot(model["position"], values, style, label=_label(model["name"]))
         drawn += filter(math.isfinite, values)
     ax.set(xlabel="tokens read", ylabel=words.unit.name)
-    _scale(ax, drawn)
+    if key == "kl":
+        _scale(ax, drawn)
     if len(models) > 1:
         ax.figure.legend(
             loc="outside lower center", ncols=min(len(models), 4), frameon=False, fontsize="small"

@@ -21,6 +21,7 @@ _ROLES = {
     "function_call": "assistant",
     "observation": "tool",
 }
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function"}
 # Between characters of the private use area, which no template acts on.
 _PLACEHOLDER = "\ue000answer\ue001"
 
@@ -32,6 +33,11 @@ class Chat(NamedTuple):
     #: The indices of the messages to score.
     answers: list[int]
     tools: list[Any] | None
+
+    @property
+    def unusual_role(self) -> str | None:
+        """The first role that may be another name for the assistant's, if there is one."""
+        return next((m["role"] for m in self.messages if m["role"] not in _USUAL_ROLES), None)
 
 
 def chat_in(name: str, record: Mapping[str, Any], field: str | None) -> Chat | None:
@@ -105,4 +111,5 @@ def _message(name: str, given: Any) -> Message:
             f"{name} is {printable(repr(given), 60)}. Give an object with a role, and with "
             "content that is all text."
         )
-    return message | {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    role = role.strip().lower()
+    return message | {"role": _ROLES.get(role, role), "content": content}

@@ -20,6 +20,7 @@ from natloss.lm._chats import Chat, chat_in
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _LIKE_JSON = re.compile(r'\A\s*"|^[\s[]*{\s*"', re.MULTILINE)
+_UNSCORED = "Only turns whose role is assistant are scored."
 _HAS_BOTH = "Records with both text and messages are scored by their text. See --field messages."
 
 
@@ -140,6 +141,8 @@ def _content_of(name: str, record: Mapping[str, Any], field: str | None, notices
     """A record's text or, if it has none, its chat."""
     key = field or "text"
     if not isinstance(record.get(key), str) and (chat := chat_in(name, record, field)):
+        if (role := chat.unusual_role) and not any(_UNSCORED in notice for notice in notices):
+            notices.append(f"{name} has the role {quoted(role)}. {_UNSCORED}")
         return chat
     _require_field(name, record, key, "Name one with --field.")
     if field is None and "messages" in record and _HAS_BOTH not in notices:
