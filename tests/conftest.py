@@ -48,7 +48,7 @@ def pytest_configure(config):
     if not NEEDS_TRITON:
         unusable += [root / "src/natloss/_kernels/gpu/kernels", *root.glob("tests/*gpu*.py")]
     if not NEEDS_LLAMA_CPP:
-        unusable.append(root / "src/natloss/lm/_gguf")
+        unusable += [root / "src/natloss/lm/_gguf", root / "tests/gguf_files.py"]
     config.option.ignore = [*(config.option.ignore or ()), *map(str, unusable)]
 
 

@@ -7,11 +7,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from commands import natloss, refusal, write
-from gguf_files import write_gguf
 from language_models import TEMPLATE, chat, chat_tokenizer, prose, tiny, tokenizer
 
 from benchmarks import quantised
@@ -21,6 +19,9 @@ from natloss.lm._texts import Fields, read
 
 if not NEEDS_LLAMA_CPP:
     pytest.skip("llama-cpp-python is missing: see `make llama-cpp`", allow_module_level=True)
+
+import gguf
+from gguf_files import write_gguf
 
 from natloss.lm._gguf import predictor
 from natloss.lm._gguf.tokenizer import GgufTokenizer
