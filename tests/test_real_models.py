@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers
 from language_models import assert_report_matches, assert_same_gradients, plainly, step
+from transformers.utils import cached_file
 
-from natloss.lm import _tokenizing, evaluate
+from natloss.lm import evaluate
+from natloss.lm._transformers import tokenizer as tokenizing
 from natloss.transformers import fuse
 
 SMALL, LARGE = "distilbert/distilgpt2", "openai-community/gpt2"
@@ -22,7 +24,7 @@ TEXTS = [(Path(__file__).parents[1] / "LICENSE").read_text()[:600], "日本語 i
 @cache
 def fetched(name):
     try:
-        transformers.utils.cached_file(name, "model.safetensors")
+        cached_file(name, "model.safetensors")
     except OSError as error:
         pytest.skip(f"the hub cannot be reached: {error}")
     return transformers.AutoTokenizer.from_pretrained(name)
@@ -44,6 +46,8 @@ def test_a_distilled_model_against_its_teacher():
     report = evaluate(SMALL, TEXTS, reference=LARGE, context=64, stride=48, device="cpu")
     assert_report_matches(report, expected, 1e-4)
     assert len(report.notices) == 1 and "too few documents" in report.notices[0]
+    ranking = evaluate(SMALL, TEXTS[1], against=SMALL, device="cpu").ranking
+    assert ranking[0]["size"] == Path(cached_file(SMALL, "model.safetensors")).stat().st_size
     assert report.bytes == sum(len(text.encode()) for text in TEXTS) - len("MIT") - 2
 
 
@@ -71,6 +75,6 @@ def test_the_example_finds_that_fewer_bits_move_a_model_further(monkeypatch, cap
 
 def test_a_long_text_gets_the_tokens_that_it_would_get_whole():
     text = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("test_l*.py")))
-    ids, ends = _tokenizing.Tokenizer(fetched(SMALL)).encode(text, math.inf)
-    assert len(text) > _tokenizing._PIECE and ends[-1] == len(text.encode())
+    ids, ends = tokenizing.TransformersTokenizer(fetched(SMALL), SMALL).encode(text, math.inf)[1:3]
+    assert len(text) > tokenizing._PIECE and ends[-1] == len(text.encode())
     assert ids.tolist() == fetched(SMALL)(text, verbose=False)["input_ids"]

@@ -18,6 +18,8 @@ from natloss._kernels.protocol import Array
 
 #: So many rows or clusters are "a few".
 FEW = 5
+#: With fewer rows or clusters than this, an interval is rough, and a group is marked as small.
+ENOUGH_UNITS = 30
 # The scale of a model's mistakes is set as if it had made so many more, and is read from so many
 # more rows than that, which steadies it.
 _SPARE_MISTAKES, _SPARE_ROWS = 1.5, 4
@@ -33,6 +35,9 @@ class Losses(NamedTuple):
     def of(cls, loss: Array, entropy: Array) -> Losses:
         """The losses of a model whose predictions have this entropy in each row."""
         return cls(loss, margins(loss, entropy))
+
+    def of_rows(self, rows: Array | slice) -> Losses:
+        return Losses(self.loss[rows], self.margin[rows])
 
 
 class Estimate(NamedTuple):
@@ -51,15 +56,21 @@ class Estimate(NamedTuple):
     effective_units: float = 1.0
     #: How far one more extreme unit could move the mean, down and up.
     shifts: tuple[float, float] = (0.0, 0.0)
+    #: The number of intervals, with this one, that must hold at once. They share the 5% equally.
+    comparisons: int = 1
 
     @property
     def interval(self) -> tuple[float, float] | None:
         """The ends of the 95% interval, or None if there is no standard error."""
         if self.standard_error is None:
             return None
-        t = float(special.stdtrit(max(self.effective_units - 1, 1), 0.975))
+        t = float(special.stdtrit(max(self.effective_units - 1, 1), 1 - 0.025 / self.comparisons))
         down, up = (shift + t * math.hypot(self.standard_error, shift) for shift in self.shifts)
         return self.mean - down, self.mean + up
+
+    def within(self, low: float = 0.0, high: float = math.inf) -> list[float] | None:
+        """The interval, cut to the values that are possible."""
+        return (ends := self.interval) and [min(max(end, low), high) for end in ends]
 
     def allowing(self, down: float, up: float) -> Estimate:
         """The same estimate, allowing at least for one more row so far below or above the rest."""
@@ -74,7 +85,9 @@ def margins(loss: Array, entropy: Array) -> Array:
     already, and infinite for one whose true class had probability 1.
     """
     with np.errstate(all="ignore"):
-        found = np.where(loss > 0, (entropy - loss) / -np.expm1(-loss), np.inf)
+        # (entropy - loss) / (1 - exp(-loss)), by tanh, which NumPy computes far faster than expm1.
+        half = np.maximum(loss / 2, 1e-30, dtype=np.float32)
+        found = np.where(loss > 0, (entropy / loss - 1) * (half / np.tanh(half) + half), np.inf)
         return np.fmax(found, 0, dtype=np.float32)
 
 
@@ -94,7 +107,7 @@ def estimate(values: Array, weights: Array | None, clusters: Array | None) -> Es
             rows = effective_count(weights)
         effective_units = rows
         if clusters is not None:
-            members = np.unique(clusters, return_inverse=True)[1]
+            members = _renumbered(clusters)
             weights = np.bincount(members, weights)
             spread = (weights * np.bincount(members, pulls * (values - mean))).sum()
             pulls = np.bincount(members, pulls).astype(np.float64)
@@ -184,6 +197,14 @@ def effective_count(weights: Array) -> float:
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
+def _renumbered(clusters: Array) -> Array:
+    """Clusters numbered from 0, without gaps."""
+    if clusters.dtype.kind != "i" or clusters.min() < 0 or clusters.max() > 4 * len(clusters):
+        return np.unique(clusters, return_inverse=True)[1]
+    members: Array = (np.cumsum(np.bincount(clusters) > 0) - 1)[clusters]  # with no sort
+    return members
+
+
 def _counted(values: Array, weights: Array | None) -> Array:
     return values if weights is None else values[weights > 0]
 
@@ -193,7 +214,7 @@ def _with_rows_limited(found: Estimate, *margins: Array) -> Estimate:
 
     Only mistakes can show that a cluster's rows do not all fail together.
     """
-    mistakes = min(len(margin) - int(np.count_nonzero(margin)) for margin in margins)
+    mistakes = min(int(np.count_nonzero(margin == 0)) for margin in margins)
     most = found.effective_units * (1 + mistakes)
     return found._replace(effective_rows=min(found.effective_rows, most))
 
@@ -206,13 +227,12 @@ def _chances_of_mistake(margin: Array, units: int) -> Array:
     gives T. The rows of a cluster may fail together, so they share one chance.
     """
     is_right = margin > 0
-    doubtful = margin[is_right & (margin < np.inf)]
-    if not len(doubtful):
+    mistakes, per_unit = len(margin) - int(np.count_nonzero(is_right)), len(margin) / units
+    if not (doubtful := int(np.count_nonzero(margin < np.inf)) - mistakes):
         return np.zeros_like(margin)
-    mistakes, per_unit = len(margin) - np.count_nonzero(is_right), len(margin) / units
-    rank = min(round(mistakes + _SPARE_ROWS * per_unit), len(doubtful))
-    doubtful.partition(rank - 1)
-    scale = float(doubtful[rank - 1]) * min((mistakes + _SPARE_MISTAKES * per_unit) / rank, 1)
+    rank = min(round(mistakes + _SPARE_ROWS * per_unit), doubtful)
+    at_rank = float(np.partition(margin, mistakes + rank - 1)[mistakes + rank - 1])
+    scale = at_rank * min((mistakes + _SPARE_MISTAKES * per_unit) / rank, 1)
     chances: Array = np.exp(margin / -max(scale, 1)) * is_right / per_unit
     return chances
 
@@ -234,5 +254,7 @@ def _finite(margin: Array, other: Array) -> Array:
 
     It counts as odds of n² to 1, or as the other model's if those are higher.
     """
+    if margin.max() < np.inf:
+        return margin
     least = np.maximum(np.where(other < np.inf, other, 0), 2 * math.log(len(margin)))
     return np.where(margin < np.inf, margin, least)

@@ -74,33 +74,50 @@ def _natloss(
     """Cross-entropy and its relatives, exactly."""
 
 
+_PREDICTIONS = Argument(
+    metavar="FILE",
+    help="Delimited text (CSV), Parquet, JSON Lines, .npy or .xlsx, or a folder or quoted pattern "
+    "of parts. - is standard input.",
+)
+_TRUTH = _option("FILE", "The truth, if it is not in FILE.")
+_LABEL = _option("COLUMN", "The truth's column, or a pattern such as 'true_*'.")
+_PRED = _option("COLUMN", "A column of predictions, or a pattern. Repeatable.")
+_ID = _option("COLUMN", "Names the rows, and joins the files.")
+_WEIGHT = _option("COLUMN", "Each row's importance (not its frequency).")
+_CLUSTER = _option("COLUMN", "Groups the rows that are not independent. Repeatable.")
+_POSITIVE = _option("CLASS", "The class that a lone probability is for.")
+_LOGITS = "The predictions are logits or log-probabilities."
+
+
 @_app.command("score")
 def _score_command(
-    predictions: str = Argument(
-        metavar="FILE",
-        help="Delimited text (CSV), Parquet, JSON Lines, .npy or .xlsx. - is standard input.",
-    ),
-    truth: str | None = _option("FILE", "The truth, if it is not in FILE."),
-    label: str | None = _option("COLUMN", "The truth's column, or a pattern such as 'true_*'."),
-    pred: list[str] | None = _option(
-        "COLUMN", "A column of predictions, or a pattern. Repeatable."
-    ),
-    id: str | None = _option("COLUMN", "Names the rows, and joins the files."),
-    weight: str | None = _option("COLUMN", "Each row's importance (not its frequency)."),
-    cluster: str | None = _option("COLUMN", "Groups the rows that are not independent."),
-    positive: str | None = _option("CLASS", "The class that a lone probability is for."),
-    logits: bool = Option(
-        False, "--logits", help="The predictions are logits or log-probabilities."
-    ),
+    predictions: str = _PREDICTIONS,
+    truth: str | None = _TRUTH,
+    label: str | None = _LABEL,
+    pred: list[str] | None = _PRED,
+    id: str | None = _ID,
+    weight: str | None = _WEIGHT,
+    cluster: list[str] | None = _CLUSTER,
+    positive: str | None = _POSITIVE,
+    logits: bool = Option(False, "--logits", help=_LOGITS),
     clip: float | None = _option("EPS", "Count probabilities as from EPS to 1 - EPS."),
     bits: bool = _BITS,
-    against: str | None = _option("FILE", "Another model's predictions, to compare."),
+    against: list[str] | None = _option(
+        "MODEL", "Another model: its file, or its column or pattern in FILE. Repeatable."
+    ),
     json: bool = _JSON,
     html: Path | None = _option("FILE", "Also write a page with plots."),
+    by: list[str] | None = _option(
+        "COLUMN", "Also score each group. Dates and numbers are binned."
+    ),
+    multilabel: bool = Option(False, "--multilabel", help="Each class is its own yes or no."),
+    fail_if_worse: bool = Option(
+        False, "--fail-if-worse", help="Exit with status 1 if the first model is ruled out."
+    ),
 ) -> None:
     """Score a file of predicted probabilities.
 
-    Reports how good the model is, where it loses, and whether it is better than another.
+    Reports how good the model is, where it loses, and whether it is better than others.
     """
     options = dict(locals())
     from natloss.cli import _score as command
@@ -108,16 +125,51 @@ def _score_command(
     command.run(as_json=options.pop("json"), **options)
 
 
+@_app.command("calibrate")
+def _calibrate_command(
+    predictions: str = _PREDICTIONS,
+    truth: str | None = _TRUTH,
+    label: str | None = _LABEL,
+    pred: list[str] | None = _PRED,
+    id: str | None = _ID,
+    weight: str | None = _WEIGHT,
+    cluster: list[str] | None = _CLUSTER,
+    positive: str | None = _POSITIVE,
+    logits: bool | None = Option(
+        None, "--logits/--no-logits", help=f"{_LOGITS} With --use, the default is as in the fit."
+    ),
+    save: Path | None = _option("FILE", "Write the calibrator, as JSON."),
+    use: str | None = _option("FILE", "Take this calibrator instead of fitting one."),
+    output: Path | None = _option("FILE", "Write a copy of FILE with the predictions calibrated."),
+    json: bool = _JSON,
+) -> None:
+    """Mend a model's probabilities.
+
+    Fits a calibrator to held-out predictions and their truth, or applies one to new predictions.
+    """
+    options = dict(locals())
+    from natloss.cli import _calibrate as command
+
+    command.run(as_json=options.pop("json"), **options)
+
+
 @_app.command("lm")
 def _lm_command(
-    model: str = Argument(metavar="MODEL", help="A Hugging Face name or folder."),
+    model: str = Argument(metavar="MODEL", help="A Hugging Face name or folder, or a GGUF file."),
     texts: list[Path] | None = Argument(
         None,
         metavar="TEXT",
-        help="A text file (one document) or JSON Lines (one a line). - is standard input.",
+        help="A text file (one document) or JSON Lines (a text or chat a line). - is standard "
+        "input. A saved reference holds its own.",
         readable=False,
     ),
-    reference: str | None = _option("MODEL", "The original, to measure KL from."),
+    reference: str | None = _option("MODEL", "The original or its saved file, to measure KL from."),
+    against: list[str] | None = _option("MODEL", "Another model, to rank. Repeatable."),
+    save_reference: Path | None = _option("FILE", "Save the original's predictions, for later."),
+    by: str | None = _option("FIELD", "Also give the figures for each value of this field."),
+    fail_if_worse: bool = Option(
+        False, "--fail-if-worse", help="Exit with status 1 if MODEL is worse beyond noise."
+    ),
     context: int | None = _option("N", "Tokens in a window: the model's limit, up to 2048."),
     stride: int | None = _option("N", "Tokens between windows' starts: half the context."),
     start_token: str = _option(
@@ -129,17 +181,17 @@ def _lm_command(
     batch_size: int | None = _option("N", "Windows at once: as many as fill 1024 positions."),
     device: str | None = _option("NAME", "Such as cpu or cuda:1. A GPU, if there is one."),
     dtype: str | None = _option("TYPE", "float32 (a CPU's default), bfloat16, float16 or float64."),
-    field: str | None = _option("NAME", "The field of JSON Lines that holds the text."),
+    field: str | None = _option("NAME", "The field of JSON Lines that holds the text or chat."),
     bits: bool = _BITS,
     json: bool = _JSON,
-    html: Path | None = _option("FILE", "Also write a page with the text shaded."),
+    html: Path | None = _option("FILE", "Also write a page with plots and the text shaded."),
     trust_remote_code: bool = Option(
         False, "--trust-remote-code", help="Let the models run code of their own."
     ),
 ) -> None:
-    """Measure a language model on text.
+    """Measure language models on text or chats.
 
-    Reports its perplexity, and how far it has moved from a reference model.
+    Reports a model's perplexity, how far it has moved from a reference, and its rank among others.
     """
     options = dict(locals())
     from natloss.cli import _lm as command

@@ -11,40 +11,54 @@ from typing import Any
 from natloss._reporting.progress import Show, progress_bar
 from natloss._reporting.refusal import Refusal
 from natloss.cli._terminal import Terminal
-from natloss.lm._evaluation import watched_evaluation
+from natloss.lm._evaluation import is_worse, watched_evaluation
 from natloss.lm._ranks import joining_ranks
-from natloss.lm._report import Report
+from natloss.lm._sources import is_gguf, is_saved_reference
 from natloss.lm._wording import Wording
 
-_MOST_PASSAGES = 5
+_MOST_PASSAGES, _MOST_GROUPS = 5, 30
 # Where standard error is a log, it gets a line this often.
 _SECONDS_BETWEEN_LINES = 60
-_INTERRUPTED = 130
+_WORSE, _FAILED, _INTERRUPTED = 1, 2, 130
 
 
 def run(*, texts: list[Path] | None, as_json: bool, **options: Any) -> None:
-    """Evaluate a model with the command's options, and print the report."""
-    if not texts and (sys.stdin is None or sys.stdin.isatty()):
-        raise Refusal("There is no text to score. Name a file after the model, or pipe one in.")
+    """Evaluate some models with the command's options, and print the report."""
+    if not texts and not is_saved_reference(options["reference"]):
+        if sys.stdin is None or sys.stdin.isatty():
+            raise Refusal("There is no text to score. Name a file after the model, or pipe one in.")
+        texts = [Path("-")]
     with joining_ranks() as ranks:
         is_watched = ranks.own == 0 and sys.stderr.isatty()
-        _quieten_libraries(shows_downloads=is_watched)
+        if _uses_transformers(options):
+            _quieten_libraries(shows_downloads=is_watched)
         with progress_bar("Scoring", shown=is_watched, transient=True) as bar:
             show = bar if is_watched or ranks.own else _as_lines()
 
-            def watch(passed: int, total: int) -> None:
-                show(passed / total, f"{passed:,} of {total:,} tokens")
+            def watch(passed: int, total: int, name: str | None) -> None:
+                show(passed / total, f"{passed:,} of {total:,} tokens" + f" by {name}" * bool(name))
 
-            texts = texts or [Path("-")]
-            report = watched_evaluation(watch, ranks, texts=texts, tokenizer=None, **options)
+            report = watched_evaluation(
+                watch, ranks, texts=texts or None, tokenizer=None, **options
+            )
     if report is None:
         return
+    words = Wording(vars(report))
     if as_json:
         print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
     else:
-        _print(report)
+        _print(words)
     if report.partial:
-        sys.exit(_INTERRUPTED)
+        sys.exit(_FAILED if words.presentation["has_failures"] else _INTERRUPTED)
+    if options["fail_if_worse"] and is_worse(report):
+        sys.exit(_WORSE)
+
+
+def _uses_transformers(options: dict[str, Any]) -> bool:
+    models, reference = [options["model"], *(options["against"] or ())], options["reference"]
+    if reference is not None and not is_saved_reference(reference):
+        models.append(reference)
+    return not all(map(is_gguf, models))
 
 
 def _quieten_libraries(*, shows_downloads: bool) -> None:
@@ -71,11 +85,15 @@ def _as_lines() -> Show:
     return show
 
 
-def _print(report: Report) -> None:
-    words, terminal = Wording(vars(report)), Terminal()
+def _print(words: Wording) -> None:
+    terminal = Terminal()
     terminal.say(words.title, "bold")
     terminal.say(words.method)
-    terminal.sections(words.summaries() + words.passages(_MOST_PASSAGES))
-    if words.verdict is not None:
-        terminal.say(f"\n{words.verdict}", "bold")
+    if words.standings.ranking:
+        tables, verdict = [words.standings.table()], words.standings.verdict
+    else:
+        tables, verdict = words.summaries() + words.passages(_MOST_PASSAGES), words.verdict or ""
+    terminal.sections(tables + words.standings.group_tables(_MOST_GROUPS))
+    if verdict:
+        terminal.say(f"\n{verdict}", "bold")
     terminal.notes(words.notices)

@@ -7,6 +7,7 @@ from typing import Any
 
 from natloss._reporting import display
 from natloss._reporting.display import Section, Unit, counted, number, printable
+from natloss.lm._standings import Standings
 
 _KL_ROWS = {
     "mean": "Mean",
@@ -30,8 +31,11 @@ class Wording:
     def __init__(self, report: Mapping[str, Any]) -> None:
         self._report, shown = report, report["_presentation"]
         self.presentation, self.unit = shown, Unit.of(shown["bits"])
+        self.standings = Standings(report, self.unit)
+        ranking = self.standings.ranking
+        subject = counted(len(ranking), "model") if ranking else shown["names"][0]
         self.title = (
-            f"{'PARTIAL RESULT. ' * report['partial']}{shown['names'][0]}: "
+            f"{'PARTIAL RESULT. ' * report['partial']}{subject}: "
             f"{counted(report['tokens'], 'token')}, {counted(report['bytes'], 'byte')}, "
             f"{counted(report['documents'], 'document')}"
         )
@@ -39,6 +43,8 @@ class Wording:
         self.method = f"Context {shown['context']:,}, stride {shown['stride']:,}{start}."
         if report["cross_entropy_interval"]:
             self.method += f" Intervals are 95%, by {shown['unit']}."
+        if shown.get("has_chats"):
+            self.method += " In chats, only the answers are scored."
         self.notices = list(map(printable, report["notices"]))
 
     @property
