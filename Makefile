@@ -22,24 +22,28 @@ export PATH := $(LLAMA_CPP)/exposed:$(PATH)
 endif
 
 .PHONY: demo test test-all mypy pytest test-large test-lowest test-gpu-host test-newest ci lock
-.PHONY: search fuzz bench gpu llama-cpp clean
+.PHONY: docs search fuzz bench studies gpu llama-cpp clean
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/digits.py
 	.venv-demo/bin/natloss score examples/weather.csv --against examples/weather_rival.csv --cluster week
 
-# mypy has one thread, so it runs beside the tests.
+# mypy and Sphinx have one thread each, so they run beside the tests.
 test: .venv/.installed-dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/lint-imports --no-cache --no-logo
-	$(MAKE) --no-print-directory --jobs 2 mypy pytest
+	$(MAKE) --no-print-directory --jobs 2 pytest mypy docs
 
 mypy: .venv/.installed-dev
 	.venv/bin/mypy
 
 pytest: .venv/.installed-dev
 	.venv/bin/pytest $(QUICK)
+
+# The manual as a site. A broken link is a warning, and any warning fails.
+docs: .venv/.installed-dev
+	PATH="$(CURDIR)/.venv/bin:$$PATH" sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
 
 # The slow cases that `make test` leaves out, after it.
 test-all: test
@@ -63,7 +67,7 @@ ci:
 
 # Moves the pins in requirements/ to the newest releases that each stack allows.
 lock: .venv/.installed-dev
-	echo "torch==$(DEV_TORCH)" | $(LOCK) --extra bench --output-file requirements/dev.txt
+	echo "torch==$(DEV_TORCH)" | $(LOCK) --extra bench --extra docs --output-file requirements/dev.txt
 	.venv/bin/python requirements/lower_bounds.py | $(LOCK) --output-file requirements/lowest.txt
 	printf '%s\n' $(GPU_HOST) | $(LOCK) --output-file requirements/gpu-host.txt
 
@@ -75,11 +79,15 @@ search: .venv/.installed-dev
 fuzz: .venv/.installed-dev
 	.venv/bin/python tests/fuzz.py
 
-# Rewrites the tables and the chart in docs/. Run it on an idle machine.
+# Rewrites docs/performance.md and the README's figures. Run it on an idle machine.
 bench: .venv/.installed-bench
 	-! .venv/bin/python -c "import torch; exit(not torch.cuda.is_available())" || \
 		.venv/bin/python $(INSTALL) liger-kernel cut-cross-entropy
 	.venv/bin/python -m benchmarks
+
+# Rewrites the tables of docs/accuracy.md, which hold no timings.
+studies: .venv/.installed-bench
+	.venv/bin/python -m benchmarks studies
 
 # Checks and times the kernels on a GPU, and rewrites docs/gpu.md. It installs nothing.
 gpu:
@@ -113,5 +121,5 @@ clean:
 	touch $@
 
 .venv/.installed-%: pyproject.toml requirements/dev.txt | .venv/bin/python
-	.venv/bin/python $(INSTALL) --constraint requirements/dev.txt --editable '.[$*]'
+	.venv/bin/python $(INSTALL) --constraint requirements/dev.txt --editable '.[$*,docs]'
 	touch $@

@@ -1,9 +1,10 @@
-"""With the name of one of `PARTS` as an argument, it runs that part alone."""
+"""Runs the timings, or the parts that are named as arguments. `studies` is the one without any."""
 
 import math
 import os
 import sys
 from collections.abc import Iterable
+from functools import partial
 
 # JAX has no setting for its thread count, so on a larger machine every library is held to two
 # processors. This has to come before any of them starts its threads.
@@ -21,6 +22,7 @@ from benchmarks import (
     coverage,
     fitting,
     head_memory,
+    headlines,
     overheads,
     report,
     scoring,
@@ -40,23 +42,23 @@ def measure(all_contests: Iterable[timing.Contest]) -> list[timing.Outcome]:
 
 
 def arrays() -> None:
-    usual, others = measure(contests.main_work()), measure(contests.other_work())
-    report.write("performance.md", "machine", report.machine())
-    report.write("performance.md", "main work", report.timings(usual))
-    report.write("performance.md", "other work", report.timings(others))
-    charts.speedups(usual + others)
-    report.write("performance.md", "memory", report.markdown(overheads.scratch_memory()))
-    report.write("accuracy.md", "errors", report.markdown(accuracy.table()))
+    write("arrays", report.timings(measure(contests.on_arrays())))
+    write("scratch memory", overheads.scratch_memory())
 
 
-def small() -> None:
-    report.write("performance.md", "small calls", report.markdown(small_calls.table()))
-    report.write("performance.md", "first result", report.markdown(overheads.first_results()))
+def tensors() -> None:
+    parts = (
+        training.from_logits,
+        training.from_heads,
+        training.from_bfloat16_heads,
+        training.from_top_k,
+    )
+    write("training", report.timings([outcome for part in parts for outcome in measure(part())]))
+    write("head memory", head_memory.table())
 
 
 def kernels() -> None:
-    outcomes = {case[:2]: sweep.run(case) for case in sweep.every_measure()}
-    report.write("performance.md", "kernels", report.kernels(outcomes))
+    write("kernels", report.kernels({case[:2]: sweep.run(case) for case in sweep.every_measure()}))
 
 
 def cliffs() -> None:
@@ -68,67 +70,61 @@ def cliffs() -> None:
         if math.prod(case.shape) > 10**6:
             large[name] = outcome.speedup
     charts.sweep(outcomes)
-    machine = report.machine(("numpy", "numba", "torch"))
-    report.write("performance.md", "machine for the sweep", machine)
-    report.write("performance.md", "sweep", report.sweep_summary(large))
+    write("sweep", report.sweep_summary(large))
 
 
-def tensors() -> None:
-    parts = (
-        training.from_logits,
-        training.from_heads,
-        training.from_bfloat16_heads,
-        training.from_top_k,
-    )
-    outcomes = [outcome for part in parts for outcome in measure(part())]
-    report.write("pytorch.md", "machine", f"{report.machine()}\n{report.blas()}")
-    report.write("pytorch.md", "times", report.timings(outcomes))
-    report.write("pytorch.md", "memory", report.markdown(head_memory.table()))
+def small() -> None:
+    write("small calls", small_calls.table())
+    write("first result", overheads.first_results())
 
 
 def classifier() -> None:
-    page = "scikit-learn.md"
-    report.write(page, "machine", report.machine(("numpy", "numba", "scipy", "scikit-learn")))
-    report.write(page, "fits", report.markdown(fitting.whole_fits()))
-    report.write(page, "agreement", report.markdown(fitting.agreement()))
-    report.write(page, "log loss", report.timings(measure(fitting.log_losses())))
+    write("fits", fitting.whole_fits())
+    write("log loss", report.timings(measure(fitting.log_losses())))
 
 
 def files() -> None:
-    report.write("scoring.md", "machine", report.machine(("polars", "pandas", "scikit-learn")))
-    report.write("scoring.md", "times", report.markdown(scoring.table()))
-    report.write("scoring.md", "coverage", report.markdown(coverage.table()))
-    report.write("scoring.md", "ten models", report.markdown(scoring.ranking_table()))
-    report.write("scoring.md", "ruled out", report.markdown(coverage.ranking_table()))
-    report.write("scoring.md", "miscalibration", report.markdown(coverage.miscalibration_table()))
-    report.write("calibration.md", "losses", report.markdown(scoring.calibration_losses()))
-    report.write("calibration.md", "times", report.markdown(scoring.calibration_times()))
+    write("files", scoring.table())
+    write("ten models", scoring.ranking_table())
+    write("calibration", scoring.calibration_times())
 
 
 def language() -> None:
     from benchmarks import language as models  # noqa: PLC0415 - transformers is slow to import
 
-    page, libraries = "language-models.md", ("numba", "scipy", "torch", "transformers")
-    report.write(page, "machine", report.machine(libraries))
-    report.write(page, "times", report.markdown(models.table()))
-    report.write(page, "growth", report.markdown(models.growth()))
-    report.write(page, "real run", report.markdown(models.real_run()))
-    report.write(page, "start tokens", report.markdown(models.start_tokens()))
-    report.write(page, "few documents", report.markdown(models.few_documents()))
+    write("language models", models.table())
+    write("growth", models.growth())
 
 
-def trl() -> None:
+def studies() -> None:
     from benchmarks import language as models  # noqa: PLC0415 - transformers is slow to import
 
-    machine = report.machine(("numba", "scipy", "torch", "transformers", "trl"))
-    table = report.markdown(models.table(models.TRL_PEERS))
-    report.write("language-models.md", "TRL", f"{machine}\n\n{table}")
+    tables = {
+        "errors": accuracy.table,
+        "coverage": coverage.table,
+        "ruled out": coverage.ranking_table,
+        "miscalibration": coverage.miscalibration_table,
+        "few documents": models.few_documents,
+        "calibration losses": scoring.calibration_losses,
+        "agreement": fitting.agreement,
+        "start tokens": models.start_tokens,
+    }
+    for marker, table in tables.items():
+        report.write(report.DOCS / "accuracy.md", marker, table())
 
 
-PARTS = {
+write = partial(report.write, report.PERFORMANCE)
+TIMINGS = {
     part.__name__: part
-    for part in (arrays, small, kernels, cliffs, tensors, classifier, files, language, trl)
+    for part in (arrays, tensors, kernels, cliffs, small, classifier, files, language)
 }
+LIBRARIES = "numpy numba scipy torch jax optax scikit-learn pandas polars transformers trl"
+
 sweep.set_threads(timing.THREADS)
-for part in sys.argv[1:] or PARTS:
-    PARTS[part]()
+if sys.argv[1:] == ["studies"]:
+    studies()
+else:
+    for name in sys.argv[1:] or TIMINGS:
+        TIMINGS[name]()
+    write("machine", report.machine(LIBRARIES.split()))
+    report.write(headlines.README, "headlines", headlines.text())

@@ -1,4 +1,4 @@
-"""The charts in docs/performance.md."""
+"""The chart in docs/performance.md."""
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -9,27 +9,6 @@ from benchmarks.timing import Outcome
 
 _COLOURS, _MARKERS = ["#2b6cb0", "#c05621", "#2f855a"], "os^"
 _TICKS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
-
-
-def speedups(outcomes: list[Outcome]) -> None:
-    figure = Figure(figsize=(8, 0.26 * len(outcomes) + 1), layout="constrained")
-    axes, places = figure.subplots(), range(len(outcomes))
-    speedups = [outcome.speedup for outcome in outcomes]
-    colours = [_COLOURS[speedup < 1] for speedup in speedups]
-    axes.barh(places, [speedup - 1 for speedup in speedups], left=1, color=colours, height=0.7)
-    for place, outcome in enumerate(outcomes):
-        rival = min(outcome.peers, key=outcome.peers.__getitem__)
-        reach = max(outcome.speedup, 1)
-        axes.text(1.06 * reach, place, f"{outcome.speedup:.1f}× {rival}", va="center", size=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log")
-    axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
-    axes.set_xlim(0.8 * min(*speedups, 1), 2.6 * max(speedups))
-    axes.set_yticks(places, [f"{outcome.work}, {outcome.shape}" for outcome in outcomes], size=8)
-    axes.set_ylim(len(outcomes) - 0.4, -0.6)
-    axes.set_xlabel("natloss's speed over the fastest peer's")
-    axes.spines[["top", "right"]].set_visible(False)
-    _save(figure, "performance.svg")
 
 
 def sweep(outcomes: dict[tuple[str, str, str], Outcome]) -> None:
@@ -46,7 +25,8 @@ def sweep(outcomes: dict[tuple[str, str, str], Outcome]) -> None:
     figure.supylabel("natloss's speed over torch.compile's", size=10)
     entries = grid[0].get_legend_handles_labels()
     figure.legend(*entries, loc="outside upper center", ncols=3, frameon=False)
-    _save(figure, "sweep.svg")
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "natloss"}):
+        figure.savefig(DOCS / "sweep.svg", metadata={"Date": None, "Creator": None})
 
 
 def _draw_panel(axes: Axes, points: dict[tuple[str, str], float]) -> None:
@@ -61,8 +41,3 @@ def _draw_panel(axes: Axes, points: dict[tuple[str, str], float]) -> None:
     axes.minorticks_off()
     axes.grid(axis="y", color="#e2e8f0")
     axes.spines[["top", "right"]].set_visible(False)
-
-
-def _save(figure: Figure, name: str) -> None:
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "natloss"}):
-        figure.savefig(DOCS / name, metadata={"Date": None, "Creator": None})

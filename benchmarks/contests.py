@@ -72,7 +72,7 @@ def _against_scipy(work: str, *arrays: np.ndarray) -> Contest:
     )
 
 
-def main_work() -> Iterator[Contest]:
+def on_arrays() -> Iterator[Contest]:
     for shape in SHAPES:
         yield _cross_entropy("Cross-entropy", _normal(*shape))
     for shape in SHAPES:
@@ -98,9 +98,7 @@ def main_work() -> Iterator[Contest]:
     for shape in SHAPES:
         yield _against_scipy("KL of probabilities", *nl.softmax(_normal(2, *shape)))
 
-
-def other_work() -> Iterator[Contest]:
-    """Work off the main path, chosen because a peer might win it."""
+    # The rest is off the main path, and was chosen because a peer might win it.
     yield _cross_entropy("Cross-entropy, long rows", _normal(4, 2**24))
     yield _cross_entropy("Cross-entropy, 100 classes", _normal(500_000, 100))
     yield _cross_entropy("Cross-entropy, transposed", _normal(1000, 65536).T)

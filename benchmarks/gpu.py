@@ -86,7 +86,7 @@ class Results:
     def write(self) -> None:
         if self._page is not None:
             with redirect_stdout(io.StringIO()):
-                report.write(str(self._page.resolve()), "results", self.text())
+                report.write(self._page, "results", self.text())
 
     def unfinished_checks(self) -> list[list[Task]]:
         return [[t for t in chain if self._outcome(t) == NO_TIME] for chain in self.checks]

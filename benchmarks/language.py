@@ -29,19 +29,13 @@ from natloss.lm._measuring import Run, TokenMeasures
 from natloss.transformers import fuse
 
 NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
-#: For each piece of work, its peers and the speed-up that natloss aims for over each.
-PEERS = {
-    "Perplexity": {"usual loop": 1.2, "trimmed loop": None},
-    "KL": {"usual loop": 1.5, "trimmed loop": None},
-    "Training step": {"unfused": 1.15},
-}
-TRL_PEERS = {"SFT step": {"TRL's head": None}}
+_LOOPS = ["usual loop", "trimmed loop"]
+PEERS = {"Perplexity": _LOOPS, "KL": _LOOPS, "Training step": ["unfused"], "SFT step": ["TRL's head"]}
 
 
-def table(works: dict[str, dict[str, float | None]] = PEERS) -> list[list[str]]:
+def table() -> list[list[str]]:
     found = [["Work", "natloss", "Its memory", "Peer", "Its time", "Its memory", "Speed-up"]]
-    found[0].append("Target")
-    for work, peers in works.items():
+    for work, peers in PEERS.items():
         calls = [_call(work, way, TOKENS) for way in ("natloss", *peers)]
         expected, *others = (call() for call in calls)
         if not all(math.isclose(other, expected, rel_tol=1e-4) for other in others):
@@ -50,12 +44,11 @@ def table(works: dict[str, dict[str, float | None]] = PEERS) -> list[list[str]]:
         own, *times = timing.in_turns(calls, fewest=3, pause=0.2)
         del calls
         cells = [work, f"{own:.2f} s", _memory(work, "natloss", TOKENS)]
-        for (peer, target), taken in zip(peers.items(), times, strict=True):
-            aim = f"{target:g}×" + ", missed" * (taken / own < target) if target else ""
+        for peer, taken in zip(peers, times, strict=True):
             theirs = [peer, f"{taken:.2f} s", _memory(work, peer, TOKENS)]
-            found.append([*cells, *theirs, f"**{taken / own:.2f}×**", aim])
+            found.append([*cells, *theirs, f"**{taken / own:.2f}×**"])
             cells = [""] * 3
-    return found if any(row[-1] for row in found[1:]) else [row[:-1] for row in found]
+    return found
 
 
 def growth() -> list[list[str]]:
@@ -64,21 +57,6 @@ def growth() -> list[list[str]]:
     for name, threshold in (("As it comes", None), ("Returning freed arrays at once", 2**20)):
         found.append([name, *(_memory("Perplexity", "natloss", n, threshold) for n in lengths)])
     return [["Allocator", *(f"{tokens:,} tokens" for tokens in lengths)], *found]
-
-
-def real_run() -> list[list[str]]:
-    def spanned(value: float, interval: list[float]) -> str:
-        return f"{value:.2g} ({interval[0]:.2g} to {interval[1]:.2g})"
-
-    heading = ["Weights", "Perplexity", "Change in loss", "Mean KL", "99th percentile"]
-    found = [[*heading, "Same top token"]]
-    for bits, report in rounding.reports():
-        kl, paired = report.kl, report.comparison
-        change = spanned(paired["difference"], paired["difference_interval"])
-        spread = [spanned(kl["mean"], kl["mean_interval"]), f"{kl['p99']:.2g}"]
-        perplexity, agreement = f"{report.perplexity:.2f}", f"{report.top_agreement:.1%}"
-        found.append([f"{bits} bits", perplexity, change, *spread, agreement])
-    return [found[0], ["float32", f"{paired['perplexity']:.2f}", *[""] * 4], *found[1:]]
 
 
 def start_tokens() -> list[list[str]]:
@@ -156,7 +134,7 @@ def _text(tokens: int) -> str:
 def _call(work: str, way: str, tokens: int):
     """It takes the number of tokens, for a short first call."""
     model = _model()
-    if work in TRL_PEERS:
+    if work == "SFT step":
         return _trl_step(model, way == "natloss")
     if work == "Training step":
         optimiser = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)

@@ -2,7 +2,7 @@
 
     python -m benchmarks.quantised FOLDER
 
-FOLDER holds `original`, `F16.gguf`, `Q8_0.gguf` and `Q4_0.gguf`, as docs/quantised-models.md makes
+FOLDER holds `original`, `F16.gguf`, `Q8_0.gguf` and `Q4_0.gguf`, as docs/language-models.md makes
 them. `llama-perplexity` must be on the path, from the build that `llama_cpp` loads.
 """
 
@@ -88,5 +88,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         found = report.markdown(table(Path(sys.argv[1]), Path(scratch)))
     machine = report.machine(("llama-cpp-python", "torch", "transformers"))
-    report.write("quantised-models.md", "machine", machine)
-    report.write("quantised-models.md", "beside llama.cpp", found)
+    report.write(report.PERFORMANCE, "beside llama.cpp", f"{machine}\n\n{found}")

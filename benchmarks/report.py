@@ -10,22 +10,37 @@ from pathlib import Path
 from benchmarks.timing import THREADS, Outcome
 
 DOCS = Path(__file__).parents[1] / "docs"
+PERFORMANCE = DOCS / "performance.md"
 _PEERS = ["torch.compile", "optax", "torch chunked", "torch", "SciPy", "scikit-learn"]
 
+Table = list[list[str]]
 
-def write(page: str, marker: str, text: str) -> None:
-    path, start, end = DOCS / page, f"<!-- {marker} -->", f"<!-- end of {marker} -->"
-    before, found, after = re.split(f"({start}.*{end})", path.read_text("utf-8"), flags=re.DOTALL)
-    path.write_text(f"{before}{found[: len(start)]}\n{text}\n{end}{after}", "utf-8")
+
+def write(page: Path, marker: str, content: str | Table) -> None:
+    """Replace what lies between a page's two markers of that name."""
+    text = content if isinstance(content, str) else markdown(content)
+    before, _, after = _split(page, marker)
+    page.write_text(f"{before}\n{text}\n{after}", "utf-8")
     print(text, end="\n\n")
 
 
-def markdown(table: list[list[str]]) -> str:
+def read(page: Path, marker: str) -> Table:
+    """The table that lies between a page's two markers of that name."""
+    heading, _, *rows = _split(page, marker)[1].strip().splitlines()
+    return [line[2:-2].split(" | ") for line in (heading, *rows)]
+
+
+def _split(page: Path, marker: str) -> list[str]:
+    pattern = f"(?<=<!-- {marker} -->)(.*)(?=<!-- end of {marker} -->)"
+    return re.split(pattern, page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def markdown(table: Table) -> str:
     rule = ["---", *["---:"] * (len(table[0]) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [table[0], rule, *table[1:]])
 
 
-def machine(names: Iterable[str] = ("numpy", "numba", "torch", "jax", "optax", "scipy")) -> str:
+def machine(names: Iterable[str]) -> str:
     from llvmlite import binding  # noqa: PLC0415 - `make gpu` does without it
 
     libraries = ", ".join(f"{name} {version(name)}" for name in names)
@@ -45,17 +60,6 @@ def timings(outcomes: list[Outcome]) -> str:
         row.append(", ".join(filter(None, [milliseconds(outcome.floor), outcome.floor_name])))
         table.append([*row, f"{outcome.natloss / outcome.floor:.2f}" if outcome.floor else ""])
     return markdown(table)
-
-
-def blas() -> str:
-    from threadpoolctl import threadpool_info  # noqa: PLC0415 - `make gpu` does without it
-
-    kernels = {
-        f"{pool['internal_api']} {pool['version']} with its `{pool.get('architecture')}` kernel"
-        for pool in threadpool_info()
-        if pool["user_api"] == "blas"
-    }
-    return f"Left to choose, SciPy and NumPy ran {' and '.join(sorted(kernels))}."
 
 
 def milliseconds(seconds: float | None) -> str:

@@ -1,6 +1,21 @@
 """Drop-ins for torch's losses: the same signatures and conventions, on natloss's kernels.
 
-`docs/pytorch.md` lists where their results differ.
+They have torch's defaults, result types and denominators, and take soft targets and weights as
+given. These are all the differences:
+
+- The loss and gradient of a confident prediction are tiny, where torch rounds them to 0.
+- Half-precision input is worked in float32 and rounded once, so its sums do not overflow.
+- A logit of -inf whose soft target or class weight is 0 adds nothing, where torch gives NaN.
+- A binary logit of ±inf costs 0 if it is right, and otherwise +inf. torch often gives NaN.
+- A row that is ignored, or whose weight or upstream gradient is 0, gets 0 even if it holds NaN.
+- A mean whose denominator is 0 is NaN, with a gradient of 0.
+- Narrow or boolean class indices, integer binary targets and a `weight` of another precision are
+  accepted.
+- A bad index, shape or type raises `ValueError` or `TypeError`, as does an input with no classes.
+  On an accelerator a bad index makes its row NaN, where torch's assertion stops the device.
+- A `weight` or `pos_weight` that requires a gradient raises.
+- Logits that are changed in place before the backward pass raise, since no copy is kept.
+- TorchScript, `fx.symbolic_trace` and `func.functionalize` raise.
 """
 
 from __future__ import annotations

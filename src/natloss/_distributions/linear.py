@@ -16,6 +16,14 @@ from natloss._kernels.protocol import AnyArray, Head, Shape
 class Linear(Scores):
     """The logits `features @ weight.T + bias`, made and used a block of rows at a time.
 
+    It may stand on either side of any measure, or on both. Uncounted rows are dropped before the
+    product. The others go in blocks of at least 128 rows, which on a CPU hold about 100 MiB of
+    logits for each head. Under autocast its arrays are cast as a `torch.nn.Linear`'s would be.
+
+    The logits cost one matrix product, and the gradients of a sum or mean two more, less one for a
+    frozen factor. Results by row, `decompose` and calls under `torch.func` make the logits again
+    in the backward pass. So does a checkpoint.
+
     Args:
         features: Of shape (..., width).
         weight: Of shape (classes, width), as `torch.nn.Linear` holds it.

@@ -20,13 +20,19 @@ class TopK(Scores):
     """The log-probabilities of k classes in each row, as a server or a stored teacher gives them.
 
     A measure with a `TopK` is that measure on k + 1 outcomes: the listed classes, and "any other".
+    The other side is gathered into the same outcomes, and its rest is summed directly. So KL is a
+    lower bound on the whole KL, and equals it when every class is listed. Only the other side is
+    differentiable. Two of these must list the same classes.
+
+    As with `Probs`, a row must sum to 1 within 0.02. "Any other" has no one weight or value, so
+    `class_weight`, smoothed or one-hot labels, `expectation` and the binary measures are refused.
 
     Args:
         log_probs: Of shape (..., k), in any order. They are those of the whole distribution, and
             are not renormalised.
         indices: The class of each, or -1 for an empty slot.
         rest: Of shape (...): the logarithm of the mass of all other classes. By default it is what
-            the listed ones leave.
+            the listed ones leave, which is mostly their rounding if they hold nearly everything.
 
     >>> teacher = TopK(np.log([0.5, 0.25]), [3, 0])
     >>> print(nl.kl_divergence(teacher, [0.25, 0.25, 0.25, 0.25], base=2).round(12))

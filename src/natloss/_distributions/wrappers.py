@@ -230,8 +230,10 @@ class Labels(_Wrapper):
     Args:
         y: Column numbers (integers, booleans or whole floats), or with `classes` any values.
         classes: The names of the other argument's columns, in order, or just their number.
-        smoothing: The share of probability, from 0 to 1, that is spread evenly over all classes.
-        ignore: A label whose rows are not counted. It may be NaN.
+        smoothing: The share of probability, from 0 to 1, that is spread evenly over all classes,
+            masked ones included.
+        ignore: A label whose rows are not counted. It is compared after widening, so a `uint8` 255
+            is not -1. With `classes`, NaN also matches None and pandas' `NA`.
 
     >>> y = Labels(["cat", "?"], classes=["dog", "cat"], ignore="?")
     >>> nl.cross_entropy(y, [[0.75, 0.25], [0.5, 0.5]], base=2)

@@ -19,6 +19,10 @@ def get_num_threads() -> int:
     Until `set_num_threads` is called, that is the lowest of: the processors that this process may
     run on, its container's CPU quota, `OMP_NUM_THREADS`, and BLAS's count, which
     `threadpoolctl.threadpool_limits` sets. In a `DataLoader` worker it is torch's count.
+
+    Tensors follow `torch.get_num_threads()` in place of the last two. While a `Linear` runs, it
+    sets BLAS's count for the whole process. Apple's Accelerate can be neither read nor limited in
+    that way: only `VECLIB_MAXIMUM_THREADS` limits its products.
     """
     if _is_data_loader_worker():
         return for_tensors()

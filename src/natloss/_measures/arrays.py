@@ -35,6 +35,8 @@ def log_softmax(z: ArrayLike, *, axis: int = -1) -> Any:
 def logsumexp(z: ArrayLike, *, axis: int = -1) -> Any:
     """log Σ exp(z) along an axis: +inf if any entry is, and -inf if all are.
 
+    Entries of +inf share the gradient equally, and a wholly masked row has none.
+
     >>> print(logsumexp([1000.0, 1000.0]).round(6))
     1000.693147
     """

@@ -64,7 +64,9 @@ def pmf(y: Observed, q: Distribution) -> Any:
 def summarize(y: Observed, q: Distribution) -> Summary:
     """Each row's `log_prob`, `entropy`, `logsumexp` and `top_class`, from one sweep of memory.
 
-    The arguments are those of `log_likelihood`. The result is a frozen dataclass.
+    The arguments are those of `log_likelihood`. The result is a frozen dataclass. `logsumexp` is
+    of the logits after any cap and temperature, or else the logarithm of the row's sum.
+    `top_class` is the first on a tie, and -1 in an ignored or NaN row.
 
     >>> summary = summarize([0, 0], nl.Logits([[2.0, 0.0], [0.0, 2.0]]))
     >>> summary.log_prob.round(6), summary.top_class

@@ -44,6 +44,7 @@ def cross_entropy(
         class_weight: A non-negative weight for each class. A row then counts Σ p · class_weight
             times in a mean.
         z_loss: Adds z_loss · logsumexp(logits)² to each row, which keeps logits from drifting.
+            It cannot be combined with `base`.
         sample_weight: A weight for each row, with as many axes as the result.
         reduction: "none" gives shape (...); "sum" and "mean" give one number.
         base: Of the logarithm. None gives nats, and 2 bits.

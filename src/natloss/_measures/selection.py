@@ -13,7 +13,8 @@ from natloss._measures.arguments import Distribution
 def top_k(q: Distribution, k: int) -> TopK:
     """The k likeliest classes of each row, likeliest first, with the exact mass of the rest.
 
-    The result has the attributes `log_probs`, `indices` and `rest`, and no gradient.
+    The result has the attributes `log_probs`, `indices` and `rest`, and no gradient. Which of
+    several tied classes it lists is not specified.
 
     >>> teacher = top_k([0.1, 0.6, 0.05, 0.25], 2)
     >>> teacher.indices, np.exp(teacher.log_probs).round(12), np.exp(teacher.rest).round(12)

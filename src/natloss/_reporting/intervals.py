@@ -2,8 +2,17 @@
 
 A confident model's loss comes from rare mistakes. A small sample may hold none, and then its
 variance is far too low. So each end of Student's interval is computed as if the sample held one
-more mistake, as Fay and Feuer's interval for a weighted count does. `docs/scoring.md` has the
-method in full, and its measured coverage.
+more mistake, as Fay and Feuer's interval for a weighted count does. If that would move the
+mean by s, the end lies s + t·√(standard error² + s²) from it. The standard error is a jackknife's,
+over rows or clusters. `docs/accuracy.md` has the measured coverage.
+
+- The mistake costs what the model's less confident rows would lose with another label. How far up
+  in confidence mistakes can reach is judged from how many were made.
+- In a comparison it costs what one model would lose beyond the other, so identical models have the
+  interval 0 to 0.
+- Unequal weights and dependent rows make it count for more. Until mistakes show otherwise, the
+  rows of a cluster are taken to fail together.
+- s is at least the pull of the rows or clusters that skew the sample.
 """
 
 from __future__ import annotations

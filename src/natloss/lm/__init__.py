@@ -1,7 +1,4 @@
-"""Measures a language model on text, alone or against others.
-
-`docs/language-models.md` and `docs/quantised-models.md` are the manual.
-"""
+"""Measures a language model on text, alone or against others."""
 # ruff: noqa: E402
 
 from natloss._reporting import extras as _extras

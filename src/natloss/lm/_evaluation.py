@@ -47,7 +47,8 @@ def evaluate(
 ) -> Report:
     """Measure a causal language model, as `natloss lm` does. Bad input raises `ValueError`.
 
-    After Ctrl-C it returns the result so far, with `partial` set.
+    After Ctrl-C it returns the result so far, with `partial` set. A model that is already loaded
+    is left as it was, so `device` and `dtype` must not ask for a change.
 
     Args:
         model: A transformers model, a Hugging Face name or folder, or a GGUF file.

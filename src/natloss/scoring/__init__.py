@@ -1,7 +1,4 @@
-"""From a file of predictions to a verdict, and to better predictions.
-
-The manuals are `docs/scoring.md` and `docs/calibration.md`.
-"""
+"""From a file of predictions to a verdict, and to better predictions."""
 
 from natloss.scoring._calibration.calibrator import Calibrator
 from natloss.scoring._calibration.command import calibrate

@@ -1,7 +1,4 @@
-"""A softmax classifier for scikit-learn, and drop-ins for its log loss.
-
-`docs/scikit-learn.md` is the manual.
-"""
+"""A softmax classifier for scikit-learn, and drop-ins for its log loss."""
 # ruff: noqa: E402
 
 from natloss._reporting import extras as _extras

@@ -62,6 +62,36 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         n_features_in_: The number of features.
         feature_names_in_: Their names, if they came in a data frame that names them with strings.
 
+    Data:
+        Features may be dense, sparse, a frame or a memory-mapped file. float32 stays float32, and
+        arrays and CSR matrices of floats are not copied. Labels may be of any hashable type.
+        Arguments whose indexes or columns have the same names in another order are refused.
+
+        Soft targets are `Probs` or `Counts`. Cross-validation does not stratify them, so shuffle
+        sorted rows. Tools that read the targets themselves need labels: `CalibratedClassifierCV`,
+        `RFE`, scikit-learn's own scorers, and `cross_val_predict` for any method but `predict`.
+
+    L-BFGS:
+        It runs in variables in which the objective is about equally curved in every direction, so
+        features need no scaling for its sake. Their units still matter to the penalty. A test of
+        the gradient alone, as scikit-learn's, would stop too soon on small features. In float32,
+        a fit that rounding stops within √epsilon of the minimum ends without a warning. It holds
+        20 to 40 float64 copies of the coefficients, so for many millions of them use SGD.
+
+        With `C=np.inf`, collinear features have many minima and separable classes have none, so
+        the coefficients may differ from scikit-learn's.
+
+    SGD:
+        It halves its step after three epochs without progress, stops at the sixth halving, and
+        keeps the best epoch. The automatic step comes with momentum. It can end well above the
+        minimum, without a warning, if the classes are almost separable and the penalty is light,
+        or if over 256 features are nearly collinear. A given step makes it the textbook method,
+        which raises `ValueError` if it diverges.
+
+    Threads:
+        A fit uses `get_num_threads()` threads, and meanwhile sets BLAS's count for the whole
+        process. Fits with the same count give the same bits.
+
     >>> model = SoftmaxClassifier().fit([[0.0], [1.0], [4.0], [5.0]], ["no", "no", "yes", "yes"])
     >>> print(model.predict([[0.5], [4.5]]), model.predict_proba([[2.5]]).round(3))
     ['no' 'yes'] [[0.5 0.5]]
@@ -177,6 +207,9 @@ class SoftmaxClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
         The first call needs every class in `classes`, unless the targets are soft. The penalty is
         that of a fit to all rows seen so far. A call that fails leaves the model as it was.
+
+        For n passes over the same rows, divide `C` by n. Give chunks in random order, and clip wild
+        values first: each feature is scaled by all its values so far, so one can freeze it.
         """
         with self._fitting():
             if isinstance(self.class_weight, str):

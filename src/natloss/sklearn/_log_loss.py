@@ -33,6 +33,9 @@ def log_loss(
 ) -> float:
     """`sklearn.metrics.log_loss`: the mean of -log(the probability given to the true class).
 
+    Only `labels` and the lack of clipping change its results. As there, probabilities are taken as
+    given, and rows and columns pair by position. Names that disagree with that give a warning.
+
     Args:
         y_true: Labels of shape (rows,), or a matrix of 0s and 1s with a column for each class.
         y_proba: Of shape (rows, classes). One column is the probability of the second class.

@@ -20,7 +20,11 @@ class _NegLogLoss:
     """Minus the log loss of a fitted classifier, so that greater is better: pass it as `scoring`.
 
     The columns are named by the classifier's `classes_`, so a fold need not hold every class. The
-    targets may be `Probs` or `Counts`.
+    targets may be `Probs` or `Counts`. Under metadata routing, `set_score_request` returns a scorer
+    that asks for weights.
+
+    A model that gives exact zeros can score `-inf`. To clip, use `make_scorer(log_loss, eps=1e-15,
+    response_method="predict_proba", greater_is_better=False)`.
     """
 
     def __init__(self, request: bool | str | None = None) -> None:

@@ -32,7 +32,17 @@ def fuse(model: Model) -> Model:
     loss is not its own, `ValueError` says why, and it is left unfused.
 
     With TRL, call `fuse(trainer.model)` after making the trainer. If an optimiser steps the model
-    on a loss that did not come through natloss, there is one warning.
+    on a loss that did not come through natloss, there is one warning. `Trainer`'s
+    `label_smoothing_factor` and `compute_loss_func` cause it, since they keep the labels from the
+    model. DeepSpeed's ZeRO hides the parameters from that check.
+
+    Fuse before `accelerator.prepare`. No other thread may call the model during a fused call.
+    `DataParallel` works, unless another library has tied `forward` to the original model. A
+    `deepcopy` is fused too, but a model that is saved or pickled loads unfused, without natloss.
+
+    A training call raises if the model has since got another `loss_function`, an output layer that
+    is refused, or a new value of a setting whose name speaks of logits, a scale, a cap, a
+    temperature or a z-loss. After any other change to what follows that layer, call `fuse` again.
 
     Args:
         model: A transformers model, bare or wrapped by PEFT, DDP, `DataParallel`, FSDP2 or

@@ -20,7 +20,31 @@ from natloss.scoring._reading import Sources
 
 @dataclass(frozen=True)
 class Calibrator:
-    """A map from predictions to better ones. `docs/calibration.md` explains each field."""
+    """A map from predictions to better ones.
+
+    Its file is JSON with these keys, after `format` ("natloss calibrator") and `version` (1).
+    Losses are in nats, and a part that does not apply is None.
+
+    Attributes:
+        method: "none", "temperature", "temperature_and_biases", "logistic" or "isotonic".
+        classes: The classes' names.
+        columns: How to find the predictions again: their `pred` columns, the `others` that had a
+            role, the `positive` class, and whether they are `logits`.
+        floor: What an input of 0 counts as. It is raised if true classes are at times so unlikely
+            as to spoil the temperature, as with naive Bayes.
+        temperature: The map is softmax(log max(q, floor) / temperature + biases). A weak prior
+            holds back one below 1, so that a sample without mistakes is not sharpened without end.
+        biases: One for each class.
+        log_odds: With `probabilities`, the corners of an isotonic map, between which it is linear.
+        rows: The rows of the fit's table.
+        held_out_rows: How many were held out in turn. Above four million probabilities, that is
+            only as many folds as give 10,000 rows or clusters.
+        log_loss: Those rows' loss as given.
+        held_out_losses: Their loss under each method.
+        saving: What the chosen map saves on them. Its 95% `saving_interval` is paired, and widened
+            for the choice among maps.
+        notices: Sentences for a person.
+    """
 
     method: str
     classes: list[str]
