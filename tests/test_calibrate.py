@@ -4,6 +4,7 @@ import gzip
 import inspect
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -268,8 +269,8 @@ def test_a_damaged_or_newer_calibrator_is_refused(change, words):
         Calibrator.load(write("c.json", json.dumps(json.loads(STORED.read_text()) | change)))
 
 
-def test_the_manual_has_every_key_and_python_takes_the_flags():
-    manual = (Path(__file__).parents[1] / "docs/calibration.md").read_text()
-    assert not {key for key in Calibrator.load(STORED).to_dict() if f"`{key}`" not in manual}
+def test_the_reference_has_every_key_and_python_takes_the_flags():
+    for key in Calibrator.load(STORED).to_dict():
+        assert re.search(rf"`{key}`| {key}:", Calibrator.__doc__)
     flags = set(inspect.signature(cli._calibrate_command).parameters)
     assert flags - {"json"} == set(inspect.signature(calibrate).parameters)

@@ -1,6 +1,5 @@
 """What a user installs, and the example that a user copies."""
 
-import inspect
 import re
 import runpy
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import natloss as nl
+from benchmarks import headlines
 
 ROOT = Path(__file__).parents[1]
 
@@ -55,12 +55,14 @@ def test_it_installs_and_runs_outside_the_checkout(tmp_path, route):
     assert (site / "bin/natloss").exists()
 
 
-def test_the_reference_gives_every_public_signature():
-    reference = (ROOT / "docs/api.md").read_text()
-    modules = {"cli", "lm", "plot", "scoring", "sklearn", "torch", "transformers"}
-    assert {name for name in dir(nl) if not name.startswith("_")} - modules == set(nl.__all__)
-    for name in nl.__all__:
-        signature = inspect.signature(getattr(nl, name))
-        bare = [part.replace(annotation=part.empty) for part in signature.parameters.values()]
-        spelled = str(inspect.Signature(bare)).replace("'", '"')
-        assert f"`{name}{spelled}`" in reference
+def test_the_reference_has_every_public_module_and_name():
+    reference = (ROOT / "docs/reference.md").read_text()
+    modules = {path.stem for path in (ROOT / "src/natloss").glob("[!_]*")} - {"py", "cli"}
+    shown = re.findall(r"automodule:: natloss\.(\w+)", reference)
+    assert set(shown) == modules
+    assert {name for name in dir(nl) if name[0] != "_"} - {*modules, "cli"} == set(nl.__all__)
+    assert all(getattr(nl, name).__doc__ for name in nl.__all__)
+
+
+def test_the_readme_has_the_figures_of_the_performance_page():
+    assert headlines.text() in (ROOT / "README.md").read_text("utf-8")

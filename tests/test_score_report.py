@@ -379,18 +379,14 @@ def keys_in(value):
     return {*value, *keys_in(list(value.values()))} if isinstance(value, dict) else set()
 
 
-def test_the_manual_has_every_key_and_flag_and_python_takes_the_flags():
-    manual = (Path(__file__).parents[1] / "docs/scoring.md").read_text()
+def test_the_reference_has_every_key_and_python_takes_the_flags():
     reports = [
         scored(FILES / name, "--against", FILES / name, "--by", "label")
         for name in ("plain.csv", "impossible.csv")
     ]
-    assert not {key for key in keys_in(reports) if f"`{key}`" not in manual}
+    assert not {key for key in keys_in(reports) if not re.search(rf"`{key}`| {key}:", Report.__doc__)}
     flags = set(inspect.signature(cli._score_command).parameters)
     assert flags - {"json"} == set(inspect.signature(score).parameters)
-    assert not {
-        flag for flag in flags - {"predictions"} if f"`--{flag.replace('_', '-')}" not in manual
-    }
 
 
 HOSTILE = ["<script>alert(1)</script>", "[bold red]$\\frac$:smile:{{7*7}}", "\x1b[2J\u202e"]

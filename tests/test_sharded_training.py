@@ -227,7 +227,7 @@ def run_example(code):
 
 def test_the_example_in_the_docs():
     page = (Path(__file__).parents[1] / "docs/scale.md").read_text()
-    code = re.search(r"## Several ranks.*?```python(.*?)```", page, re.DOTALL)[1]
+    code = re.search(r"```python(.*?)```", page, re.DOTALL)[1]
     for loss, gradient, hidden, weight, tokens in ranks.run(2, run_example, code):
         wide = hidden.double().requires_grad_()
         true = torch.nn.functional.cross_entropy(wide @ weight.double().T, tokens)
