@@ -28,9 +28,9 @@ def text() -> str:
     table += [[work, peer, _row(*place)["Speed-up"]] for work, peer, *place in _SPEEDUPS]
     memory = _row("head memory", "2048")
     return (
-        f"{report.markdown(table)}\n\nThat `Linear` needs {memory['natloss']} MiB beyond its inputs "
-        f"and gradients, where `torch.compile` needs {memory['torch.compile']} and eager torch "
-        f"{memory['torch']}."
+        f"{report.markdown(table)}\n\nThat `Linear` needs {memory['natloss']} MiB beyond its "
+        f"inputs and gradients, where `torch.compile` needs {memory['torch.compile']} and eager "
+        f"torch {memory['torch']}."
     )
 
 

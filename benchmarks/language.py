@@ -30,7 +30,12 @@ from natloss.transformers import fuse
 
 NAME, CONTEXT, STRIDE, TOKENS, BATCH = "distilbert/distilgpt2", 1024, 512, 4096, 2
 _LOOPS = ["usual loop", "trimmed loop"]
-PEERS = {"Perplexity": _LOOPS, "KL": _LOOPS, "Training step": ["unfused"], "SFT step": ["TRL's head"]}
+PEERS = {
+    "Perplexity": _LOOPS,
+    "KL": _LOOPS,
+    "Training step": ["unfused"],
+    "SFT step": ["TRL's head"],
+}
 
 
 def table() -> list[list[str]]:

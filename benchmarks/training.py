@@ -12,7 +12,7 @@ from torch.nn import functional
 import natloss as nl
 from benchmarks.contests import SHAPES, name_of
 from benchmarks.timing import Call, Contest
-from natloss._engine.linear import mkl
+from natloss._engine.linear import cpu_products
 
 ROWS, WIDTH, CLASSES = 2048, 768, 50257
 IGNORED = -100
@@ -118,7 +118,7 @@ def from_top_k() -> Iterator[Contest]:
 
 def from_bfloat16_heads() -> Iterator[Contest]:
     """Only where the processor has such products: without them, torch's take minutes."""
-    if not mkl._has_bfloat16_products():
+    if not cpu_products._has_bfloat16_products():
         return
     rows = ROWS // 2
     student, y = [tensor.bfloat16() for tensor in head(rows)], torch.randint(CLASSES, (rows,))

@@ -11,7 +11,11 @@ html_theme, html_show_copyright = "sphinx_rtd_theme", False
 myst_heading_anchors = 3
 
 default_role = "literal"
-autodoc_default_options = {"members": True}
+autodoc_default_options = {
+    "members": True,
+    # scikit-learn adds these, with links into its own manual.
+    "exclude-members": "set_fit_request, set_partial_fit_request, set_score_request",
+}
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"

@@ -8,16 +8,20 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 import threadpoolctl
 import torch
 from scipy import sparse
+from test_layouts import against_a_wall
 
 import natloss as nl
-from natloss._engine.linear import mkl
+from natloss._engine.linear import cpu_products
 from natloss._kernels import blas_threads, forks, thread_count
-from natloss._kernels.cpu import algebra, scheduling
+from natloss._kernels.cpu import algebra, bfloat16_product, scheduling
+from natloss._kernels.cpu.simd import target
+from natloss._kernels.cpu.simd.value import F32
 from natloss._kernels.cpu.sparse import SparseRows
 from natloss._kernels.protocol import Schedule
 from natloss._kernels.versions import can_add_blas_threads
@@ -82,9 +86,11 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
     features, weight = (torch.randn(rows, 100, requires_grad=True) for rows in (100, 10_000))
     bias, y = torch.randn(10_000), torch.arange(100)
     unfused = torch.nn.functional.cross_entropy(features.double() @ weight.double().T + bias, y)
-    made, multiply = [], mkl._multiply
-    monkeypatch.setattr(mkl, "_multiply", lambda *a, add: made.append(multiply(*a, add=add)))
-    monkeypatch.setattr(mkl, "_is_mkl_on_intel", lambda: is_intel)
+    made, multiply = [], cpu_products._multiply
+    monkeypatch.setattr(
+        cpu_products, "_multiply", lambda *a, add: made.append(multiply(*a, add=add))
+    )
+    monkeypatch.setattr(cpu_products, "_is_mkl_on_intel", lambda: is_intel)
     monkeypatch.setattr(forks, "_FIRST_PROCESS", forks._FIRST_PROCESS + is_forked)
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     torch.set_float32_matmul_precision(precision)
@@ -99,14 +105,54 @@ def test_mkl_makes_large_products_where_it_is_fast_exact_and_safe(
 
 
 @pytest.fixture
-def bfloat16_products(monkeypatch):
-    """Lists MKL's bfloat16 products, which it emulates on a processor that has none."""
-    if not (sys.platform == "linux" and torch.backends.mkl.is_available()):
+def bfloat16_instruction(monkeypatch):
+    """On a processor that lacks it, the kernel is compiled with two products in its place."""
+    if target.has("avx512bf16"):
+        return
+
+    def add_pairs(total, a, b):
+        for part in (lambda x: x & -(2**16), lambda x: x << 16):
+            total = total + part(a).view(F32) * part(b).view(F32)
+        return total
+
+    monkeypatch.setattr(bfloat16_product, "_add_pairs", add_pairs)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize(("a_order", "b_order"), ["CC", "CF", "FC", "FF"])
+@pytest.mark.usefixtures("bfloat16_instruction")
+def test_the_bfloat16_product_is_exact_and_stays_inside_its_arrays(a_order, b_order):
+    rng = np.random.default_rng(0)
+
+    def factor(shape, order, side):
+        whole = rng.integers(-9, 10, shape).astype(ml_dtypes.bfloat16)
+        return against_a_wall(whole, side) if order == "C" else against_a_wall(whole.T, side).T
+
+    shapes = [(1, 1, 1), (7, 33, 17), (9, 2, 49), (16, 512, 384), (41, 1027, 401), (1030, 3, 5)]
+    for (rows, terms, columns), side, add in itertools.product(shapes, ["start", "end"], [0, 1]):
+        a, b = factor((rows, terms), a_order, side), factor((terms, columns), b_order, side)
+        a[0, -1] = np.inf  # which the padding must not spread to other rows
+        out = against_a_wall(np.full((rows, columns), 3 if add else np.nan, np.float32), side)
+        bfloat16_product.multiply(a, b, out, 1 + add, add=bool(add))
+        with np.errstate(invalid="ignore"):
+            true = np.einsum("ik,kj->ij", a.astype(float), b.astype(float)) + 3 * add
+        np.testing.assert_array_equal(out, true)
+
+
+@pytest.fixture(params=["MKL", "own"])
+def bfloat16_products(request, monkeypatch):
+    """Lists the bfloat16 products. MKL emulates them on a processor that has none."""
+    made, is_mkl = [], request.param == "MKL"
+    if is_mkl and not (sys.platform == "linux" and torch.backends.mkl.is_available()):
         pytest.skip("this torch exports no MKL")
-    made, gemm = [], mkl._bfloat16_gemm()
-    monkeypatch.setattr(mkl, "_bfloat16_gemm", lambda: lambda *a: made.append(gemm(*a)))
-    monkeypatch.setattr(mkl, "_is_mkl_on_intel", lambda: True)
-    monkeypatch.setattr(mkl, "_has_bfloat16_products", lambda: True)
+    if not is_mkl:
+        request.getfixturevalue("bfloat16_instruction")
+    multiply = cpu_products.multiply_bfloat16
+    monkeypatch.setattr(
+        cpu_products, "multiply_bfloat16", lambda *a, add: made.append(multiply(*a, add=add))
+    )
+    monkeypatch.setattr(cpu_products, "_is_mkl_on_intel", lambda: is_mkl)
+    monkeypatch.setattr(cpu_products, "_has_bfloat16_products", lambda: True)
     monkeypatch.setattr(scheduling, "_LARGE_BLOCK_BYTES", 0)
     monkeypatch.setattr(scheduling, "_WORKERS_BYTES", 0)
     monkeypatch.setattr(thread_count, "_chosen", (torch.get_num_threads(), os.getpid()))

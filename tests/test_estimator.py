@@ -1,6 +1,5 @@
 """The classifier among scikit-learn's tools, and what it does when things go wrong."""
 
-import inspect
 import io
 import math
 import os

@@ -1,4 +1,4 @@
-"""Heads whose features and weight have one half-precision type, on a GPU or through MKL.
+"""Heads whose features and weight have one half-precision type, which the device multiplies.
 
 All three products take half-precision factors, as the matrix units need, and sum in float32.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from natloss._engine.linear import mkl
+from natloss._engine.linear import cpu_products
 from natloss._engine.linear.layers import Layer
 from natloss._engine.rows import Index
 from natloss._kernels import arrays
@@ -29,7 +29,7 @@ _FEW_ROWS = 64
 def layer_type(features: AnyArray, weight: AnyArray) -> type[Layer]:
     """The layer that suits a head's types and device. NumPy's arrays stand for CPU tensors."""
     if not isinstance(features, Tensor):
-        return _MklLayer if mkl.suits_bfloat16(features, weight) else Layer
+        return _CpuLayer if cpu_products.suits_bfloat16(features, weight) else Layer
     if not products.suit(features, weight):
         return Layer
     return _BFloat16Layer if features.dtype == torch.bfloat16 else _Float16Layer
@@ -146,7 +146,7 @@ class _BFloat16Layer(_HalfLayer):
         return tensor
 
 
-class _MklLayer(_BFloat16Layer):
+class _CpuLayer(_BFloat16Layer):
     """The same on the CPU, where the loop and the row kernels work on NumPy's views of tensors."""
 
     def __init__(self, algebra: Algebra, head: Head, *others: Any) -> None:
@@ -157,7 +157,7 @@ class _MklLayer(_BFloat16Layer):
         return self._for_loop(super().forward(arrays.from_numpy(features)))
 
     def _multiply(self, a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
-        mkl.multiply_bfloat16(a, b, out, add=add)
+        cpu_products.multiply_bfloat16(a, b, out, add=add)
 
     def _for_loop(self, tensor: Tensor) -> AnyArray:
         return arrays.writable(arrays.view_of(tensor))

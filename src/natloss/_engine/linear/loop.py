@@ -118,8 +118,8 @@ class Loop:
         return gradients | {side: gradient.total for side, gradient in self._by_row.items()}
 
     def _layer_type(self, features: AnyArray, head: Head, dtype: np.dtype[Any]) -> type[Layer]:
-        has_mkl = self.operands.product is not None and self._schedule.workers == 1
-        if dtype.itemsize == 4 and (has_mkl or backend_for(features) == "triton"):
+        has_torch = self.operands.product is not None and self._schedule.workers == 1
+        if dtype.itemsize == 4 and (has_torch or backend_for(features) == "triton"):
             from natloss._engine.linear import half_layers  # noqa: PLC0415 - it imports torch
 
             return half_layers.layer_type(features, head.weight)

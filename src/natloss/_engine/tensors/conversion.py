@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from natloss._engine import faults
-from natloss._engine.linear import mkl
+from natloss._engine.linear import cpu_products
 from natloss._engine.plans import BackendName
 from natloss._kernels import arrays, labels, thread_count
 from natloss._kernels.portable import devices
@@ -93,11 +93,11 @@ def for_backend(operands: Operands, backend: BackendName) -> Operands:
         plain = [None if t is None else arrays.resolved(t.detach()) for t in operands.arrays()]
         return operands.with_arrays([*plain, operands.row_totals])
     views = [None if t is None else arrays.view_of(t) for t in operands.arrays()]
-    threads = thread_count.for_tensors()
-    sides = [side for side in SIDES if operands.head(side)]
-    factors = [operands.array(name) for side in sides for name in (side, f"{side}_weight")]
-    product = mkl.product_for(threads, factors) if factors else None
-    return operands.with_arrays([*views, None, threads, product])
+    operands = operands.with_arrays([*views, None, threads := thread_count.for_tensors(), None])
+    heads = [(operands.array(side), head.weight) for side in SIDES if (head := operands.head(side))]
+    return (
+        operands._replace(product=cpu_products.product_for(threads, heads)) if heads else operands
+    )
 
 
 def as_tensor(array: Any) -> Tensor:

@@ -1,15 +1,15 @@
-"""The matrix products of torch's MKL, for a large head on an Intel processor.
+"""The matrix products that suit a large head of CPU tensors better than OpenBLAS's.
 
-MKL is at least as fast as OpenBLAS there, and its threads are the ones that the rest of a model
-uses. OpenBLAS's would spin against them at each change. On AMD's processors MKL is the slower, even
-in bfloat16.
+On Intel's processors those are torch's MKL's. It is at least as fast there, and its threads are the
+ones that the rest of a model uses. OpenBLAS's would spin against them at each change. On AMD's, MKL
+is the slower, even in bfloat16, for which natloss has a kernel of its own.
 """
 # ruff: noqa: PLC0415 - a GPU needs none of Numba
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from natloss._kernels import forks, versions
-from natloss._kernels.arrays import from_numpy
+from natloss._kernels.arrays import from_numpy, view_of, writable
 from natloss._kernels.cpu import blas
 from natloss._kernels.protocol import Array, Product
 
@@ -30,13 +30,20 @@ _LEAST_BFLOAT16_WEIGHT = 2**20
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 
 
-def product_for(threads: int, factors: Iterable[Tensor]) -> Product | None:
-    """torch's matrix product, or None unless it is faster, exact and uses so many threads."""
-    # No setting of torch's rounds a factor further than to bfloat16.
-    is_exact = versions.is_cpu_matmul_exact() or all(t.dtype is torch.bfloat16 for t in factors)
+def product_for(threads: int, heads: Sequence[tuple[Array, Array]]) -> Product | None:
+    """torch's product for these features and weights, or None unless it is faster and exact.
+
+    A bfloat16 head takes it as leave to use torch's threads, and calls `multiply_bfloat16`.
+    """
     # OpenMP's threads do not survive a fork, and a child would wait for them forever.
-    is_usable = threads == torch.get_num_threads() and not forks.is_child()
-    return _multiply if is_usable and is_exact and _is_mkl_on_intel() else None
+    if threads != torch.get_num_threads() or forks.is_child():
+        return None
+    if all(suits_bfloat16(*head) for head in heads):
+        return _multiply
+    # No setting of torch's rounds a factor further than to bfloat16.
+    is_narrow = all(factor.dtype.name == "bfloat16" for head in heads for factor in head)
+    is_exact = is_narrow or versions.is_cpu_matmul_exact()
+    return _multiply if is_exact and _is_mkl_on_intel() else None
 
 
 def suits_bfloat16(features: Array, weight: Array) -> bool:
@@ -46,7 +53,6 @@ def suits_bfloat16(features: Array, weight: Array) -> bool:
         and weight.size >= _LEAST_BFLOAT16_WEIGHT
         and blas.can_read(weight)
         and _has_bfloat16_products()
-        and _bfloat16_gemm() is not None
     )
 
 
@@ -56,6 +62,12 @@ def multiply_bfloat16(a: Tensor, b: Tensor, out: Tensor, *, add: bool) -> None:
         out.addmm_(a, b, beta=int(add))
         return
     a, a_form, a_stride = _as_factor(a)
+    if not _is_mkl_on_intel():
+        from natloss._kernels.cpu import bfloat16_product
+
+        views = view_of(a), view_of(_as_factor(b)[0]), writable(view_of(out))
+        bfloat16_product.multiply(*views, torch.get_num_threads(), add=add)
+        return
     for columns, product in _by_columns(b, out):
         right, b_form, b_stride = _as_factor(columns)
         _bfloat16_gemm()(
@@ -79,7 +91,9 @@ def _is_mkl_on_intel() -> bool:
 def _has_bfloat16_products() -> bool:
     from natloss._kernels.cpu.simd import target
 
-    return target.has("amx-bf16") or target.has("avx512bf16")
+    if not _is_mkl_on_intel():
+        return target.has("avx512bf16")
+    return (target.has("amx-bf16") or target.has("avx512bf16")) and _bfloat16_gemm() is not None
 
 
 @cache
