@@ -10,6 +10,7 @@ from natloss import _engine
 from natloss._distributions import inputs, pairing
 from natloss._distributions.options import call_of
 from natloss._kernels.protocol import Reduction
+from natloss._measures import observations
 from natloss._measures.arguments import Distribution, Truth
 
 
@@ -31,7 +32,8 @@ def entropy(
     """The entropy H(p) = -Σ p log p of each row.
 
     Args:
-        p: Distributions of shape (..., classes). A bare array holds probabilities.
+        p: Distributions of shape (..., classes). A bare array holds probabilities. For a column
+            of observations, pass `Counts(np.unique(column, return_counts=True)[1])`.
         sample_weight: A weight for each row, with as many axes as the result.
         reduction: "none" gives shape (...); "sum" and "mean" give one number.
         base: Of the logarithm. None gives nats, and 2 bits.
@@ -39,8 +41,13 @@ def entropy(
     >>> print(entropy([0.5, 0.5], base=2))
     1.0
     """
-    pair = pairing.of_one(p, "p")
-    return _engine.evaluate(*call_of("entropy", pair, sample_weight, reduction, base))[0]
+    try:
+        pair = pairing.of_one(p, "p")
+        return _engine.evaluate(*call_of("entropy", pair, sample_weight, reduction, base))[0]
+    except (TypeError, ValueError):
+        if (error := observations.entropy_error(p, base)) is None:
+            raise
+    raise error
 
 
 def kl_divergence(

@@ -16,6 +16,7 @@ from typer import Argument, Option
 from natloss import __version__
 from natloss._reporting.extras import MissingExtraError
 from natloss._reporting.refusal import Refusal
+from natloss.cli._commas import CommaJoiningCommand
 from natloss.cli._stdout import printing_at_end
 
 __all__ = ["main"]
@@ -200,15 +201,40 @@ def _lm_command(
 
 
 # An unknown option is let through, as it may be a list that starts with a negative logit.
-@_app.command("explain", context_settings={"ignore_unknown_options": True})
+@_app.command(
+    "explain",
+    cls=CommaJoiningCommand,
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+)
 def _explain_command(
-    p: str = Argument(metavar="P", help="The truth's probabilities, such as 1,0,0 or 1/3,2/3."),
-    q: str | None = Argument(None, metavar="Q", help="The prediction's."),
-    logits: bool = Option(False, "--logits", help="The last list holds logits."),
+    context: typer.Context,
+    p: str | None = Argument(
+        None,
+        metavar="P",
+        help="The truth's probabilities, such as 1,0,0 or cat=1/3,dog=2/3, or the outcome that "
+        "happened. With --observed, leave it out.",
+    ),
+    q: str | None = Argument(
+        None, metavar="Q", help="The prediction's. With --observed, one or one for each outcome."
+    ),
+    logits: bool = Option(False, "--logits", help="The last list, or every Q, holds logits."),
     bits: bool = _BITS,
     plot: Path | None = _option("FILE", "Also draw it, as .png, .svg or .pdf."),
+    observed: list[str] | None = _option("OUTCOMES", "A sample, such as cat,cat,dog. Repeatable."),
+    binary: bool = Option(False, "--binary", help="Each number of Q is a forecast of outcome 1."),
+    fit: bool = Option(False, "--fit", help="Find the likeliest q by gradient descent."),
+    json: bool = _JSON,
 ) -> None:
-    """Work out an entropy or a cross-entropy, outcome by outcome."""
+    """Work out an entropy, a cross-entropy or a likelihood, step by step."""
     from natloss.cli import _explain as command
 
-    command.run(p, q, logits=logits, bits=bits, plot=plot)
+    command.run(
+        [text for text in (p, q, *context.args) if text is not None],
+        observed=",".join(observed) if observed else None,
+        logits=logits,
+        binary=binary,
+        fit=fit,
+        bits=bits,
+        as_json=json,
+        plot=plot,
+    )

@@ -1,4 +1,4 @@
-"""`natloss explain`, and the figures."""
+"""The figures of `natloss.plot`."""
 
 import math
 import runpy
@@ -8,64 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from commands import natloss, refusal
 from matplotlib import pyplot
 from matplotlib.figure import Figure
 from scipy import stats
 
 import natloss as nl
 from natloss import plot
-
-
-def lines_of(*arguments):
-    done = natloss("explain", *arguments)
-    assert (done.status, done.err) == (0, "")
-    return [" ".join(line.split()) for line in done.out.splitlines()]
-
-
-def test_each_outcome_and_then_the_split():
-    lines = lines_of("1,0,0", "0.1,0.3,0.6")
-    assert lines[1:3] == [
-        "0 1.000000 0.100000 2.302585 2.302585",
-        "1 0.000000 0.300000 1.203973 0.000000",
-    ]
-    assert lines[-2:] == ["H(p, q) = H(p) + KL(p‖q)", "2.302585 = 0.000000 + 2.302585 nats"]
-
-
-def test_entropy_fractions_and_infinity():
-    assert lines_of("[1/4, 25%, 0.5, 0]", "--bits")[-1] == "H(p) = 1.500000 bits"
-    assert lines_of("0.5,0.5", "1,0")[-1] == "inf = 0.693147 + inf nats"
-    assert lines_of("0.33,0.33,0.33")[0] == "P sums to 0.99, and is divided by that."
-
-
-def test_logits_show_the_softmax():
-    lines = lines_of("0,1,0", "-1,1,-inf", "--logits")
-    assert lines[1] == "0 -1.000000 -2.000000 0.135335 0.119203"
-    assert lines[5].endswith("1.000000 + ln 1.135335 = 1.126928")
-    assert lines[-1] == "0.126928 = 0.000000 + 0.126928 nats"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        (["0.5,x"], "'x' in P is not a number"),
-        (["1,0", "1/0,0"], "'1/0' in Q"),
-        (["1,0", "0.2,0.3,0.5"], "P has 2 outcomes and Q has 3"),
-        (["1,0", "2,3"], "Q sums to 5, not 1"),
-        (["2,-1"], "--logits"),
-        (["inf,0", "--logits"], "+inf"),
-        (["1,0", "--bit"], "no option '--bit'"),
-        (["1,0", "--plot", "a.txt"], ".png"),
-    ],
-)
-def test_bad_lists_are_refused(arguments, words):
-    assert words in refusal("explain", *arguments)
-
-
-@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<?xml")])
-def test_it_draws(name, start, tmp_path):
-    lines_of("0.5,0.5", "1,0", "--plot", tmp_path / name)
-    assert (tmp_path / name).read_bytes().startswith(start)
 
 
 @pytest.fixture
