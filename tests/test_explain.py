@@ -23,8 +23,8 @@ from natloss.cli._explain import fitting
 MANUAL = (Path(__file__).parents[1] / "docs/mathematics.md").read_text(encoding="utf-8")
 
 
-def figures_of(command):
-    done = natloss("explain", *shlex.split(command), "--json")
+def figures_of(command, *more):
+    done = natloss("explain", *shlex.split(command), *more, "--json")
     assert done.status == 0, done.err
     return json.loads(done.out, parse_constant=pytest.fail)
 
@@ -68,7 +68,8 @@ def test_logits_show_the_softmax():
         (["1,0", "1/0,0"], "'1/0' in Q"),
         (["1,0", "0.2,0.3,0.5"], "P has 2 outcomes and Q has 3"),
         (["1,0", "2,3"], "Q sums to 5, not 1"),
-        (["2,-1"], "--logits"),
+        (["--observed", "heads", "H=0.7,T=0.3"], "no outcome 'heads', only 'H', 'T'. Name every"),
+        (["cat:0.5,dog:0.5"], "cat=0.2,dog=0.8"),
         (["inf,0", "--logits"], "+inf"),
         (["1,0", "--bit"], "no option '--bit'"),
         (["1,0", "--plot", "a.txt"], ".png"),
@@ -80,7 +81,7 @@ def test_logits_show_the_softmax():
         (["a=0.5,a=0.5"], "names 'a' twice"),
         (["a=0.5,A=0.5", "a=0.5,b=0.5"], "are one outcome"),
         (["--observed", "1,0,1", "--binary", "0.9,0.2"], "3 observations and 2 forecasts"),
-        (["--observed", "1,0", "--binary", "0.9,2"], "holds 2, which is not a probability"),
+        (["--observed", "1,0", "--binary", "0.9,1.01"], "holds 1.01, which is not a probability"),
         (["--observed", "a,b,c", "--binary", "0.9"], "needs the outcomes 1 and 0"),
         (["--observed", "0,1", "0.5,0.5", "0.2,0.3,0.5"], "unequal lengths"),
         (["0.5,0.5", "--binary"], "--binary takes"),
@@ -169,6 +170,10 @@ def test_a_guess_is_stated():
     assert "numbered from 0" in lines_of("--observed", "1,2", "0.2,0.3,0.5")[0]
     assert "add --binary" in lines_of("--observed", "1,0,1", "0.2,0.3,0.5")[0]
     assert "counted apart" in lines_of("--observed", "H,h,T", "--fit")[0]
+    assert "'HHT' was read as one outcome" in lines_of("--observed", "HHT", "--fit")[0]
+    assert "1e-400 is too small" in lines_of("1,0", "1e-400,1")[0]
+    assert "is 1 - q(1)" in lines_of("--observed", "1,0", "--binary", "0.9,0.2")[0]
+    assert "(the 3 likeliest of 4 outcomes)" in lines_of("--observed", "a,b,c,d,d", "--fit")
     assert "0.3,0.7" in lines_of("0.3", "0.7")[0]
     assert "outcome that happened" in natloss("explain", "1", "0.8", "--json").err
 
@@ -196,7 +201,7 @@ def test_an_impossible_outcome():
 )
 def test_the_fit_reaches_the_frequencies(counts):
     sample = [f"k{outcome}" for outcome, count in enumerate(counts) for _ in range(count)]
-    found = figures_of(f"--observed {','.join(sample)} --fit")
+    found = figures_of("--fit --observed", ",".join(sample))
     shares = {name: count / len(sample) for name, count in Counter(sample).items()}
     assert found["fitted"] == exactly(shares, rel=2e-9)
     assert found["cross_entropy"] == exactly(stats.entropy(counts))
@@ -227,15 +232,14 @@ def test_with_q_and_a_fit_the_figures_are_those_of_q():
     [
         ("--observed H,T,H 0.7,0.3", "147/1000"),
         ("--observed H,T 0.7,0.3 0.4,0.6", "42/100"),
-        ("--observed heads,tails H=0.7,T=0.3", "21/100"),
-        ("--observed cat,bird cat=0.5,dog=0.5", "0"),
+        ("0.1,0.3,0.6 1", "3/10"),
         ("--observed 'a b,c' --binary 0.9,0.2", "72/100"),
         ("--observed cat,dog cat=0.7 dog=0.3", "21/100"),
         ("--observed a,b a=0.5,b=0.3", "15/100"),
         ("--observed a,b a=3,b=1", "3/16"),
         ("--observed 1,6 1/6,1/6,1/6,1/6,1/6,1/6", "1/36"),
         ("--observed 1,0,1 0.9,0.2,0.6", "432/1000"),
-        ("--observed HHT --fit", "4/27"),
+        ("--observed HHT H=2/3,T=1/3", "4/27"),
         ("--observed H/T/H 0.5", "1/8"),
         ("--observed H T H 0.7", "147/1000"),
         ("1,0,1 0.9,0.2,0.6", "432/1000"),
@@ -257,11 +261,19 @@ def test_the_first_suggested_command_does_what_was_meant(command, likelihood):
         ("0.2 0.3 0.5 --bits", "0.2,0.3,0.5 --bits"),
         ("1 0 0.4 0.6", "1,0 0.4,0.6"),
         ("3,1", "3/4,1/4"),
-        ("a=0.5,b=0.5 a=0.5,c=0.5", "a=0.5,b=0.5 a=0.5,c=0.5,b=0"),
+        ("2,-1", "2,-1 --logits"),
     ],
 )
 def test_lists_get_suggestions_too(command, meant):
     assert f"`natloss explain {meant}`" in refusal("explain", *command.split())
+
+
+@pytest.mark.parametrize(
+    ("command", "count"),
+    [("--observed HHTH 0.5", 1), ("--observed 0.5,1 --binary 0.9,0.2", 0), ("2 0.8", 0)],
+)
+def test_nothing_far_fetched_is_suggested(command, count):
+    assert refusal("explain", *command.split()).count("`natloss") == count
 
 
 def test_names_stay_text():
@@ -308,7 +320,19 @@ def test_the_manual_shows_what_its_commands_print():
         (pd.Series([3, 1, 3], dtype=object), [2, 1]),
         (pd.DataFrame({"pet": [*"aba"]}), [2, 1]),
         (pd.DataFrame({"die": [3, 1, 3]}), [2, 1]),
+        (pd.Series(["a", None, "b", "a"]), [2, 1]),
+        (pd.Series(["a", None, 1, "a"]), [2, 1]),
+        (pd.Series([True, None, False, True], dtype="boolean"), [2, 1]),
+        (pd.Series(pd.to_datetime(["2020-01-01", "2021-01-01", "2020-01-01"])), [2, 1]),
+        (pd.Categorical([*"aba"], categories=[*"abc"]), [2, 1]),
+        (pd.Index([*"aba"]), [2, 1]),
+        (["a", None, "a"], [2, 1]),
+        (np.array([b"a", b"b", b"a"]), [2, 1]),
+        (np.array([3, 1, 3], np.uint8), [2, 1]),
         (pl.Series([*"aba"]), [2, 1]),
+        (pl.Series([3, 1, 3]), [2, 1]),
+        (pl.Series(["a", None, "b", "a"], dtype=pl.Categorical), [2, 1]),
+        (pl.DataFrame({"pet": ["a", None, "b", "a"]}), [2, 1]),
         (pl.Series([True, False, True]), [2, 1]),
         (torch.tensor([3, 1, 3, 2]), [2, 1, 1]),
         (torch.tensor([True, False, True]), [2, 1]),
@@ -327,8 +351,10 @@ def test_the_hint_for_observations_gives_the_entropy_of_their_frequencies(p, cou
 def test_the_hint_keeps_to_columns_of_observations():
     with pytest.raises(ValueError, match="a count for each class, wrap it in Counts"):
         nl.entropy([3, 1, 3, 2])
-    with pytest.raises(TypeError, match="Drop any missing values"):
+    with pytest.raises(TypeError, match="leaves out missing values"):
         nl.entropy(pd.Series(["a", None, "b"]))
-    for p, options in [([0.2, 0.2], {}), ([[3, 1], [2, 2]], {}), ([0, 1], {"base": -1})]:
+    with pytest.raises(TypeError, match="counts missing values"):
+        nl.entropy(["a", None, "b"])
+    for p, options in [([0.2, 0.2], {}), ([[3, 1], [2, 2]], {}), ([0, 1], {"base": -1}), ([10**400], {})]:
         with pytest.raises(ValueError, match=r"^(?!.*observations)"):
             nl.entropy(p, **options)

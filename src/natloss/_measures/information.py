@@ -47,7 +47,7 @@ def entropy(
     except (TypeError, ValueError):
         if (error := observations.entropy_error(p, base)) is None:
             raise
-    raise error
+        raise error from None
 
 
 def kl_divergence(

@@ -215,7 +215,7 @@ def _explain_command(
         "happened. With --observed, leave it out.",
     ),
     q: str | None = Argument(
-        None, metavar="Q", help="The prediction's. With --observed, one or one for each outcome."
+        None, metavar="Q", help="The prediction. With --observed, give one, or one for each."
     ),
     logits: bool = Option(False, "--logits", help="The last list, or every Q, holds logits."),
     bits: bool = _BITS,

@@ -76,5 +76,5 @@ def _descent(losses: Axes, shares: Axes, descent: Descent, names: list[str], uni
     for outcome, q in zip(descent.followed, descent.q.T, strict=True):
         (line,) = shares.plot(q, marker=".", markevery=[0, -1], label=f"q({names[outcome]})")
         shares.axhline(descent.p[outcome], color=line.get_color(), linestyle=":")
-    shares.set(xlabel="step", ylabel="probability (p is dotted)", ylim=(0, None))
+    shares.set(xlabel="step", ylabel="probability (p is dotted)")
     shares.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -56,6 +56,9 @@ def positions(words: Sequence[str], names: list[str], owner: str) -> list[int]:
     for word in dict.fromkeys(words):
         if word not in exact:
             if len(found := alike.get(plain(word), [])) != 1:
-                raise Refusal(f"{owner} has no outcome {quoted(word)}, only {listed(names)}.")
+                raise Refusal(
+                    f"{owner} has no outcome {quoted(word)}, only {listed(names)}. "
+                    "Name every outcome there, with the same spelling."
+                )
             exact[word] = found[0]
     return [exact[word] for word in words]

@@ -76,5 +76,8 @@ def could_be_outcome(text: str) -> bool:
 
 def _number(side: str, text: str) -> float:
     if math.isnan(value := value_of(text)):
-        raise Refusal(f"{quoted(text)} in {side} is not a number. Write it as 0.2,0.8 or 1/5,4/5.")
+        raise Refusal(
+            f"{quoted(text)} in {side} is not a number. "
+            "Write the list as 0.2,0.8 or 1/5,4/5 or cat=0.2,dog=0.8."
+        )
     return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from dataclasses import dataclass, replace
 
@@ -68,26 +69,30 @@ class Problem:
 
 def read(request: Request) -> Problem:
     """The problem that a request states. Raises `Refusal` if it states none."""
+    notes = [
+        f"{text} is too small for a float, and was read as 0. Give logarithms with --logits."
+        for text in re.findall(r"[\d.]+[eE]-\d{3,}", " ".join(request.lists))
+        if not request.logits and parsing.value_of(text) == 0
+    ]
     if request.observed is not None:
-        return _of_sample(request, parsing.outcomes(request.observed), [])
+        return _of_sample(request, parsing.outcomes(request.observed), notes)
     if not request.lists:
         raise Refusal("give probabilities, as in 1,0 0.8,0.2, or a sample, as in --observed H,T,H.")
     first = parsing.items(request.lists[0])
     is_sample = len(first) == 1 or request.binary
     if len(request.lists) == 2 and is_sample and all(map(parsing.could_be_outcome, first)):
         meant = replace(request, observed=request.lists[0], lists=request.lists[1:])
-        note = f"P was read as the outcome that happened, as in `{meant.command()}`."
-        return _of_sample(meant, parsing.outcomes(request.lists[0]), [note])
+        notes.append(f"P was read as the outcome that happened, as in `{meant.command()}`.")
+        return _of_sample(meant, parsing.outcomes(request.lists[0]), notes)
     if len(request.lists) > 2:
         raise Refusal(
             f"there are {len(request.lists)} lists. Give P, or P and Q, each with commas."
         )
-    return _of_lists(request)
+    return _of_lists(request, notes)
 
 
-def _of_lists(request: Request) -> Problem:
+def _of_lists(request: Request, notes: list[str]) -> Problem:
     """The problem of P alone, or of P and Q."""
-    notes: list[str] = []
     sides = {
         side: parsing.numbers(side, text) for side, text in zip("PQ", request.lists, strict=False)
     }
@@ -136,12 +141,10 @@ def _of_sample(request: Request, words: list[str], notes: list[str]) -> Problem:
         q, logits = (nl.Logits(values), values) if request.logits else (nl.Probs(values), None)
     elif request.binary:
         names = matching.no_and_yes(seen)
-    elif len(words) == 1 and len(words[0]) > 1:
-        raise Refusal(
-            f"--observed has only the outcome {quoted(words[0])}. Give more, with commas."
-        )
     else:
         names = sorted(seen, key=float) if all(map(str.isdecimal, seen)) else seen
+        if len(words) == 1:
+            notes.append(f"{quoted(words[0])} was read as one outcome. Put commas between several.")
         if len(set(map(matching.plain, seen))) < len(seen):
             notes.append("Outcomes that differ only in spelling, as H and h do, are counted apart.")
     sample = np.array(matching.positions(words, names, "Q"))
@@ -179,9 +182,9 @@ def _yes_or_no(side: str, names: list[str], value: float, is_logit: bool) -> Num
     """The two-outcome list for one probability, or one log-odds, of the second outcome."""
     if is_logit:
         return Numbers(names, [0, value] if value < math.inf else [-math.inf, 0])
-    if not 0 <= value <= 1 + SUM_TOLERANCE:
-        raise Refusal(f"{side} holds {value:.6g}, which is not a probability.")
-    return Numbers(names, [max(1 - value, 0), value])
+    if not 0 <= value <= 1:
+        raise Refusal(f"{side} holds {value:.12g}, which is not a probability.")
+    return Numbers(names, [1 - value, value])
 
 
 def _lone_note(side: str, names: list[str], is_logit: bool) -> str:

@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, takewhile
 
 from natloss._kernels.protocol import SUM_TOLERANCE
 from natloss._reporting.refusal import Refusal
-from natloss.cli._explain import matching, parsing
+from natloss.cli._explain import parsing
 from natloss.cli._explain.problem import Request, read
-
-_MOST = 3
 
 #: What the user may have meant, and the request that would say so.
 Guesses = Iterator[tuple[str, Request]]
@@ -21,13 +20,20 @@ Guesses = Iterator[tuple[str, Request]]
 
 def suggestions(request: Request) -> list[str]:
     """A sentence for each likely meaning of a refused request. Every command has been tried."""
+    # If commas alone mend it, any other guess would be far-fetched.
+    return _working(_of_separators(request)) or _working(
+        chain(_of_outcomes(request), _of_numbers(request))
+    )
+
+
+def _working(guesses: Guesses) -> list[str]:
+    """A sentence for each guess that is not refused in its turn."""
     found = []
-    for guesses in (_of_separators, _of_outcomes, _of_numbers):
-        for meaning, meant in guesses(request):
-            with suppress(Refusal):
-                read(meant)
-                found.append(f"If {meaning}, run `{meant.command()}`.")
-    return found[:_MOST]
+    for meaning, meant in guesses:
+        with suppress(Refusal):
+            read(meant)
+            found.append(f"If {meaning}, run `{meant.command()}`.")
+    return found
 
 
 def _of_separators(request: Request) -> Guesses:
@@ -39,58 +45,37 @@ def _of_separators(request: Request) -> Guesses:
         halves = ",".join(lists[:half]), ",".join(lists[half:])
         yield "these are two lists", replace(request, lists=halves)
     if observed is not None and len(parsing.items(observed)) == 1:
+        if words := list(takewhile(str.isalnum, lists)):
+            meant = replace(request, observed=",".join([observed, *words]))
+            yield "these are all outcomes", replace(meant, lists=lists[len(words) :])
         if len(letters := re.findall(r"\w", observed)) > len(set(letters)):
             yield "each character is an outcome", replace(request, observed=",".join(letters))
-        count = 0
-        while count < len(lists) and re.fullmatch(r"\w+", lists[count]):
-            count += 1
-        joined = ",".join([observed, *lists[:count]])
-        yield "these are all outcomes", replace(request, observed=joined, lists=lists[count:])
 
 
 def _of_outcomes(request: Request) -> Guesses:
-    """Guesses that P is a sample, that Q is a row of forecasts, or that their names differ."""
+    """Guesses that a list is a sample, that Q is a row of forecasts, or that Q lacks its names."""
     lists = request.lists
     if request.observed is None:
+        if len(lists) == 2 and lists[1].isalnum() and len(parsing.items(lists[0])) > 1:
+            yield "the outcome came last", replace(request, observed=lists[1], lists=lists[:1])
         if not lists or (request.logits and len(lists) == 1):
             return
         if not all(map(parsing.could_be_outcome, parsing.items(lists[0]))):
-            if len(lists) == 2:
-                names = [item.partition("=")[0] for item in parsing.items(lists[0])]
-                yield from _of_named_q(request, names)
             return
         request = replace(request, observed=lists[0], lists=lists[1:])
         yield "P lists what happened", request
     sample = parsing.items(request.observed or "")
-    if sample and request.lists:
+    if sample and request.lists and "=" not in request.lists[-1]:
         if len(parsing.items(request.lists[0])) > 1:
             yield "each number is one yes-or-no forecast", replace(request, binary=True)
-        yield from (_of_named_q if "=" in request.lists[-1] else _of_unnamed_q)(request, sample)
-
-
-def _of_named_q(request: Request, words: list[str]) -> Guesses:
-    """Guesses at the outcomes among `words` that Q does not name."""
-    given = parsing.items(request.lists[-1])
-    names = {matching.plain(name): name for name in (item.partition("=")[0] for item in given)}
-    lacking = [word for word in dict.fromkeys(words) if matching.plain(word) not in names]
-    if request.observed is not None:
-        close = {
-            word: name
-            for word in lacking
-            for key, name in names.items()
-            if key.startswith(matching.plain(word)) or matching.plain(word).startswith(key)
-        }
-        respelled = ",".join(close.get(word, word) for word in words)
-        yield "these are Q's outcomes, spelled otherwise", replace(request, observed=respelled)
-    added = [f"{word}={'-inf' if request.logits else 0}" for word in lacking]
-    yield "Q rules out what it lacks", _with_last(request, given + added)
+        yield from _of_unnamed_q(request, sample)
 
 
 def _of_unnamed_q(request: Request, sample: list[str]) -> Guesses:
     """Guesses at which outcome each number of Q is for."""
     seen, rows = list(dict.fromkeys(sample)), list(map(parsing.items, parsing.rows(request.lists)))
     if request.binary or len(rows[0]) == 1:
-        if not set(seen) <= {"0", "1"}:
+        if all(math.isnan(parsing.value_of(word)) for word in seen):
             named = tuple(f"{seen[0]}={item}" for row in rows for item in row)
             yield "Q is for the first outcome", replace(request, lists=named)
         return
@@ -109,8 +94,8 @@ def _of_numbers(request: Request) -> Guesses:
     given = parsing.items(request.lists[-1])
     rest = 1 - sum(parsing.value_of(item.rpartition("=")[2]) for item in given)
     if SUM_TOLERANCE < rest < 1 and not request.binary:
-        name = "other=" * ("=" in given[0])
-        yield "one more outcome has the rest", _with_last(request, [*given, f"{name}{rest:.12g}"])
+        whole = f"{','.join(given)},{'other=' * ('=' in given[0])}{rest:.12g}"
+        yield "one more outcome has the rest", replace(request, lists=(*request.lists[:-1], whole))
     yield "these are logits", replace(request, logits=True)
 
 
@@ -122,7 +107,3 @@ def _as_shares(text: str) -> str:
     if len(given) < 2 or not 1 < total < math.inf:
         return text
     return ",".join(f"{item}/{total:.0f}" for item in given)
-
-
-def _with_last(request: Request, items: list[str]) -> Request:
-    return replace(request, lists=(*request.lists[:-1], ",".join(items)))

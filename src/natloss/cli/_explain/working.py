@@ -21,6 +21,10 @@ _MOST_OBSERVATIONS, _MOST_TERMS, _MOST_FITTED = 20, 6, 3
 _SHOWN_STEPS = (0, 1, 2, 5, 10, 20, 50, 100, 200, PLAIN_STEPS)
 _FREQUENCIES = "This is the entropy of the sample's frequencies p:\n"
 _GROUPED = "Grouped by outcome, that is the cross-entropy from the sample's frequencies p:\n"
+_ONE_HOT = (
+    "That is the mean cross-entropy from each observation's one-hot p to its own q.\n"
+    "A one-hot p has no entropy, so all of it is KL.\n"
+)
 
 
 class Working:
@@ -40,8 +44,7 @@ class Working:
         if problem.sample is not None and problem.q is not None:
             self._likelihood(problem.sample, problem.q)
         if problem.has_q_for_each:
-            self._say("Each observation is a one-hot p, with no entropy, against its own q.")
-            self._say("So that is the mean of their cross-entropies, and all of it is KL.")
+            self._say(_ONE_HOT)
             self._split()
         elif problem.q is not None or descent is None:
             if problem.sample is not None:
@@ -66,13 +69,17 @@ class Working:
     def _likelihood(self, sample: Array, q: nl.Probs | nl.Logits) -> None:
         """Print each observation's probability, their product, its logarithm and the mean."""
         count, unit = len(sample), self._unit
+        if self._problem.has_q_for_each and len(self._names) == 2 and 0 in sample:
+            no, yes = self._names
+            self._say(f"Where {no} happened, its probability is 1 - q({yes}).\n")
         logs = nl.log_likelihood(nl.Labels(sample), q)
         total = float(nl.log_likelihood(nl.Labels(sample), q, reduction="sum"))
         rows = [
             [self._names[outcome], _from_log(log), _show(unit.convert(log))]
             for outcome, log in zip(sample, logs[:_MOST_OBSERVATIONS].tolist(), strict=False)
         ]
-        self._terminal.table(["observed", "probability", "logarithm"], rows)
+        heading = ["observed", "probability", "logarithm" + " (base 2)" * (unit.base == 2)]
+        self._terminal.table(heading, rows)
         if count > len(rows):
             self._say(f"  and {count - len(rows):,} more")
         product = _chain([row[1] for row in rows], " × ", count)
@@ -131,15 +138,18 @@ class Working:
         rows = [[str(step), *(f"{x:z.6f}" for x in table[step])] for step in steps]
         self._say()
         self._terminal.table(["step", "loss", *heading], rows)
+        if len(shown) < len(self._names):
+            self._say(f"  (the {len(shown)} likeliest of {len(self._names):,} outcomes)")
         self._say()
-        self._table({"p": descent.p, "fitted q": nl.softmax(descent.logits)})
+        z = descent.logits
+        self._table({"p": descent.p, "logit z": z, "fitted q": nl.softmax(z)})
         if not descent.p.all():
             self._say("\nWhere p is 0, q only approaches it: no finite logit gives 0.")
         entropy = f"{_show(nl.entropy(descent.p, base=unit.base))} {unit.name}"
         self._say(
             f"\nAfter {counted(last, 'step')}, q is p and the loss is H(p) = {entropy}.", "bold"
         )
-        if sample is not None:
+        if sample is not None and descent.p.max() < 1:
             best = _from_log(-len(sample) * float(nl.entropy(descent.p)))
             self._say(f"No single q gives this sample a likelihood above {best}.")
 
