@@ -80,7 +80,7 @@ def test_logits_show_the_softmax():
         (["a=0.5,0.5"], "names only some"),
         (["a=0.5,a=0.5"], "names 'a' twice"),
         (["a=0.5,A=0.5", "a=0.5,b=0.5"], "are one outcome"),
-        (["--observed", "1,0,1", "--binary", "0.9,0.2"], "3 observations and 2 forecasts"),
+        (["--observed", "1,0,1", "--binary", "0.9,0.2"], "2 forecasts for 3 observations"),
         (["--observed", "1,0", "--binary", "0.9,1.01"], "holds 1.01, which is not a probability"),
         (["--observed", "a,b,c", "--binary", "0.9"], "needs the outcomes 1 and 0"),
         (["--observed", "0,1", "0.5,0.5", "0.2,0.3,0.5"], "unequal lengths"),
@@ -353,8 +353,15 @@ def test_the_hint_keeps_to_columns_of_observations():
         nl.entropy([3, 1, 3, 2])
     with pytest.raises(TypeError, match="leaves out missing values"):
         nl.entropy(pd.Series(["a", None, "b"]))
+    with pytest.raises(TypeError, match="numbers as text"):
+        nl.entropy(["0.5", "0.5"])
     with pytest.raises(TypeError, match="counts missing values"):
         nl.entropy(["a", None, "b"])
-    for p, options in [([0.2, 0.2], {}), ([[3, 1], [2, 2]], {}), ([0, 1], {"base": -1}), ([10**400], {})]:
+    for p, options in [
+        ([0.2, 0.2], {}),
+        ([[3, 1], [2, 2]], {}),
+        ([0, 1], {"base": -1}),
+        ([10**400], {}),
+    ]:
         with pytest.raises(ValueError, match=r"^(?!.*observations)"):
             nl.entropy(p, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,9 @@ def entropy_error(p: Any, base: Any) -> Exception | None:
     hint = f"If it holds observations, the entropy of their frequencies is {call}{remark}."
     if column.dtype.kind in "STMm" or any(issubclass(each, (str, bool)) for each in types):
         first = str(column.flat[0])
+        hint += " If it holds numbers as text, convert them." * bool(
+            re.fullmatch(r"0?\.\d+", first)
+        )
         return TypeError(f"p must hold probabilities, but starts with {first!r:.60}. {hint}")
     is_numeric = inputs.is_number(column.dtype) or all(issubclass(t, numbers.Real) for t in types)
     if not is_numeric or not (problem := _numbers_problem(column)):

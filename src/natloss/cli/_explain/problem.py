@@ -133,7 +133,7 @@ def _of_sample(request: Request, words: list[str], notes: list[str]) -> Problem:
     if request.lists:
         rows = _forecasts(request, words, notes)
         if len(rows) not in (1, len(words)):
-            sizes = f"{counted(len(words), 'observation')} and {len(rows)} forecasts"
+            sizes = f"{len(rows)} forecasts for {counted(len(words), 'observation')}"
             raise Refusal(f"there are {sizes}. Give one Q for all, or one for each.")
         names = rows[0].names or _numbered(rows[0])
         values = np.array([matching.in_order(row, names, "the first Q").values for row in rows])
