@@ -32,7 +32,7 @@ def entropy_error(p: Any, base: Any) -> Exception | None:
         hint += " If it holds numbers as text, convert them." * bool(
             re.fullmatch(r"0?\.\d+", first)
         )
-        return TypeError(f"p must hold probabilities, but starts with {first!r:.60}. {hint}")
+        return TypeError(f"p must hold real numbers, but starts with {first!r:.60}. {hint}")
     is_numeric = inputs.is_number(column.dtype) or all(issubclass(t, numbers.Real) for t in types)
     if not is_numeric or not (problem := _numbers_problem(column)):
         return None
