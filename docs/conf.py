@@ -8,6 +8,7 @@ extensions = [
     "sphinxcontrib.programoutput",
 ]
 html_theme, html_show_copyright = "sphinx_rtd_theme", False
+html_static_path = html_css_files = ["site.css"]
 myst_heading_anchors = 3
 
 default_role = "literal"
