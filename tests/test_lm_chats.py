@@ -117,6 +117,19 @@ def test_every_form_of_a_chat_gives_one_result():
     assert evaluate(model, both, tokenizer=made, field="messages") == expected
     by_text = evaluate(model, both, tokenizer=made)
     assert by_text.bytes < len("the text") and "--field messages" in by_text.notices[0]
+    by_text = evaluate(model, [{"conversations": shared, "text": "the text"}], tokenizer=made)
+    assert "--field conversations" in by_text.notices[0]
+
+
+def test_a_system_prompt_and_tools_beside_the_turns_reach_the_template():
+    made = chat_tokenizer(template="{{ tools[0].name }}" + TEMPLATE)
+    turns, system = chat("a", "b")["messages"], {"role": "system", "content": "be small"}
+    expected = encoded({"messages": [system, *turns], "tools": [{"name": "add"}]}, made)
+    assert expected.text.startswith(b"add<|turn|>system\nbe small")
+    for given in (turns, [system, *turns]):
+        record = {"conversations": given, "system": "be small", "tools": '[{"name": "add"}]'}
+        found = encoded(record, made)
+        assert found.text == expected.text and np.array_equal(found.is_target, expected.is_target)
 
 
 def test_an_unusual_role_is_noted_once():
@@ -156,6 +169,7 @@ def test_max_tokens_counts_answers_and_the_page_shows_them_after_a_long_prompt()
         ({"messages": [{"content": "a"}]}, chat_tokenizer, "Message 1 of texts[0] is"),
         (chat("a", [{"type": "image"}]), chat_tokenizer, "content that is all text"),
         (chat("a", "\ud83d"), chat_tokenizer, "half of a surrogate pair"),
+        (CHAT | {"tools": "add, sum"}, chat_tokenizer, "The tools of texts[0] are not JSON"),
         ({"messages": []}, chat_tokenizer, "has no turn of the assistant"),
     ],
 )

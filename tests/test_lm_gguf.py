@@ -170,6 +170,9 @@ def test_a_gpu_is_asked_for_unless_the_device_is_the_cpu(monkeypatch):
         ("base.gguf chats.jsonl", "base.gguf has no chat template"),
         ("F32.gguf a.txt --context 4096", "F32.gguf reads at most 2,048 tokens"),
         ("F32.gguf a.txt --save-reference F32.gguf", "it may hold a model"),
+        ("F32.gguf a.txt --save-reference new.gguf", "End its name in .safetensors"),
+        ("F32.gguf Q4_0.gguf a.txt", "Q4_0.gguf is not a text. Put --against before"),
+        ("F32.gguf --reference a.txt", "a.txt is not a saved reference"),
     ],
 )
 def test_bad_input(arguments, words):

@@ -135,6 +135,17 @@ def test_fail_if_worse():
         evaluate(sharp, TEXTS, reference=flat, **options)
 
 
+@pytest.mark.parametrize("reference", [None, "original"])
+def test_a_model_that_gives_nan_is_ruled_out(reference):
+    broken, options = tiny(), {"tokenizer": tokenizer(), "reference": reference}
+    broken.lm_head.weight.data[5] = math.nan
+    report = ranked("far", broken, **options)
+    assert [model["could_be_best"] for model in report.ranking] == [True, False]
+    assert "beyond noise" in report.to_html()
+    with pytest.raises(SystemExit, match="did not pass"):
+        ranked(broken, *["far"] * (reference is None), fail_if_worse=True, **options)
+
+
 def test_a_model_of_another_vocabulary_is_refused_before_any_runs(monkeypatch):
     monkeypatch.setattr(_running.Runner, "run", lambda self: pytest.fail("it ran"))
     with pytest.raises(ValueError, match=r"and token 1 in original.* leave out --reference"):

@@ -44,6 +44,8 @@ class Ranker:
         else:
             weights = np.maximum(clusters.sums(samples[0].sizes), 1e-100)
             parts = list(self._bits(samples, weights.sum()))
+        # A model that gives NaN, as a damaged file does, could not be the best.
+        parts = [np.where(np.isnan(part), np.inf, part) for part in parts]
 
         def difference(own: int, other: int) -> Estimate:
             with np.errstate(all="ignore"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from natloss._reporting.refusal import Refusal
 
 Message = dict[str, Any]
 
-_FIELDS = ("messages", "conversations")
+CHAT_FIELDS = ("messages", "conversations")
 # ShareGPT's names, and Gemini's.
 _KEYS = {"from": "role", "value": "content"}
 _ROLES = {
@@ -42,7 +43,7 @@ class Chat(NamedTuple):
 
 def chat_in(name: str, record: Mapping[str, Any], field: str | None) -> Chat | None:
     """The chat that a record holds, in `field` or in one of the usual ones. None if it has none."""
-    key = field or next((key for key in _FIELDS if record.get(key) is not None), None)
+    key = field or next((key for key in CHAT_FIELDS if record.get(key) is not None), None)
     prompt: list[Message] = []
     if key is not None:
         if key not in record or (field and not _is_list(record[key])):
@@ -53,9 +54,12 @@ def chat_in(name: str, record: Mapping[str, Any], field: str | None) -> Chat | N
         rest = _messages(name, record["completion"], "assistant")
     else:
         return None
+    # ShareGPT keeps the system prompt beside the turns.
+    system = record.get("system")
+    if isinstance(system, str) and system and all(m["role"] != "system" for m in prompt + rest):
+        prompt.insert(0, {"role": "system", "content": system})
     answers = [k for k, message in enumerate(rest, len(prompt)) if message["role"] == "assistant"]
-    tools = list(record["tools"]) if _is_list(record.get("tools")) else None
-    return Chat(prompt + rest, answers, tools or None)
+    return Chat(prompt + rest, answers, _tools(name, record.get("tools")) or None)
 
 
 def rendered(chat: Chat, render: Callable[[Chat], str]) -> tuple[str, list[tuple[int, int]]]:
@@ -82,6 +86,18 @@ def _shared_length(first: str, second: str) -> int:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _tools(name: str, given: Any) -> list[Any]:
+    """A record's tools. Data sets often hold their list as a string of JSON."""
+    if isinstance(given, str) and given.strip():
+        try:
+            given = json.loads(given)
+        except (ValueError, RecursionError):
+            raise Refusal(
+                f"The tools of {name} are not JSON. Give a list of them, or leave the field out."
+            ) from None
+    return list(given) if _is_list(given) else []
 
 
 def _messages(name: str, given: Any, role_of_text: str | None = None) -> list[Message]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +21,7 @@ from natloss.lm._ranks import Ranks
 from natloss.lm._report import Report
 from natloss.lm._running import Runner, Watch
 from natloss.lm._saved.reading import is_reference_file
-from natloss.lm._sources import is_saved_reference
+from natloss.lm._sources import is_gguf, is_saved_reference
 
 
 def evaluate(
@@ -85,7 +86,12 @@ def evaluate(
 
 
 def is_worse(report: Report) -> bool:
-    """Whether a report's model is ruled out by its ranking or, without one, by its reference."""
+    """Whether a report's model is ruled out by its ranking or, without one, by its reference.
+
+    So is one whose loss or KL is NaN, as nothing then shows that it is sound.
+    """
+    if math.isnan(report.kl["mean"] if report.kl else report.cross_entropy):
+        return True
     if report.ranking:
         return is_ruled_out(report.ranking, vars(report)["_presentation"]["names"][0])
     return report.comparison is not None and report.comparison["verdict"] == "worse"
@@ -164,3 +170,5 @@ def _check_saving(path: Path, models: list[Any], reference: Any, html: Any, rank
         raise Refusal(
             f"{name} exists, and is no saved reference: it may hold a model. Give another name."
         )
+    if is_gguf(path):
+        raise Refusal(f"{name} would be taken for a GGUF model. End its name in .safetensors.")

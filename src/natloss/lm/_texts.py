@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 from natloss._reporting.display import listed, printable, quoted
 from natloss._reporting.refusal import Refusal
 from natloss._reporting.text import Input, exact_text
-from natloss.lm._chats import Chat, chat_in
+from natloss.lm._chats import CHAT_FIELDS, Chat, chat_in
 
 _JSON_LINES, _PLAIN = (".jsonl", ".ndjson"), (".txt", ".md")
+_MODELS = (".gguf", ".safetensors")
 _PACKED = re.compile(r"\.(gz|bz2|xz|zst)$")
 _LIKE_JSON = re.compile(r'\A\s*"|^[\s[]*{\s*"', re.MULTILINE)
 _UNSCORED = "Only turns whose role is assistant are scored."
-_HAS_BOTH = "Records with both text and messages are scored by their text. See --field messages."
+_HAS_BOTH = "Records with both text and {0} are scored by their text. See --field {0}."
 
 
 class Document(NamedTuple):
@@ -80,6 +81,11 @@ def read(sources: Iterable[Any], fields: Fields, notices: list[str]) -> Iterator
 
 
 def _documents_in(path: Path, fields: Fields, notices: list[str]) -> Iterator[Document]:
+    if path.suffix.lower() in _MODELS:  # as from a shell's *.gguf
+        raise Refusal(
+            f"{printable(path)} is not a text. Put --against before each further model, and "
+            "--reference before the original or its saved file."
+        )
     with ExitStack() as resources:
         file = Input("-" if str(path) == "-" else path, resources)
         name, text = file.name, exact_text(file.name, file.read())
@@ -145,8 +151,9 @@ def _content_of(name: str, record: Mapping[str, Any], field: str | None, notices
             notices.append(f"{name} has the role {quoted(role)}. {_UNSCORED}")
         return chat
     _require_field(name, record, key, "Name one with --field.")
-    if field is None and "messages" in record and _HAS_BOTH not in notices:
-        notices.append(_HAS_BOTH)
+    for other in CHAT_FIELDS if field is None else ():
+        if other in record and (notice := _HAS_BOTH.format(other)) not in notices:
+            notices.append(notice)
     return record[key]
 
 

@@ -62,6 +62,8 @@ class SavedReference:
         except Refusal:
             raise
         except _MALFORMED as error:
+            if not path.lower().endswith(".safetensors") and not is_reference_file(Path(path)):
+                raise _of_another_kind(name) from None
             raise damaged(name, "saved reference", error) from None
 
     def text_for(
@@ -131,12 +133,16 @@ def is_reference_file(path: Path) -> bool:
     return False
 
 
+def _of_another_kind(name: str) -> Refusal:
+    return Refusal(
+        f"{name} is not a saved reference. Make one with --save-reference or, if it holds a "
+        "model's weights, name its folder."
+    )
+
+
 def _require_format(metadata: dict[str, str], name: str) -> None:
     if metadata.get("format") != FORMAT:
-        raise Refusal(
-            f"{name} is not a saved reference. Make one with --save-reference or, if it holds a "
-            "model's weights, name its folder."
-        )
+        raise _of_another_kind(name)
     if (version := metadata["version"]) != str(VERSION):
         raise Refusal(
             f"{name} has format version {quoted(version)}, and this natloss reads {VERSION}. "
