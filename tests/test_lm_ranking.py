@@ -16,7 +16,7 @@ from commands import natloss, refusal, write
 from language_models import chat, chat_tokenizer, nudged, plainly, prose, tiny, tokenizer
 from scipy import stats
 
-from natloss.lm import _alignment, _running, evaluate
+from natloss.lm import _alignment, _charts, _running, evaluate
 from natloss.lm._corpus import corpus_of
 from natloss.lm._options import EvaluationOptions
 from natloss.lm._texts import Fields, read
@@ -224,6 +224,11 @@ def test_the_figures_by_document_and_by_position():
     assert table["bytes"].sum() == report.bytes and list(table["group"][:2]) == KINDS[:2]
     (drawn,) = vars(report)["_presentation"]["positions"]
     assert drawn["kl"] == pytest.approx(list(map(np.mean, by_position.values())), rel=1e-5)
+
+
+def test_charts_tell_apart_models_that_differ_only_in_their_folders():
+    models = [{"name": name} for name in ("runs/a/Q4.gguf", "runs/b/Q4.gguf", "runs/b/Q8.gguf")]
+    assert [_charts._label(model["name"], models) for model in models] == ["a/Q4", "b/Q4", "Q8"]
 
 
 def test_the_page_the_notebook_and_the_pickle():

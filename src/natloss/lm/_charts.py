@@ -41,10 +41,12 @@ def charts_of(words: Wording) -> Iterator[Chart]:
             )
 
 
-def _label(name: str) -> str:
-    """The end of a model's name, which is what tells quantisations apart."""
-    name = PurePath(name).name.removesuffix(".gguf")
-    return name if len(name) <= _LONGEST_LABEL else "…" + name[-_LONGEST_LABEL:]
+def _label(name: str, models: list[dict[str, Any]]) -> str:
+    """The end of a model's name, with its folder if another of the models has that end too."""
+    path = PurePath(name)
+    is_shared = sum(PurePath(model["name"]).name == path.name for model in models) > 1
+    ends = [part.removesuffix(".gguf") for part in path.parts[-1 - is_shared :]]
+    return "/".join(e if len(e) <= _LONGEST_LABEL else "…" + e[-_LONGEST_LABEL:] for e in ends)
 
 
 def _draw_sizes(standings: Standings, models: list[dict[str, Any]], ax: Any) -> None:
@@ -53,7 +55,8 @@ def _draw_sizes(standings: Standings, models: list[dict[str, Any]], ax: Any) -> 
         size, (value, interval) = model["size"] / 1e6, standings.figure_of(model)
         if interval:
             ax.plot([size, size], interval, color="C0")
-        ax.annotate(_label(model["name"]), (size, value), (5, 3), textcoords="offset points")
+        label = _label(model["name"], models)
+        ax.annotate(label, (size, value), (5, 3), textcoords="offset points")
         points.append((size, value))
         if not frontier or value < frontier[-1][1]:
             frontier.append((size, value))
@@ -69,7 +72,7 @@ def _draw_positions(words: Wording, key: str, ax: Any) -> None:
     for k, model in enumerate(models):
         values = list(map(words.unit.convert, model[key]))
         style = ".-" if k < _COLOURS else ".--"
-        ax.plot(model["position"], values, style, label=_label(model["name"]))
+        ax.plot(model["position"], values, style, label=_label(model["name"], models))
         drawn += filter(math.isfinite, values)
     ax.set(xlabel="tokens read", ylabel=words.unit.name)
     if key == "kl":

@@ -161,6 +161,8 @@ class SavedPredictor:
         self._tail = {key: saved.description[key] for key in ("temperature", "softcap")}
         if "logits" in (reader := saved.reader):
             self.classes = reader.shape("logits")[1]
+            # Fresh memory for each piece would cost more than reading it.
+            self._piece = torch.empty(ROWS_AT_ONCE, self.classes, dtype=reader.dtype("logits"))
             return
         self.classes = reader.shape("head.weight")[0]
         # The weight may have been stored in a narrower type than the model held it in.
@@ -175,4 +177,4 @@ class SavedPredictor:
             yield Linear(features, self._weight, self._bias, **self._tail)
             return
         for done in range(0, count, ROWS_AT_ONCE):
-            yield Logits(self._reader.read("logits", first + done, min(ROWS_AT_ONCE, count - done)))
+            yield Logits(self._reader.read_into(self._piece[: count - done], "logits", first + done))

@@ -27,7 +27,7 @@ _TYPES = {
     "F64": torch.float64,
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
-_LENGTH_BYTES, _CHECKSUM_BYTES, _READ_AT_ONCE = 8, 4, 2**22
+_LENGTH_BYTES, _CHECKSUM_BYTES, _READ_AT_ONCE = 8, 4, 2**18
 # The format's own limit.
 _LONGEST_HEADER = 10**8
 
@@ -103,9 +103,13 @@ class Reader:
 
     def read(self, name: str, start: int = 0, count: int | None = None) -> Tensor:
         """A tensor, or `count` of its rows from `start` on."""
-        (rows, *rest), dtype = self.shape(name), self.dtype(name)
-        tensor = torch.empty((rows if count is None else count, *rest), dtype=dtype)
-        skipped = start * math.prod(rest) * dtype.itemsize
+        rows, *rest = self.shape(name)
+        shape = (rows if count is None else count, *rest)
+        return self.read_into(torch.empty(shape, dtype=self.dtype(name)), name, start)
+
+    def read_into(self, tensor: Tensor, name: str, start: int) -> Tensor:
+        """Fill a contiguous tensor with rows of a stored one, from `start` on, and return it."""
+        skipped = start * math.prod(tensor.shape[1:]) * tensor.itemsize
         self._file.seek(self._start + self._entries[name]["data_offsets"][0] + skipped)
         if self._file.readinto(_bytes_of(tensor)) != tensor.nbytes:  # type: ignore[attr-defined]
             raise ValueError(f"it ends inside {name}")
