@@ -75,11 +75,8 @@ def test_the_json_has_the_reports_fields():
         assert found[f"{key}_interval"][0] <= found[key] <= found[f"{key}_interval"][1]
     assert found["cross_entropy"] == expected(context=48)["cross_entropy"]
     assert found == lm.evaluate("model", Path("texts.jsonl"), reference="original").to_dict()
-    manual = "".join(
-        page.read_text() for page in Path(__file__).parents[1].glob("docs/*-models.md")
-    )
     for key in [*others, *figures, *found["kl"], *found["comparison"], *found["worst_passages"][0]]:
-        assert f"`{key}`" in manual
+        assert f"`{key}`" in lm.Report.__doc__ or f"  {key}: " in lm.Report.__doc__
 
 
 def test_without_a_reference_its_parts_are_null():

@@ -63,6 +63,7 @@ def evaluate(
         by: A field of the records, for each value of which the figures are given too.
         fail_if_worse: Raise `SystemExit`, which ends a script with status 1, if the model is worse
             than the best of a ranking, or else than its reference, beyond the interval.
+            So does a loss or KL of NaN.
         context: The tokens in a window. By default the model's limit, up to 2048.
         stride: From one window's start to the next. By default half the context.
         start_token: "auto" begins every window with the start token, if the tokenizer adds one.

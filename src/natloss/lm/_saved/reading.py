@@ -177,4 +177,6 @@ class SavedPredictor:
             yield Linear(features, self._weight, self._bias, **self._tail)
             return
         for done in range(0, count, ROWS_AT_ONCE):
-            yield Logits(self._reader.read_into(self._piece[: count - done], "logits", first + done))
+            yield Logits(
+                self._reader.read_into(self._piece[: count - done], "logits", first + done)
+            )
