@@ -16,7 +16,7 @@ from commands import natloss, refusal, write
 from language_models import chat, chat_tokenizer, nudged, plainly, prose, tiny, tokenizer
 from scipy import stats
 
-from natloss.lm import _alignment, _running, evaluate
+from natloss.lm import _alignment, _charts, _running, evaluate
 from natloss.lm._corpus import corpus_of
 from natloss.lm._options import EvaluationOptions
 from natloss.lm._texts import Fields, read
@@ -135,6 +135,17 @@ def test_fail_if_worse():
         evaluate(sharp, TEXTS, reference=flat, **options)
 
 
+@pytest.mark.parametrize("reference", [None, "original"])
+def test_a_model_that_gives_nan_is_ruled_out(reference):
+    broken, options = tiny(), {"tokenizer": tokenizer(), "reference": reference}
+    broken.lm_head.weight.data[5] = math.nan
+    report = ranked("far", broken, **options)
+    assert [model["could_be_best"] for model in report.ranking] == [True, False]
+    assert "beyond noise" in report.to_html()
+    with pytest.raises(SystemExit, match="did not pass"):
+        ranked(broken, *["far"] * (reference is None), fail_if_worse=True, **options)
+
+
 def test_a_model_of_another_vocabulary_is_refused_before_any_runs(monkeypatch):
     monkeypatch.setattr(_running.Runner, "run", lambda self: pytest.fail("it ran"))
     with pytest.raises(ValueError, match=r"and token 1 in original.* leave out --reference"):
@@ -213,6 +224,11 @@ def test_the_figures_by_document_and_by_position():
     assert table["bytes"].sum() == report.bytes and list(table["group"][:2]) == KINDS[:2]
     (drawn,) = vars(report)["_presentation"]["positions"]
     assert drawn["kl"] == pytest.approx(list(map(np.mean, by_position.values())), rel=1e-5)
+
+
+def test_charts_tell_apart_models_that_differ_only_in_their_folders():
+    models = [{"name": name} for name in ("runs/a/Q4.gguf", "runs/b/Q4.gguf", "runs/b/Q8.gguf")]
+    assert [_charts._label(model["name"], models) for model in models] == ["a/Q4", "b/Q4", "Q8"]
 
 
 def test_the_page_the_notebook_and_the_pickle():

@@ -62,6 +62,8 @@ class SavedReference:
         except Refusal:
             raise
         except _MALFORMED as error:
+            if not path.lower().endswith(".safetensors") and not is_reference_file(Path(path)):
+                raise _of_another_kind(name) from None
             raise damaged(name, "saved reference", error) from None
 
     def text_for(
@@ -131,12 +133,16 @@ def is_reference_file(path: Path) -> bool:
     return False
 
 
+def _of_another_kind(name: str) -> Refusal:
+    return Refusal(
+        f"{name} is not a saved reference. Make one with --save-reference or, if it holds a "
+        "model's weights, name its folder."
+    )
+
+
 def _require_format(metadata: dict[str, str], name: str) -> None:
     if metadata.get("format") != FORMAT:
-        raise Refusal(
-            f"{name} is not a saved reference. Make one with --save-reference or, if it holds a "
-            "model's weights, name its folder."
-        )
+        raise _of_another_kind(name)
     if (version := metadata["version"]) != str(VERSION):
         raise Refusal(
             f"{name} has format version {quoted(version)}, and this natloss reads {VERSION}. "
@@ -155,6 +161,8 @@ class SavedPredictor:
         self._tail = {key: saved.description[key] for key in ("temperature", "softcap")}
         if "logits" in (reader := saved.reader):
             self.classes = reader.shape("logits")[1]
+            # Fresh memory for each piece would cost more than reading it.
+            self._piece = torch.empty(ROWS_AT_ONCE, self.classes, dtype=reader.dtype("logits"))
             return
         self.classes = reader.shape("head.weight")[0]
         # The weight may have been stored in a narrower type than the model held it in.
@@ -169,4 +177,6 @@ class SavedPredictor:
             yield Linear(features, self._weight, self._bias, **self._tail)
             return
         for done in range(0, count, ROWS_AT_ONCE):
-            yield Logits(self._reader.read("logits", first + done, min(ROWS_AT_ONCE, count - done)))
+            yield Logits(
+                self._reader.read_into(self._piece[: count - done], "logits", first + done)
+            )
