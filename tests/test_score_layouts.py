@@ -254,6 +254,58 @@ def test_an_unclear_file_is_refused_with_advice_that_works(words):
         assert scored(*arguments, *flags)["log_loss"] == pytest.approx(LOSS, rel=1e-9)
 
 
+THREE = np.array([[7, 2, 1], [1, 6, 3], [2, 1, 7], [5, 3, 2], [3, 5, 2], [4, 4, 2]]) / 10
+FROM_ONE = np.array([1, 2, 2, 1, 2, 2])
+
+
+@pytest.mark.parametrize("rows", [3, 6])
+@pytest.mark.parametrize("predicted", [[1, 2, 3, 1, 2, 2], [1, 2, 3, 3, 2, 1]])
+def test_predicted_labels_from_1_speak_against_positions(rows, predicted):
+    known, shares = {"label": FROM_ONE[:rows], "pred": predicted[:rows]}, THREE[:rows]
+    numbered = dict(zip(["p0", "p1", "p2"], shares.T, strict=True))
+    for file in (lines("a", **known, probs=shares.tolist()), csv("b", **known, **numbered)):
+        assert "column 'pred': it numbers the likeliest class" in refusal("score", file)
+    named = {f"class_{n + 1}": shares[:, n] for n in range(3)}
+    expected = -np.log(shares[np.arange(rows), FROM_ONE[:rows] - 1]).mean()
+    assert scored(csv(**known, **named))["log_loss"] == pytest.approx(expected)
+
+
+def test_a_tie_does_not_hide_another_numbering():
+    file = lines(label=[0, 1, 2, 0, 1, 2], pred=[2, 0, 1, 2, 0, 0], probs=THREE.tolist())
+    assert "it numbers the likeliest class" in refusal("score", file)
+
+
+def test_positions_without_a_label_0_give_a_notice():
+    assert any("no label is 0" in text for text in score(THREE, truth=FROM_ONE).notices)
+    assert not any("no label is 0" in text for text in score(THREE, truth=FROM_ONE - 1).notices)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["1-p", "1 - prob", "(1−p)", "1-P(y=1)", "one_minus_p", "OneMinusP", "X1.p", "p_complement"],
+)
+def test_one_less_a_probability_is_not_taken_for_it(name):
+    y, p = Y[:3], P[:3]  # too few for their direction to tell
+    file = csv(label=y, **{name: 1 - p})
+    assert "--positive" in refusal("score", file)
+    assert scored(file, "--positive", "0")["log_loss"] == pytest.approx(loss_of(y, p))
+    assert "another class" in refusal("score", csv("own", label=y, p=p), "--against", file)
+
+
+@pytest.mark.parametrize("classes", [[[2, 0, 1]], [2, 0], [2, 0, 1, 3]])
+def test_a_list_of_classes_that_cannot_be_paired_is_refused(classes):
+    known = {"label": FROM_ONE - 1, "classes": [classes] * 6}
+    numbered = dict(zip(["p0", "p1", "p2"], THREE.T, strict=True))
+    for file in (lines("a", **known, probs=THREE.tolist()), lines("b", **known, **numbered)):
+        assert "column 'classes': it may name the classes" in refusal("score", file)
+
+
+def test_the_top_classes_may_stand_beside_numbers_in_class_order():
+    top = np.argsort(-THREE)[:, :2].tolist()
+    report = scored(lines(label=FROM_ONE - 1, top_classes=top, probs=THREE.tolist()))
+    assert report["log_loss"] == pytest.approx(-np.log(THREE[np.arange(6), FROM_ONE - 1]).mean())
+
+
 def test_what_may_be_chance_is_scored_with_a_notice():
     median = scored(csv(y=Y[:7], p=P[:7], after="1,0.6\n"))
     assert median["rows"] == 8 and "line 9: it holds the median" in median["notices"][0]

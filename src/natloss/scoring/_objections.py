@@ -34,7 +34,9 @@ class Objections:
 
     def __init__(self, forecasts: Forecasts, truth: Truth | None) -> None:
         self._forecasts = forecasts
-        self._checks: list[_StatisticsRow | _PredictedTruth | _Ranks | _Direction] = []
+        self._checks: list[
+            _StatisticsRow | _PredictedTruth | _Ranks | _Direction | _FirstClass
+        ] = []
         if truth is not None and forecasts.are_exclusive:
             self._checks += [_StatisticsRow(forecasts), _PredictedTruth(forecasts, truth)]
         if isinstance(forecasts, SingleForecasts):
@@ -44,6 +46,8 @@ class Objections:
                 self._checks.append(_Direction(forecasts))
         elif forecasts.is_assumed:
             self._checks.append(_Ranks(forecasts))
+            if truth is not None and truth.share_classes is None:
+                self._checks.append(_FirstClass(forecasts))
 
     def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> Array | None:
         """Check a batch. Returns each row's sum of probabilities, or None for logits."""
@@ -118,6 +122,24 @@ class _Ranks:
         error = math.sqrt(max(promised * (1 - promised / rows), 0))
         is_short = promised - self._observed[top] > _ERRORS * error
         return not is_short or self._loss < rows * float(nl.entropy(nl.Counts(self._observed)))
+
+
+class _FirstClass:
+    """Gives a notice if classes go by position from 0, and the labels may count from 1."""
+
+    def __init__(self, forecasts: Forecasts) -> None:
+        self._forecasts, self._absent = forecasts, forecasts.classes.matches("0")
+
+    def add(self, batch: RowBatch, scores: Array, outcomes: Array) -> None:
+        if self._absent and class_totals(outcomes, scores.shape[1])[self._absent].any():
+            self._absent = []
+
+    def finish(self) -> None:
+        if self._absent:
+            self._forecasts.table.note(
+                "no label is 0, though the classes were taken by position from 0. If the labels "
+                "count from 1, subtract 1 from them, or name each column after its class."
+            )
 
 
 class _Direction:

@@ -32,6 +32,12 @@ _NEGATIVE = re.compile(
     r"\b(neg|negative|no|non|not|false|absent|other|ham|benign|normal|legit|legitimate|healthy)\b"
     r"|\b(p|pr|prob\w*|score|pred\w*|class|label|is) (0|zero)\b|^(p|prob)(neg|no|false)"
 )
+# As in "1-p", "one_minus_p", "!p" and "p_complement". R reads the first as "X1.p".
+_COMPLEMENT = re.compile(
+    r"(^|[(=:])\s*(1(\.0)?|100%?)?\s*[-−–]\s*[^\W\d]|^x1\.+p|^[!¬~]|(1|one)[\W_]*minus"
+    r"|(?<![a-z])(complement|inverse|inverted|opposite)",
+    re.IGNORECASE,
+)
 _POSITIVE = re.compile(r"\b(pos|positive|yes|true)\b")
 _DIGITS = r"(\d+([.,]\d*)?|[.,]\d+)"
 _VALUE = re.compile(rf"[-+]?{_DIGITS}(e[-+]?\d{{1,3}})?")
@@ -87,7 +93,9 @@ def has_word(name: str, words: str) -> bool:
 
 def polarity(name: str) -> int:
     """-1 if a column's name points at the negative class, 1 if at the positive one, or else 0."""
-    return -1 if _NEGATIVE.search(_spaced(name)) else int(bool(_POSITIVE.search(_spaced(name))))
+    if _COMPLEMENT.search(name) or _NEGATIVE.search(_spaced(name)):
+        return -1
+    return int(bool(_POSITIVE.search(_spaced(name))))
 
 
 def mentions_class(name: str) -> bool:
@@ -163,10 +171,12 @@ def splits(name: str, *, at_words: bool = False) -> Iterator[tuple[str, str, str
 
 def subjects(name: str) -> list[str]:
     """What a column's name may say that it is the probability of, as "prob_spam" does."""
+    if _COMPLEMENT.match(name):  # the 1 of "1-p" is no class
+        return [name]
     return [stem for start, stem, end in splits(name) if stem == name or is_score(start + end)]
 
 
 def plainest_subject(name: str) -> str | None:
     """The "spam" of a name such as "p_spam", or None if the name has no such part."""
     stems = [stem for start, stem, end in splits(name, at_words=True) if is_score(start + end)]
-    return None if is_score(name) else min(stems, key=len, default=None)
+    return None if is_score(name) or _COMPLEMENT.match(name) else min(stems, key=len, default=None)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -186,27 +188,32 @@ def _is_derived(search: Search, found: ClassNames, numbers: Column) -> bool:
     )
 
 
-def require_same_numbering(search: Search, found: Forecasts) -> None:
-    """Refuse classes by position if a column of labels numbers them in another way."""
+def require_order_by_position(search: Search, found: Forecasts) -> None:
+    """Refuse classes by position if another column lists or numbers them in another way."""
+    others = without(search.free, found.columns)
+    _require_lists_paired(found, others)
     classes, truth = found.classes, search.truth
-
-    def codes(column: Column) -> list[int]:
-        return [(classes.matches(text) or [-1])[0] for text in column.texts]
-
-    def renumbers(column: Column, others: list[int]) -> bool:
-        return (own := codes(column)) != others and are_one_to_one(own, others)
-
     labelled = [
         c
-        for c in without(search.free, found.columns)
+        for c in others
         if (_words.mentions_class(c.header) or _words.is_labels(c.header) or not c.header)
-        and len(c.texts) >= _FEWEST_ROWS
-        and 1 < len(c.labels) <= len(classes)
-        and all(map(classes.matches, c.labels))
+        and 0 < len(c.labels) <= len(classes)
+        and all(
+            classes.matches(text) or isinstance(_words.class_key(text), Decimal)
+            for text in c.labels
+        )
     ]
+
+    def codes(column: Column) -> list[int | str]:
+        return [(classes.matches(text) or [text])[0] for text in column.texts]
+
+    def renumbers(own: list[int | str], others: list[int | str]) -> bool:
+        return len(own) >= _FEWEST_ROWS and own != others and are_one_to_one(own, others)
+
     for column in labelled:
-        may_be_truth = column.header and not _words.is_predicted(column.header)
-        if truth and may_be_truth and renumbers(column, codes(truth)):
+        is_output = not column.header or _words.is_predicted(column.header)
+        may_be_truth = not is_output and all(map(classes.matches, column.labels))
+        if truth and may_be_truth and renumbers(codes(column), codes(truth)):
             if search.options.label is not None:
                 return
             raise search.table.refuse(
@@ -216,10 +223,55 @@ def require_same_numbering(search: Search, found: Forecasts) -> None:
             )
     if not labelled or (scores := found.preview()) is None:
         return
+    # Labels that include 0 do not count from 1, whatever another column does.
+    lacks_zero = classes.matches("0") and 0 not in search.keys
     for column in labelled:
-        if renumbers(column, scores[:: column.stride].argmax(axis=1).tolist()):
+        sampled = scores[:: column.stride]
+        is_untied = (sampled == sampled.max(axis=1, keepdims=True)).sum(axis=1) == 1
+        own, tops = list(compress(codes(column), is_untied)), sampled[is_untied].argmax(axis=1)
+        is_from_one = lacks_zero and len(classes) in column.keys and 0 not in column.keys
+        is_in_doubt = lacks_zero or all(map(classes.matches, column.labels))
+        if (is_from_one and _words.is_predicted(column.header)) or (
+            is_in_doubt and renumbers(own, tops.tolist())
+        ):
             raise column.refuse(
-                "it numbers the likeliest class otherwise than by its position, so the predictions "
-                "are in another order than the labels. Give each class its own column, under a "
-                "name such as 'class_0'."
+                "it numbers the likeliest class otherwise than by its position from 0, and so may "
+                "the labels. Give each class its own column, under a name such as 'class_1'."
             )
+
+
+def _require_lists_paired(found: Forecasts, others: Sequence[Column]) -> None:
+    """Refuse a list that is named as the classes, but has not one for each number."""
+    paired = [each.columns[0] for each in _in_lists(found.columns[0], others)] * found.is_list
+    for column in without(others, paired):
+        name, lists = column.header, column.sampled_lists
+        if column.lists is None or lists is None or _words.has_word(name, _INPUTS):
+            continue
+        if cells.items_of(column.lists).dtype.is_nested():
+            is_doubt = _is_named_as_classes(column)
+        else:
+            is_named = _words.mentions_class(name) or _words.has_word(name, "indices")
+            is_doubt = is_named and column.width > 1 and not _agrees_with(found, column)
+        if is_doubt:
+            raise column.refuse(
+                f"it may name the classes of {names_of(found.columns)}, but cannot be paired with "
+                "them. Give each row a flat list of classes and one of as many numbers, or remove "
+                "it."
+            )
+
+
+def _agrees_with(found: Forecasts, column: Column) -> bool:
+    """Whether a column's lists hold fractions, are one-hot, in class order, or start at the top."""
+    assert column.sampled_lists is not None
+    rows, scores = column.sampled_lists.to_list(), found.preview()
+    if scores is None or column.has_fractions_in_lists:
+        return True
+    codes = [[(found.classes.matches(str(item)) or [-1])[0] for item in row or ()] for row in rows]
+    in_order, scores = list(range(len(found.classes))), scores[:: column.stride]
+    is_one_hot = len(in_order) > 2 and set(column.items.tolist()) == {0, 1}
+    tops = (scores == scores.max(axis=1, keepdims=True)).tolist()
+    return (
+        (is_one_hot and column.width == len(in_order))
+        or all(row == in_order for row in codes)
+        or all(row and row[0] >= 0 and top[row[0]] for row, top in zip(codes, tops, strict=True))
+    )

@@ -179,7 +179,7 @@ def _with_class_names(search: Search, columns: list[Column]) -> Forecasts | None
 def _by_position(search: Search, columns: list[Column], classes: Classes) -> Forecasts:
     """The predictions in these columns, with only their order to say which class is which."""
     found = Forecasts(columns, classes, search.options.logits, is_assumed=True)
-    class_names.require_same_numbering(search, found)
+    class_names.require_order_by_position(search, found)
     return found
 
 
