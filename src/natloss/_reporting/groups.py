@@ -20,6 +20,8 @@ _MOST_GROUPS = 1000
 _MOST_POINTS, _BINS = 24, 10
 # What stands for no value among numbers or dates.
 _MISSING = ["na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "-", "?"]
+# So many other texts, such as "unknown" or "90+", may stand among values that are binned.
+_MOST_STRAYS = 5
 
 
 class Groups(NamedTuple):
@@ -33,7 +35,9 @@ class Groups(NamedTuple):
     are_ordered: bool
 
 
-def split(values: pl.Series | Sequence[str | None], column: str) -> Groups:
+def split(
+    values: pl.Series | Sequence[str | None], column: str, *, has_decimal_comma: bool = False
+) -> Groups:
     """Group rows by their texts in a column. Refuses too many groups, and ambiguous dates.
 
     A report marks a group as `small` if it has fewer than `intervals.ENOUGH_UNITS` units.
@@ -41,13 +45,16 @@ def split(values: pl.Series | Sequence[str | None], column: str) -> Groups:
     texts = pl.Series(values, dtype=pl.String).str.strip_chars().replace("", None)
     distinct = texts.drop_nulls().unique()
     known = distinct.filter(~distinct.str.to_lowercase().is_in(_MISSING))
+    known, strays = _without_strays(known)
     if (moments := dates.parse(known, column)) is not None:
         binned = dates.periods(moments, _MOST_POINTS)
-    elif (numbers := _as_numbers(known)) is not None:
+    elif (numbers := _as_numbers(known, has_decimal_comma)) is not None:
         binned = _ranges(known, numbers, _look_up(texts, known, numbers).drop_nulls().to_numpy())
     else:
-        known, binned = distinct, None
+        known, strays, binned = distinct, distinct.clear(), None
     keys, labels = binned or (known, known)
+    keys = pl.concat([keys.rank("dense"), strays.rank("dense") + len(keys)])
+    known, labels = pl.concat([known, strays]), pl.concat([labels, strays])
     names = pl.DataFrame({"key": keys, "label": labels}).sort("key", "label")
     names = names.unique("key", keep="first", maintain_order=True)
     if len(names) > _MOST_GROUPS:
@@ -61,6 +68,16 @@ def split(values: pl.Series | Sequence[str | None], column: str) -> Groups:
     return Groups([*names["label"], None][: len(rows)], rows, binned is not None)
 
 
+def _without_strays(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Many numbers or dates, and the few other texts among them. Otherwise all, and none."""
+    if len(texts) > _MOST_POINTS + _MOST_STRAYS:
+        is_date = dates.looks_like_date(texts.head(_MOST_STRAYS + 1)).any()
+        is_usual = dates.looks_like_date(texts) if is_date else _as_floats(texts, "").is_not_null()
+        if (~is_usual).sum() <= _MOST_STRAYS:
+            return texts.filter(is_usual), texts.filter(~is_usual)
+    return texts, texts.clear()
+
+
 def _look_up(texts: pl.Series, known: pl.Series, values: pl.Series) -> pl.Series:
     """The value that goes with each text, or null if it is not among the `known`."""
     if known.is_empty():
@@ -68,16 +85,22 @@ def _look_up(texts: pl.Series, known: pl.Series, values: pl.Series) -> pl.Series
     return texts.replace_strict(known, values, default=None, return_dtype=values.dtype)
 
 
-def _as_numbers(texts: pl.Series) -> pl.Series | None:
+def _as_numbers(texts: pl.Series, has_decimal_comma: bool) -> pl.Series | None:
     """The texts as numbers. None if any is no number, or is a code with a leading 0."""
     if texts.is_empty() or texts.str.contains(r"^0\d\d").any():
         return None
-    has_thousands = texts.str.contains(r"^-?(\d{1,3}|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?$").all()
-    plain = texts.str.replace_all(",", "" if has_thousands else ".", literal=True)
-    numbers = plain.str.strip_suffix("%").cast(pl.Float64, strict=False)
+    grouped = r"^\D{0,2}(\d{1,3}|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?\D{0,2}$"
+    has_thousands = not has_decimal_comma and texts.str.contains(grouped).all()
+    numbers = _as_floats(texts, "" if has_thousands else ".")
     # Past this size, they are ids that a float cannot tell apart.
-    is_id = (numbers.abs() > 2**53) & plain.str.contains(r"^\d+$")
+    is_id = (numbers.abs() > 2**53) & texts.str.contains(r"^\d+$")
     return None if numbers.has_nulls() or is_id.any() else numbers
+
+
+def _as_floats(texts: pl.Series, comma: str) -> pl.Series:
+    """Each text's number, or null, without a percent or currency sign and with commas replaced."""
+    plain = texts.str.replace_many([",", "−", *"%$€£¥"], [comma, "-", *[""] * 5])
+    return plain.str.strip_chars().cast(pl.Float64, strict=False)
 
 
 def _ranges(texts: pl.Series, numbers: pl.Series, rows: Array) -> tuple[pl.Series, pl.Series]:

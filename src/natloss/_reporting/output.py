@@ -18,7 +18,8 @@ from natloss._reporting.refusal import Refusal
 
 def check_destination(path: Path, inputs: Iterable[Any] = ()) -> None:
     """Refuse an output path that cannot be written, or that is one of the inputs ("-" is stdin)."""
-    name = printable(path)
+    if (name := printable(path)) == "-":
+        raise Refusal("An output cannot go to -, which is standard input. Give it a file's name.")
     if not os.path.isdir(path.parent):
         raise Refusal(f"{name}: its folder does not exist. Create that, or write elsewhere.")
     if os.path.exists(path) and not path.is_file():

@@ -23,13 +23,13 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def for_notebook(to_html: Callable[[], str]) -> str | None:
+def for_notebook(to_html: Callable[[], str], height: int = 48) -> str | None:
     """A page in a frame, for `_repr_html_`. None, which shows the repr, if an extra is missing."""
     try:
         page = html.escape(to_html())
     except extras.MissingExtraError:
         return None
     # The frame keeps the page's styles and the notebook's apart.
-    style = "width: 100%; height: 48rem; border: 0; resize: vertical"
+    style = f"width: 100%; height: {height}rem; border: 0; resize: vertical"
     options = f'title="natloss report" sandbox="allow-same-origin" style="{style}"'
     return f'<iframe {options} srcdoc="{page}"></iframe>'

@@ -34,7 +34,9 @@ def report_of(layout: Layout, scored: Scored, notices: list[str], bits: bool) ->
         notices.append(
             f"Miscalibration is estimated on a seeded sample of {size}. The loss uses every row."
         )
-    split = None if scored.by is None else groups.split(scored.by, scored.by.name)
+    split = None
+    if (by := layout.by) and scored.by is not None:
+        split = groups.split(scored.by, by.name, has_decimal_comma=by.table.has_decimal_comma)
     answers = [*names, *(f"not {name}" for name in names)]
     return Report(
         rows=rows,

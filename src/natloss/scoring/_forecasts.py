@@ -144,9 +144,10 @@ class PairedForecasts(Forecasts):
         self._checked(batch, scores)
         # Logits over a row's own choices are whole, unlike the top few of all the classes.
         is_ranked = (values[1:] <= values[:-1])[rows[1:] == rows[:-1]].all()
-        if is_absent.any() and (is_ranked or not self.are_logits):
+        if is_absent.any() and (is_ranked or not (self.are_logits and self.are_exclusive)):
             listed = (np.exp(scores.clip(max=1)) if self.are_logits else scores).sum(axis=1)
-            is_partial = is_absent.any(axis=1) & (np.abs(listed - 1) > _NEGLIGIBLE)
+            is_whole = (np.abs(listed - 1) <= _NEGLIGIBLE) & self.are_exclusive
+            is_partial = is_absent.any(axis=1) & ~is_whole
             problem = "it lists only some classes, so the others' probabilities are not known."
             column.refuse_any(batch, is_partial, f"{problem} List every class in every row.")
         return scores

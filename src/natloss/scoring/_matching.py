@@ -49,7 +49,9 @@ class ByPosition:
         start, self._done = self._done, self._done + len(batch.places)
         if self._done > (rows := len(self._places)):
             problem = f"{self._known.source} has only {counted(rows, 'row')}. {_BY_POSITION}"
-            raise self._table.refuse(problem, batch.places[rows - start])
+            raise self._table.refuse(
+                problem + _about_parts(self._table), batch.places[rows - start]
+            )
         return np.arange(start, self._done)
 
     def finish(self) -> None:
@@ -123,13 +125,20 @@ def require_unique(column: Column, places: Array, hashes: Array) -> None:
         row = int(_is_repeat(hashes).argmax())
         first, head = int(np.argmax(hashes == hashes[row])), read_ids(table.head, column)
         name = quoted(head[first]) if first < len(head) else f"of {table.locate(places[first])}"
-        raise column.refuse(f"the id {name} {_DUPLICATE}", places[row])
+        raise column.refuse(f"the id {name} {_DUPLICATE}{_about_parts(table)}", places[row])
 
 
 def _refuse_ids(column: Column, ids: pl.Series, places: Array, is_bad: Array, problem: str) -> None:
     """Refuse the first bad id, if there is one, by its name and its place."""
     if is_bad[row := int(is_bad.argmax())]:
-        raise column.refuse(f"the id {quoted(ids[row])} {problem}", places[row])
+        more = _about_parts(column.table) if problem == _DUPLICATE else ""
+        raise column.refuse(f"the id {quoted(ids[row])} {problem}{more}", places[row])
+
+
+def _about_parts(table: Table) -> str:
+    """Advice for a table of several files that has too many rows."""
+    advice = " These files were read as parts of one table. For a model in each, repeat --against."
+    return advice if table.parts else ""
 
 
 def _is_repeat(values: Array | pl.Series) -> Array:

@@ -13,7 +13,7 @@ from natloss._reporting.display import listed
 from natloss._reporting.intervals import Losses
 from natloss.scoring._classes import Classes, NoMatchError
 from natloss.scoring._columns import Column, read_matrix
-from natloss.scoring._forecasts import Forecasts
+from natloss.scoring._forecasts import Forecasts, PairedForecasts
 from natloss.scoring._measuring import Measured
 from natloss.scoring._outcomes import Truth
 from natloss.scoring._reading import cells
@@ -22,6 +22,12 @@ from natloss.scoring._reading.table import RowBatch, Table
 
 class MultilabelForecasts(Forecasts):
     """A probability, or its log-odds, for each class. A row may have any sum."""
+
+    are_exclusive = False
+
+
+class PairedMultilabelForecasts(PairedForecasts):
+    """The same, in rows that say which class each number is for."""
 
     are_exclusive = False
 

@@ -105,7 +105,9 @@ class Passes:
             return [in_first_table(*each) for each in layout.rivals[rival].items()]
 
         matchers = {each: self._matcher(each, self._table, joins[each], kept) for each in tables}
-        models = [in_first_table(name, layout.forecasts), *chain(*in_parallel(models_of, against))]
+        # A rival that is named twice is ranked once, in its last place.
+        rivals = {each.name: each for each in [*chain(*in_parallel(models_of, against))][::-1]}
+        models = [in_first_table(name, layout.forecasts), *reversed(rivals.values())]
         facts = map(kept.get, ("weight", "clusters", "by", "outcomes"))
         return Scored(tally, sampler.sample(), models, *facts)
 
@@ -238,8 +240,7 @@ class Passes:
         if layout.weight and layout.weight.table is table:
             facts["weight"] = _read_weights(batch, layout.weight)
         if layout.by and layout.by.table is table:
-            texts = cells.as_texts(batch.frame.to_series(layout.by.position))
-            facts["by"] = texts.alias(layout.by.name)
+            facts["by"] = cells.as_texts(batch.frame.to_series(layout.by.position))
         for column in layout.clusters:
             if column.table is table:  # a hash takes less room than a name
                 facts["cluster", column] = column.read_texts(batch, "cluster").hash().to_numpy()

@@ -21,6 +21,8 @@ from natloss.scoring._reading.table import Table
 
 # So that neither a probability nor 1 less it rounds to 0.
 _LEAST = 1e-15
+# So many rows may all be sorted by chance.
+_FEW_ROWS = 20
 
 
 class Calibrated(NamedTuple):
@@ -78,8 +80,10 @@ def log_probabilities(scores: Array, are_logits: bool) -> Array:
 def calibrated(found: Forecasts, classes: list[str], change: Map) -> Calibrated:
     """Read the predictions, and apply a map that is for these classes."""
     table, order, parts, places = found.table, _order(found, classes), [], []
+    is_falling = found.is_assumed and len(classes) > 2 and change.biases is not None
     for batch in table.batches(found.positions_of_numbers):
         scores = found.read(batch).astype(float, copy=False)
+        is_falling = is_falling and bool((scores[:, 1:] <= scores[:, :-1]).all())
         if not found.are_logits:
             found.sum_check.sums(batch, scores)
             with np.errstate(divide="ignore"):
@@ -89,6 +93,11 @@ def calibrated(found: Forecasts, classes: list[str], change: Map) -> Calibrated:
         places.append(batch.places)
     found.finish()
     values = np.concatenate(parts)
+    if is_falling and len(values) > _FEW_ROWS and (values != values[0]).any():
+        raise found.columns[0].refuse(
+            "every row is sorted, so the numbers may be ranked and not in class order. Give each "
+            "class its own column, named after it, or add a list of the classes to each row."
+        )
     by_column = zip(found.columns, [values] if found.is_list else values.T, strict=True)
     return Calibrated(table, dict(by_column), np.concatenate(places))
 

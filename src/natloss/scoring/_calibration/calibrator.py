@@ -7,13 +7,15 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from natloss._reporting import output
+from natloss._reporting import output, pages
 from natloss.scoring import _opening
 from natloss.scoring._calibration import applying, containers, storing
 from natloss.scoring._calibration.applying import Calibrated
+from natloss.scoring._calibration.wording import Wording
 from natloss.scoring._maps import Map
 from natloss.scoring._reading import Sources
 
@@ -71,6 +73,10 @@ class Calibrator:
     def load(cls, path: str | os.PathLike[str]) -> Calibrator:
         """Read a calibrator that `save` wrote. Any other file raises `ValueError`."""
         return cls(**storing.read(path, (each.name for each in fields(cls))))
+
+    def _repr_html_(self) -> str | None:
+        page = partial(pages.render, "scoring/_calibration/page.html", words=Wording.of(self))
+        return pages.for_notebook(page, height=20)
 
     def _read(self, predictions: Any, pred: Any, positive: Any, logits: bool | None) -> Calibrated:
         """The calibrated values of a file or an object."""

@@ -39,7 +39,9 @@ def read(path: str | os.PathLike[str], names: Iterable[str]) -> dict[str, Any]:
     try:
         fields = {name: stored[name] for name in names}
         _check(**fields)
-        return fields | {name: float(fields[name]) for name in ("log_loss", "saving")}
+        losses = {name: float(loss) for name, loss in dict(fields["held_out_losses"]).items()}
+        figures = {name: float(fields[name]) for name in ("log_loss", "saving")}
+        return fields | figures | {"held_out_losses": losses}
     except KeyError as error:
         raise damaged(file.name, "calibrator", f"it lacks {error}") from None
     except (TypeError, ValueError) as error:

@@ -191,7 +191,7 @@ def _is_derived(search: Search, found: ClassNames, numbers: Column) -> bool:
 def require_order_by_position(search: Search, found: Forecasts) -> None:
     """Refuse classes by position if another column lists or numbers them in another way."""
     others = without(search.free, found.columns)
-    _require_lists_paired(found, others)
+    require_lists_paired(found, others)
     classes, truth = found.classes, search.truth
     labelled = [
         c
@@ -240,7 +240,7 @@ def require_order_by_position(search: Search, found: Forecasts) -> None:
             )
 
 
-def _require_lists_paired(found: Forecasts, others: Sequence[Column]) -> None:
+def require_lists_paired(found: Forecasts, others: Sequence[Column]) -> None:
     """Refuse a list that is named as the classes, but has not one for each number."""
     paired = [each.columns[0] for each in _in_lists(found.columns[0], others)] * found.is_list
     for column in without(others, paired):
@@ -251,7 +251,9 @@ def _require_lists_paired(found: Forecasts, others: Sequence[Column]) -> None:
             is_doubt = _is_named_as_classes(column)
         else:
             is_named = _words.mentions_class(name) or _words.has_word(name, "indices")
-            is_doubt = is_named and column.width > 1 and not _agrees_with(found, column)
+            # Of several labels, a list may well hold those that are predicted.
+            is_doubt = is_named and column.width > 1 and found.are_exclusive
+            is_doubt = is_doubt and not _agrees_with(found, column)
         if is_doubt:
             raise column.refuse(
                 f"it may name the classes of {names_of(found.columns)}, but cannot be paired with "

@@ -135,7 +135,15 @@ def _of_columns(search: Search, columns: list[Column]) -> Forecasts:
     if len(columns) > 1:
         best = groups.best_for(columns, search.loose_keys)
         whole = [group for group in best if len(group.columns) == len(columns)]
-        return _of_group(search, whole[0] if whole else groups.stripped(columns))
+        found = _of_group(search, whole[0] if whole else groups.stripped(columns))
+        has_class = any(map(found.classes.matches, search.labels))
+        is_chosen = search.options.pred and search.table.names and not search.options.logits
+        if is_chosen and not (has_class or sums_to_one(columns)):
+            raise search.table.refuse(
+                f"the columns {names_of(columns)} are not named after the labels, and do not sum "
+                "to 1. If each is a model, give one to --pred and the others to --against."
+            )
+        return found
     (column,) = columns
     _refuse_printed_objects(columns)
     if column.width == 1:

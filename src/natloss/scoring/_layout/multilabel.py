@@ -8,12 +8,17 @@ import numpy as np
 
 from natloss.scoring import _words
 from natloss.scoring._classes import Classes
-from natloss.scoring._columns import Column, names_of
+from natloss.scoring._columns import Column, names_of, without
 from natloss.scoring._forecasts import Forecasts
-from natloss.scoring._layout import groups
+from natloss.scoring._layout import class_names, groups
 from natloss.scoring._layout.search import Search
 from natloss.scoring._layout.truth import Reading
-from natloss.scoring._multilabel import MultilabelForecasts, MultilabelTruth, as_label_lists
+from natloss.scoring._multilabel import (
+    MultilabelForecasts,
+    MultilabelTruth,
+    PairedMultilabelForecasts,
+    as_label_lists,
+)
 from natloss.scoring._reading import cells
 
 
@@ -32,6 +37,11 @@ def with_forecasts(observed: Search, predicted: Search) -> Reading:
     found = find(replace(predicted.without(columns), labels=stems))
     keys = set(map(_words.loose_key, found.classes.names))
     if len(columns) > 1 and observed.table.names and (best := groups.best_for(columns, keys)):
+        if not (best := [g for g in best if options.label or not _words.is_predicted(g.affix)]):
+            raise observed.table.refuse(
+                f"{names_of(columns)} are named as predicted labels. Choose the truth with "
+                "--label, or give its file with --truth."
+            )
         group = _sole(observed, best, "truth", "--label")
         named = {c: stem for c, stem in group.stems.items() if _words.loose_key(stem) in keys}
         named = group.stems if options.label or group.affix else named
@@ -65,7 +75,12 @@ def find(search: Search) -> Forecasts:
             f"among {names_of(free)}, no columns are named after two or more classes of the truth. "
             "Choose the predictions with --pred, and the truth with --label."
         )
-    return MultilabelForecasts(columns, classes, options.logits)
+    if len(columns) == 1 and (names := class_names.find(search, columns)):
+        return PairedMultilabelForecasts(columns, names.classes, options.logits, names.columns)
+    found = MultilabelForecasts(columns, classes, options.logits)
+    if classes.are_numbered:
+        class_names.require_lists_paired(found, without(search.free, columns))
+    return found
 
 
 def _truth_among(search: Search) -> list[Column]:

@@ -44,8 +44,10 @@ def with_forecasts(observed: Search, predicted: Search) -> Reading:
         choices = " or ".join(names_of(reading.truth.columns) for reading in readings[:4])
         raise table.refuse(f"the truth could be {choices}. Choose it with --label.")
     if not readings:
+        # A message lists only the first few.
+        likely = sorted(observed.free, key=lambda column: not _could_be_labels(column, 2))
         raise table.refuse(
-            f"none of the columns {names_of(observed.free)} is clearly the truth. Choose it "
+            f"none of the columns {names_of(likely)} is clearly the truth. Choose it "
             "with --label, or give its file with --truth."
         )
     truth, found = readings[0]

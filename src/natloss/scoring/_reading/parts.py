@@ -31,28 +31,32 @@ def find(source: Any) -> list[str] | None:
     if os.path.lexists(name := os.fspath(source)):
         matches = [name] if os.path.isdir(name) else []
     else:
-        matches = glob.glob(name, recursive=True) if _is_pattern(name) else []
+        found, depth = glob.glob(name, recursive=True), _depth(name)
+        matches = [m for m in found if not any(map(_is_bookkeeping, Path(m).parts[depth:]))]
     if not matches:
         return None
     files = {path for match in matches for path in _files_in(Path(match))}
     return sorted(map(str, files), key=_natural_order)
 
 
-def _is_pattern(name: str) -> bool:
-    return "*" in name or "?" in name
+def _depth(source: str) -> int:
+    """How many of a source's folders are named outright, before any wildcard."""
+    names = Path(source).parts
+    plain = takewhile(lambda name: glob.escape(name) == name, names)
+    return len(names if os.path.lexists(source) else list(plain))
 
 
 def _files_in(path: Path) -> Iterator[Path]:
     if not path.is_dir():
-        yield from [] if _is_bookkeeping(path) else [path]
+        yield path
         return
     for child in path.iterdir():
-        yield from [] if _is_bookkeeping(child) else _files_in(child)
+        yield from [] if _is_bookkeeping(child.name) else _files_in(child)
 
 
-def _is_bookkeeping(path: Path) -> bool:
+def _is_bookkeeping(name: str) -> bool:
     """Whether a name is like _SUCCESS, _temporary or .part-0.crc."""
-    return path.name.startswith(("_", ".")) and "=" not in path.name
+    return name.startswith(("_", ".")) and "=" not in name and name != ".."
 
 
 def _natural_order(path: str) -> list[str | int]:
@@ -83,6 +87,8 @@ def read(
     table = Table(printable(source), first.unit, names, head, rest, reading.notices)
     table.has_decimal_comma, table.parts = first.has_decimal_comma, paths
     table.progress = lambda: reading.done / len(paths)
+    if os.path.isdir(os.path.join(source, "_delta_log")):
+        table.note("every file was read, with any that its _delta_log marks as removed.")
     return table
 
 
@@ -94,7 +100,7 @@ class _Reading:
     ) -> None:
         self._paths, self._open = paths, open_part
         # Folders above the one that was named, such as lr=0.1, give no columns.
-        self._depth = len(list(takewhile(lambda name: not _is_pattern(name), Path(source).parts)))
+        self._depth = _depth(source)
         self.first: Table | None = None
         #: The columns to parse straight to numbers, once they are known.
         self.numbers: set[int] = set()
