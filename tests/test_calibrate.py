@@ -1,6 +1,7 @@
 """`natloss calibrate`: what it chooses, and how it applies that to frames and files."""
 
 import gzip
+import html
 import inspect
 import json
 import math
@@ -14,7 +15,7 @@ import pytest
 from commands import natloss, refusal, scored, write
 from scipy import optimize, special
 from sklearn import metrics
-from test_score_report import calibrated
+from test_score_report import Page, calibrated
 
 from natloss import cli
 from natloss.scoring import Calibrator, calibrate, score
@@ -166,6 +167,19 @@ def test_other_classes_are_refused(content):
     assert "the calibrator is for 'a', 'b', 'c'" in message and not Path("out").exists()
 
 
+def test_biases_are_not_added_to_rows_that_may_be_ranked():
+    rows = special.softmax(calibrated(30, 3)[0], axis=1)
+    with pytest.raises(ValueError, match="every row is sorted"):
+        Calibrator.load(STORED).apply(ranked := -np.sort(-rows))
+    assert Calibrator.load(STORED).apply(dict(zip("abc", ranked.T, strict=True)))
+
+
+def test_a_calibrator_shows_itself_in_a_notebook():
+    calibrate([0.0, 0.9, 0.2, 0.7] * 10, truth=[1, 1, 0, 0] * 10, save="c.json")
+    page = Page(html.unescape(Calibrator.load("c.json")._repr_html_().partition("srcdoc=")[2]))
+    assert "40 rows, 2 classes" in page.text and "saves inf nats" in page.text
+
+
 def applied(source, output):
     done = natloss("calibrate", source, "--use", STORED, "--output", output)
     assert done.status == 0, done.err
@@ -239,6 +253,7 @@ def test_the_command_fits_saves_and_applies():
         ("--use c.json --output c.json", "one of the inputs"),
         ("--save x --output x", "the same file"),
         ("--use c.json", "--output"),
+        ("--use c.json --output -", "cannot go to -"),
         ("--use f.csv --output x", "is no calibrator"),
         ("--use c.json --output x.parquet", "ends in .csv"),
         ("--cluster site", "on one cluster"),

@@ -45,6 +45,7 @@ def sizes(values):
         (["b", " a", "", "NA", "a", None], [("NA", 1), ("a", 2), ("b", 1), (None, 2)]),
         ([10, 9, "9.0", "NA"], [("9", 2), ("10", 1), (None, 1)]),
         (["1,5", "0,25"], [("0,25", 1), ("1,5", 1)]),
+        (["$1,000", "$20", "−$3"], [("−$3", 1), ("$20", 1), ("$1,000", 1)]),
         ([None, ""], [(None, 2)]),
         (["2024-10", "2024-9"], [("2024-09", 1), ("2024-10", 1)]),
         (["1/31/24 1:00 PM", "1/31/24 12:10 AM"], [(f"2024-01-31 {h}:00", 1) for h in ("00", 13)]),
@@ -53,6 +54,18 @@ def sizes(values):
 )
 def test_groups_are_named_and_ordered(values, expected):
     assert sizes(values) == expected
+
+
+def test_a_few_other_texts_follow_the_bins():
+    days = [f"{datetime(2024, 1, 1) + timedelta(day):%F}" for day in range(366)]
+    for values in (list(range(90)), days):
+        found = sizes(["unknown", *values, "90+", None, "unknown"])
+        assert found == [*sizes(values), ("90+", 1), ("unknown", 2), (None, 1)]
+
+
+def test_a_decimal_comma_is_no_thousands_separator():
+    assert groups.split(["1,250", "2"], "x", has_decimal_comma=True).names == ["1,250", "2"]
+    assert groups.split(["1,250", "2"], "x").names == ["2", "1,250"]
 
 
 @pytest.mark.parametrize("draw", ["random", "lognormal", "standard_cauchy", "standard_normal"])
@@ -71,6 +84,8 @@ def test_numbers_fall_in_the_range_that_names_their_group(draw):
     [
         *("%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%m/%d/%Y", "%d/%m/%y", "%d.%m.%Y", "%d-%b-%y"),
         *("%B %d, %Y", "%a, %d %b %Y %H:%M:%S GMT", "%Y-%m-%dT%H:%M:%S.%f+02:00"),
+        *("%b %d, %y", "%Y-%b-%d", "%d%b%Y", "%Y年%m月%d日", "%Y%m%d.0", "%Y. %m. %d."),
+        *("%a %b %d %H:%M:%S %Y", "%a %b %d %H:%M:%S UTC %Y", "%Y%m%dT%H%M%SZ", "%m/%Y"),
     ],
 )
 def test_dates_are_binned_alike_in_every_spelling(spelling):
@@ -81,7 +96,11 @@ def test_dates_are_binned_alike_in_every_spelling(spelling):
 
 @pytest.mark.parametrize(
     ("values", "words"),
-    [(["1/2/2024", "3/4/2024"], "day or the month"), ([f"u{i}" for i in range(1001)], "1,001")],
+    [
+        (["1/2/2024", "3/4/2024"], "day or the month"),
+        ([f"24-01-{day:02}" for day in range(1, 32)], "or the year"),
+        ([f"u{i}" for i in range(1001)], "1,001"),
+    ],
 )
 def test_groups_that_make_no_sense_are_refused(values, words):
     with pytest.raises(ValueError, match=words):

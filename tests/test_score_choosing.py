@@ -91,6 +91,19 @@ def test_every_repeated_flag_is_used():
     assert_same_figures(score(name, cluster=["site", "patient"]).to_dict(), expected)
 
 
+def test_a_rival_that_is_named_twice_is_ranked_once():
+    found = score({"y": Y} | MODELS, pred="hot", against=["good", "coin", "go*"])
+    assert len(found.ranking) == 3 and found.comparison["against"] == "good"
+
+
+def test_several_models_taken_for_one_are_pointed_to_against():
+    assert "--against" in refusal("score", csv("f", y=Y, **MODELS), "--pred", "*o*")
+    for name, p in MODELS.items():
+        csv(f"{name}.csv", id=np.arange(400), p=p)
+    for truth in (csv("ids", id=np.arange(400), y=Y), csv("plain", y=Y)):
+        assert "repeat --against" in refusal("score", "*.csv", "--truth", truth)
+
+
 def test_a_list_with_an_item_for_each_row_is_still_data():
     table, rows = {"y": ["a", "b"], "a": [0.6, 0.3], "b": [0.4, 0.7]}, [[0.5, 0.5], [0.1, 0.9]]
     assert score(table, cluster=["a", "a"]).log_loss_interval is None
@@ -213,6 +226,7 @@ def named(prefix, matrix, order=(0, 1, 2)):
         lambda: (pl.DataFrame({"labels": LISTS} | named("prob_", Q)), {}),
         lambda: (pl.DataFrame({"labels": FLAGS.tolist(), "probs": Q.tolist()}), {}),
         lambda: ({"labels": [np.flatnonzero(row).tolist() for row in FLAGS], "probs": Q}, {}),
+        lambda: (pl.DataFrame({"labels": LISTS, "classes": [TAGS] * 60, "probs": Q.tolist()}), {}),
     ],
 )
 def test_each_of_several_labels_is_its_own_forecast(arguments):
@@ -243,6 +257,13 @@ def test_several_labels_with_rivals_and_groups():
         ("tags,a,b / a|b,0.9,0.8 / c,0.1,0.2", "line 3, column 'tags': the label 'c'"),
         ("tags,a,b / a|b,0.9,0.8 / b,0.1,1.2", "1.2 is not a probability"),
         ("y_a,y_b,p_a,p_b,p_c / 1,1,.9,.8,.1 / 0,1,.1,.7,.2", "the truth is for 'a', 'b'"),
+        ("pred_a,pred_b,p_a,p_b / 1,1,.9,.8 / 0,1,.1,.7", "named as predicted labels"),
+        ('{"y": [0], "classes": [[1, 0]], "probs": [0.1, 0.8]}', "may name the classes"),
+        (
+            '{"tags": ["a"], "classes": ["a", "b"], "probs": [0.9, 0.1]} / '
+            '{"tags": ["b"], "classes": ["b", "c"], "probs": [0.7, 0.3]}',
+            "lists only some classes",
+        ),
     ],
 )
 def test_bad_labels_are_refused(content, words):
@@ -267,6 +288,14 @@ def test_a_folder_of_parts_scores_as_one_file(kind, monkeypatch):
         assert_same_figures(found, expected, ["rows", *FIGURES])
         assert [(g["group"], g["rows"]) for g in found["by_group"]] == [("a b", 200), (None, 200)]
     assert "one of the inputs" in refusal("score", "out", "--html", folder / f"part-11.{kind}")
+
+
+def test_a_pattern_skips_unfinished_parts_and_a_delta_table_gives_a_notice():
+    for folder in ("_runs/out/a", "_runs/out/_temporary", "_runs/out/_delta_log"):
+        Path(folder).mkdir(parents=True)
+        write(f"{folder}/1.csv", "y,p / 1,0.7 / 0,0.4")
+    assert scored("_runs/out/*/[0-9].csv")["rows"] == scored("_runs/out/a/[01].csv")["rows"] == 2
+    assert any("_delta_log" in notice for notice in scored("_runs/out")["notices"])
 
 
 def test_several_parquet_files_of_many_batches_are_ranked(monkeypatch):
