@@ -92,7 +92,7 @@ def test_every_repeated_flag_is_used():
 
 
 def test_a_rival_that_is_named_twice_is_ranked_once():
-    found = score({"y": Y} | MODELS, pred="hot", against=["good", "coin", "go*"])
+    found = score({"y": Y} | MODELS, pred="hot", against=["*o*", "good"])
     assert len(found.ranking) == 3 and found.comparison["against"] == "good"
 
 
