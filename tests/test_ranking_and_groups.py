@@ -63,9 +63,17 @@ def test_a_few_other_texts_follow_the_bins():
         assert found == [*sizes(values), ("90+", 1), ("unknown", 2), (None, 1)]
 
 
+@pytest.mark.parametrize("marks", [",.", ".,", " ,", "\u202f,", "'."])
+def test_numbers_are_binned_alike_with_any_thousands_separator(marks):
+    values = np.arange(100) ** 3 * 1.25
+    spelled = [f"{value:,.2f}".translate(str.maketrans(",.", marks)) for value in values]
+    assert sizes(spelled) == sizes(values)
+
+
 def test_a_decimal_comma_is_no_thousands_separator():
     assert groups.split(["1,250", "2"], "x", has_decimal_comma=True).names == ["1,250", "2"]
     assert groups.split(["1,250", "2"], "x").names == ["2", "1,250"]
+    assert groups.split(["1.250", "2"], "x").names == ["1.250", "2"]
 
 
 @pytest.mark.parametrize("draw", ["random", "lognormal", "standard_cauchy", "standard_normal"])

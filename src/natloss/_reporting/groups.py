@@ -45,7 +45,7 @@ def split(
     texts = pl.Series(values, dtype=pl.String).str.strip_chars().replace("", None)
     distinct = texts.drop_nulls().unique()
     known = distinct.filter(~distinct.str.to_lowercase().is_in(_MISSING))
-    known, strays = _without_strays(known)
+    known, strays = _without_strays(known, has_decimal_comma)
     if (moments := dates.parse(known, column)) is not None:
         binned = dates.periods(moments, _MOST_POINTS)
     elif (numbers := _as_numbers(known, has_decimal_comma)) is not None:
@@ -68,11 +68,13 @@ def split(
     return Groups([*names["label"], None][: len(rows)], rows, binned is not None)
 
 
-def _without_strays(texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+def _without_strays(texts: pl.Series, has_decimal_comma: bool) -> tuple[pl.Series, pl.Series]:
     """Many numbers or dates, and the few other texts among them. Otherwise all, and none."""
     if len(texts) > _MOST_POINTS + _MOST_STRAYS:
-        is_date = dates.looks_like_date(texts.head(_MOST_STRAYS + 1)).any()
-        is_usual = dates.looks_like_date(texts) if is_date else _as_floats(texts, "").is_not_null()
+        if dates.looks_like_date(texts.head(_MOST_STRAYS + 1)).any():
+            is_usual = dates.looks_like_date(texts)
+        else:
+            is_usual = _as_floats(texts, has_decimal_comma).is_not_null()
         if (~is_usual).sum() <= _MOST_STRAYS:
             return texts.filter(is_usual), texts.filter(~is_usual)
     return texts, texts.clear()
@@ -89,18 +91,24 @@ def _as_numbers(texts: pl.Series, has_decimal_comma: bool) -> pl.Series | None:
     """The texts as numbers. None if any is no number, or is a code with a leading 0."""
     if texts.is_empty() or texts.str.contains(r"^0\d\d").any():
         return None
-    grouped = r"^\D{0,2}(\d{1,3}|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?\D{0,2}$"
-    has_thousands = not has_decimal_comma and texts.str.contains(grouped).all()
-    numbers = _as_floats(texts, "" if has_thousands else ".")
+    numbers = _as_floats(texts, has_decimal_comma)
     # Past this size, they are ids that a float cannot tell apart.
     is_id = (numbers.abs() > 2**53) & texts.str.contains(r"^\d+$")
     return None if numbers.has_nulls() or is_id.any() else numbers
 
 
-def _as_floats(texts: pl.Series, comma: str) -> pl.Series:
-    """Each text's number, or null, without a percent or currency sign and with commas replaced."""
-    plain = texts.str.replace_many([",", "−", *"%$€£¥"], [comma, "-", *[""] * 5])
-    return plain.str.strip_chars().cast(pl.Float64, strict=False)
+def _as_floats(texts: pl.Series, has_decimal_comma: bool) -> pl.Series:
+    """Each text's number, or null. It may have thousands separators, and a sign such as % or $."""
+    plain = texts.str.replace_all(r"\s?[%$€£¥]\s?|['’\s](\d{3})\b", "${1}").str.replace("−", "-")
+    for mark in ".," if has_decimal_comma else ",.":
+        is_grouped = plain.str.contains(rf"^-?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([^{mark}\d]\d+)?$")
+        is_decimal = plain.str.contains(rf"\d[{mark}]\d") & ~is_grouped
+        # A point is a decimal one, unless commas are.
+        may_group = mark == "," or has_decimal_comma or plain.str.contains(r"\d,\d").any()
+        if may_group and not is_decimal.any():
+            plain = plain.str.replace_all(mark, "", literal=True)
+            break
+    return plain.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
 
 
 def _ranges(texts: pl.Series, numbers: pl.Series, rows: Array) -> tuple[pl.Series, pl.Series]:
