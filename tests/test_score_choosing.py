@@ -153,6 +153,7 @@ def test_a_group_has_the_figures_of_its_rows_alone():
         ("north", False),
         ("south", False),
     ]
+    assert "small is under 30 clusters" in score(table, by="region", **given).to_html()
     for group in found:
         alone = score(table.filter(region=group["group"]), **given).to_dict()
         assert_same_figures(group, alone, ["rows", *FIGURES])

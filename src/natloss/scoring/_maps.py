@@ -101,7 +101,8 @@ class Fitter:
         biases = len(start) - 1
         rows = _outcomes.class_totals(self._outcomes, self._logs.shape[1], weight)
         # In these units, which are roughly standard errors, the optimiser needs few steps.
-        units = np.sqrt(np.r_[weight.sum() / start[0] ** 2, rows[:biases]] / 2 + _BIAS_PRECISION)
+        by_slope = weight.sum() * math.log(len(rows)) / 2 / start[0] ** 2
+        units = np.sqrt(np.r_[by_slope, rows[:biases] * (1 - 1 / len(rows))] + _BIAS_PRECISION)
         objective = self._loss_with_biases if biases else self._loss_with_temperature
 
         def with_priors(point: Array) -> tuple[float, Array]:
@@ -112,7 +113,8 @@ class Fitter:
             loss += (sharpening**2 + _BIAS_PRECISION * np.square(fit[1:]).sum()) / 2
             return loss, (gradient + np.r_[sharpening / fit[0], _BIAS_PRECISION * fit[1:]]) / units
 
-        bounds = [(units[0] / _HOTTEST, units[0] / _COLDEST), *[(None, None)] * biases]
+        # With bounds on every part, the first step is the whole gradient, and not of length 1.
+        bounds = [(units[0] / _HOTTEST, units[0] / _COLDEST), *[(-1e30, 1e30)] * biases]
         options = {"gtol": 0.01 * math.sqrt(len(start)), "ftol": 1e-8, "maxfun": 100}
         found = optimize.minimize(
             with_priors, start * units, jac=True, bounds=bounds, options=options

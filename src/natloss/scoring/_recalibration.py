@@ -51,7 +51,7 @@ class CrossValidation:
             folds = min(-(-FOLDS * _ENOUGH_HELD_OUT // self.units), FOLDS)
         self._folds = [np.flatnonzero(units % FOLDS == n) for n in range(min(folds, self.units))]
         #: The rows that are held out, in the order of a trial's losses.
-        self.held_out = np.concatenate(self._folds)
+        self.held_out, self.is_single = np.concatenate(self._folds), folds == 1
         self.weight, self._clusters = np.ones(len(units)), clusters
         if weight is not None:  # one that underflowed to 0 could leave a fold with none
             self.weight = np.maximum(weight / weight.mean(), 1e-300)

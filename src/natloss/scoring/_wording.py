@@ -16,6 +16,7 @@ from natloss._reporting.display import (
     printable,
     quoted,
 )
+from natloss._reporting.intervals import ENOUGH_UNITS
 from natloss.scoring._report_data import ReportData, presentation_of
 
 _NAME_WIDTH = 40
@@ -123,10 +124,12 @@ class Wording:
         heading = ["Group", "Rows", "Log loss", "95% interval", "Baseline", "Miscalibration"]
         heading += ["Best"] * bool(self._report.ranking)
         title = f"Groups of {quoted(self._report.columns['by'])}{self._for_model}"
-        remark = f"the worst {most:,} of {len(found):,}" * (len(found) > most)
-        return Section(
-            title, heading, list(map(self._group, self.shown_groups(most))), remark, (0, 6)
-        )
+        shown, noun = self.shown_groups(most), "cluster" if self._report.columns["cluster"] else "row"
+        order = "first" if self._presentation.is_curve else "worst"
+        remarks = [f"the {order} {most:,} of {len(found):,}"] * (len(found) > most)
+        if any(group["small"] for group in shown):
+            remarks.append(f"small is under {counted(ENOUGH_UNITS, noun)}")
+        return Section(title, heading, list(map(self._group, shown)), "; ".join(remarks), (0, 6))
 
     def sections(self, most_classes: int, most_rows: int) -> list[Section]:
         """The tables that have any rows, with the worst classes and rows up to these limits."""

@@ -71,9 +71,12 @@ def _best_method(folds: CrossValidation, trials: dict[str, Trial]) -> str:
 
 def _with_biases(folds: CrossValidation, fitter: Fitter, plain: Trial, is_large: bool) -> Trial:
     """Try biases beside a temperature. A large table ends after one step, if that does harm."""
-    if is_large and (rough := folds.trial(fitter.rough_biases, plain.last)).mean > plain.mean:
-        return rough
-    return folds.trial(fitter.temperature_and_biases, plain.last)
+    start = plain.last
+    if is_large:
+        if (rough := folds.trial(fitter.rough_biases, start)).mean > plain.mean:
+            return rough
+        start = rough.last if folds.is_single else start  # else it has seen the other folds
+    return folds.trial(fitter.temperature_and_biases, start)
 
 
 def _floor_for_zeros(logs: Array) -> float:

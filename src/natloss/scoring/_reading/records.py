@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -39,7 +38,7 @@ def records(text: str, separator: str) -> Iterator[Record]:
     """The records of a text that are not blank, by Python's reader, which knows their lines."""
     csv = _private_csv()
     # Tab-separated text often leaves its cells unquoted, though they may start with a quotation.
-    is_unquoted = separator == "\t" and _QUOTATION.search(text) is not None
+    is_unquoted = separator == "\t" and '"' in text and _QUOTATION.search(text) is not None
     reader = csv.reader(
         _unpadded_lines(text, separator),
         delimiter=separator,
@@ -67,12 +66,13 @@ def _private_csv() -> Any:
 
 
 def _unpadded_lines(text: str, separator: str) -> Iterator[str]:
-    lines = io.StringIO(text, newline="")
+    # Lazily, as a sample needs only the first few.
+    lines = (line[0] for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+", text))
     if separator == " ":
         return (line.strip() + "\n" for line in lines)
     # The strict reader would refuse spaces after a closing quote.
     padding = re.compile(rf'(?<=") +(?={re.escape(separator)}|\r?$)')
-    return (padding.sub("", line) for line in lines)
+    return (padding.sub("", line) if '" ' in line else line for line in lines)
 
 
 class Split(NamedTuple):
