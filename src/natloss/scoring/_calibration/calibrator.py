@@ -99,8 +99,9 @@ class Calibrator:
         return cls(**storing.read(path, (each.name for each in fields(cls))))
 
     def _repr_html_(self) -> str | None:
-        page = partial(pages.render, "scoring/_calibration/page.html", words=Wording.of(self))
-        return pages.for_notebook(page, height=20)
+        words = Wording.of(self)
+        page = partial(pages.render, "scoring/_calibration/page.html", words=words)
+        return pages.for_notebook(page, height=19 + 4 * len(words.notices))
 
     def _read(self, predictions: Any, pred: Any, positive: Any, logits: bool | None) -> Calibrated:
         """The calibrated values of a file or an object."""
