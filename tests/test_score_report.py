@@ -23,7 +23,7 @@ from sklearn import metrics
 from benchmarks.coverage import Study, run
 from natloss import cli
 from natloss._reporting import intervals
-from natloss.scoring import score
+from natloss.scoring import Report, score
 
 
 @pytest.fixture(autouse=True)
@@ -384,7 +384,9 @@ def test_the_reference_has_every_key_and_python_takes_the_flags():
         scored(FILES / name, "--against", FILES / name, "--by", "label")
         for name in ("plain.csv", "impossible.csv")
     ]
-    assert not {key for key in keys_in(reports) if not re.search(rf"`{key}`| {key}:", Report.__doc__)}
+    assert not {
+        key for key in keys_in(reports) if not re.search(rf"`{key}`| {key}:", Report.__doc__)
+    }
     flags = set(inspect.signature(cli._score_command).parameters)
     assert flags - {"json"} == set(inspect.signature(score).parameters)
 

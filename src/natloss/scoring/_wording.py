@@ -124,7 +124,10 @@ class Wording:
         heading = ["Group", "Rows", "Log loss", "95% interval", "Baseline", "Miscalibration"]
         heading += ["Best"] * bool(self._report.ranking)
         title = f"Groups of {quoted(self._report.columns['by'])}{self._for_model}"
-        shown, noun = self.shown_groups(most), "cluster" if self._report.columns["cluster"] else "row"
+        shown, noun = (
+            self.shown_groups(most),
+            "cluster" if self._report.columns["cluster"] else "row",
+        )
         order = "first" if self._presentation.is_curve else "worst"
         remarks = [f"the {order} {most:,} of {len(found):,}"] * (len(found) > most)
         if any(group["small"] for group in shown):
