@@ -168,6 +168,17 @@ def test_other_classes_are_refused(content):
     assert "the calibrator is for 'a', 'b', 'c'" in message and not Path("out").exists()
 
 
+def test_a_column_of_another_name_is_not_written_over_unless_it_is_chosen():
+    found = calibrate(
+        {"rain": [1, 1, 0, 0, 1, 0] * 9, "model_a": [0.9, 0.8, 0.9, 0.1, 0.2, 0.1] * 9}
+    )
+    for name in ("discount", "model_b"):
+        table = {"item": ["x", "y"], name: [0.1, 0.6]}
+        with pytest.raises(ValueError, match=f"'model_a', which is not here. If '{name}' holds"):
+            found.apply(table)
+        assert list(found.apply(table, pred=name)[name]) == list(found.apply([0.1, 0.6]))
+
+
 def test_biases_are_not_added_to_rows_that_may_be_ranked():
     rows = special.softmax(calibrated(30, 3)[0], axis=1)
     with pytest.raises(ValueError, match="every row is sorted"):

@@ -241,6 +241,15 @@ def test_each_of_several_labels_is_its_own_forecast(arguments):
     )
 
 
+def test_several_labels_without_the_flag_lead_to_it():
+    listing = write("a.csv", "labels,cat,dog\ncat|dog,0.9,0.8\ncat,0.6,0.2\ndog,0.3,0.9\n")
+    columns = write("b.csv", "y_cat,y_dog,p_cat,p_dog\n1,1,0.9,0.8\n1,0,0.6,0.2\n0,1,0.3,0.9\n")
+    for arguments in ([listing], [columns, "--label", "y_*", "--pred", "p_*"]):
+        assert "pass --multilabel" in refusal("score", *arguments)
+        true = -np.log([0.9, 0.8, 0.6, 0.8, 0.7, 0.9]).mean()
+        assert scored(*arguments, "--multilabel")["log_loss"] == pytest.approx(true)
+
+
 def test_several_labels_with_rivals_and_groups():
     table = named("a_", Q**4) | named("b_", Q, (2, 1, 0)) | named("true_", FLAGS)
     report = score(table, multilabel=True, against="b_*", by="true_cat")

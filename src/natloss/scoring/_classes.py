@@ -74,9 +74,10 @@ class Classes:
                 f"the label {quoted(label)} is not a class number from 0 to {len(self) - 1}, and "
                 f"the predictions name no classes. {_NAME_THE_CLASSES}"
             )
+        several = " If it lists several, pass --multilabel." if set(label) & set("|;,") else ""
         raise NoMatchError(
             f"the label {quoted(label)} has no column among the classes {listed(self.names)}. "
-            "Spell the labels and the classes alike, add its class, or remove the row."
+            f"Spell the labels and the classes alike, add its class, or remove the row.{several}"
         )
 
     def order_of(self, names: Sequence[str]) -> list[int] | None:

@@ -17,7 +17,8 @@ from natloss.scoring._reading import cells
 from natloss.scoring._reading.table import RowBatch, Table
 
 _NOT_ONE = (
-    "Each row has one true class, or shares that sum to 1. To choose another truth, pass --label."
+    "Each row has one true class, or shares that sum to 1. To choose another truth, pass --label. "
+    "To score several true classes a row, pass --multilabel."
 )
 
 

@@ -65,7 +65,20 @@ def find(table: Table, classes: list[str], columns: dict[str, Any], options: Opt
             options = replace(options, positive=usual)
         else:
             options = replace(options, usual_positive=usual)
-    return forecasts.find(replace(search, options=options, labels=classes))
+    found = forecasts.find(replace(search, options=options, labels=classes))
+    # Any column of fractions would pass for one probability, and be written over.
+    column, is_guess = found.columns[0], not options.pred and found.classes.positive is not None
+    if is_guess and columns["pred"] and column.header and not _is_about_a_class(column, classes):
+        raise table.refuse(
+            f"the calibrator was fitted to {listed(columns['pred'])}, which is not here. If "
+            f"{quoted(column.header)} holds the same model's predictions, choose it with --pred."
+        )
+    return found
+
+
+def _is_about_a_class(column: Column, classes: list[str]) -> bool:
+    subject = _words.plainest_subject(column.header)
+    return bool(subject or Classes(classes).matches(column.header))
 
 
 def log_probabilities(scores: Array, are_logits: bool) -> Array:
