@@ -27,9 +27,21 @@ from natloss._kernels.protocol import Schedule
 from natloss._kernels.versions import can_add_blas_threads
 
 
+def is_llama_cpp_s(path):
+    """The GGUF tests load a BLAS that natloss never calls, whose count is OpenMP's, by thread."""
+    return "llama-cpp" in path
+
+
+@pytest.fixture(autouse=True)
+def _only_numpy_s_and_scipy_s(monkeypatch):
+    libraries = blas_threads._libraries
+    own = lambda: [each for each in libraries() if not is_llama_cpp_s(each.filepath)]  # noqa: E731
+    monkeypatch.setattr(blas_threads, "_libraries", own)
+
+
 def blas_counts():
-    pools = threadpoolctl.threadpool_info()
-    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+    pools = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
+    return {pool["num_threads"] for pool in pools if not is_llama_cpp_s(pool["filepath"])}
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from natloss._kernels import forks, versions
 from natloss._kernels.arrays import from_numpy, view_of, writable
-from natloss._kernels.cpu import blas
 from natloss._kernels.protocol import Array, Product
 
 # MKL keeps a packed copy of part of the right factor, which grows with that factor's columns.
@@ -48,6 +47,8 @@ def product_for(threads: int, heads: Sequence[tuple[Array, Array]]) -> Product |
 
 def suits_bfloat16(features: Array, weight: Array) -> bool:
     """Whether a head is large and in bfloat16, and the processor has products of that type."""
+    from natloss._kernels.cpu import blas
+
     return (
         features.dtype.name == weight.dtype.name == "bfloat16"
         and weight.size >= _LEAST_BFLOAT16_WEIGHT
