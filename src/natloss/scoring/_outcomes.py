@@ -86,8 +86,10 @@ def _read_labels(batch: RowBatch, column: Column, classes: Classes) -> Array:
         if (is_share := (share >= 0) & (share <= 1)).all():
             if not share.all():
                 classes.column_of("0")  # so that a later -1 is not taken for the same class
-            both = [1 - share, share] if one else [share, 1 - share]
-            return as_labels_if_one_hot(np.column_stack(both))
+            second = share if one else 1 - share
+            if ((share == 0) | (share == 1)).all():
+                return second.astype(np.int64)
+            return np.column_stack([1 - share if one else share, second])
         if ((share > 0) & (share < 1)).any():
             row = int(is_share.argmin())
             problem = f"{quoted(labels[row])} is not from 0 to 1, as the other outcomes are."

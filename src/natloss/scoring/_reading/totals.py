@@ -29,7 +29,8 @@ def checked(table: Table, batch: RowBatch) -> RowBatch:
     """Return a table's batch, or refuse it if it has a row of totals."""
     for column in sorted({*range(min(_FIRST_COLUMNS, table.width)), table.width - 1}):
         texts = batch.frame.to_series(column)
-        if texts.dtype != pl.String:
+        # Most ids and labels are whole numbers, which is far quicker to see than a caption.
+        if texts.dtype != pl.String or not texts.cast(pl.Int64, strict=False).has_nulls():
             continue
         captions = texts.filter(_is_caption(texts))
         if len(captions) > max(8, len(texts) // 3):
