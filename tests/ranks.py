@@ -122,6 +122,7 @@ def _serve(rank, count, folder, pipe):
     torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=count)
     _compile_in_turn(folder / "lock")
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", module="typer")  # an old one uses what Click has deprecated
     while True:
         try:
             request = pipe.recv_bytes()

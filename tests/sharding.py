@@ -66,7 +66,14 @@ def _whole_gradient(leaf):
     assert type(leaf.grad) is type(leaf) and leaf.grad.dtype == leaf.dtype
     if not isinstance(leaf, DTensor):
         return leaf.grad
-    assert leaf.grad.placements == leaf.placements
+    # Before 2.13, torch itself replicates the gradient of uneven shards.
+    cuts = zip(leaf.placements, leaf.device_mesh.shape, strict=True)
+    sizes = list(leaf.shape)
+    for placement, count in cuts:
+        if placement.is_shard():
+            sizes[placement.dim] /= count
+    if torch.__version__ >= (2, 13) or not any(size % 1 for size in sizes):
+        assert leaf.grad.placements == leaf.placements
     return leaf.grad.full_tensor()
 
 

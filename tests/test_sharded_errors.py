@@ -152,6 +152,18 @@ def test_a_rank_with_no_columns_of_a_binary_head_keeps_in_step():
     assert_as_one_process((3,), {"w": [0]}, call, tensors, "hw")
 
 
+@pytest.mark.parametrize("axes", [{"y": [0], "w": [0], "z": [0]}, {"y": [None], "z": [1]}])
+def test_labels_and_weights_that_are_sharded_may_have_named_classes(axes):
+    call = "nl.cross_entropy(nl.Labels(y, classes=[7, 5]), nl.Logits(z), sample_weight=w)"
+    y, w = torch.tensor([5, 7, 7, 5, 9]), torch.tensor([1.0, 2, 1, 1, 0])
+    tensors = {"y": y, "w": w, "z": torch.tensor([0.2, 0.8]).log().repeat(5, 1)}
+    expected = -w * torch.tensor([0.8, 0.2, 0.2, 0.8, 1]).log()
+    for found in ranks.run(2, make, call, tensors, "", axes, (2,)):
+        torch.testing.assert_close(found.results[0], expected)
+    arguments = call, tensors | {"w": w + 1}, "", axes, (2,)
+    assert_all_raise(2, ValueError, "label 9 in row 4", make, *arguments)
+
+
 def test_on_an_accelerator_every_rank_refuses_an_unknown_name():
     call = "nl.cross_entropy(nl.Labels([*'abaz'], classes=[*'ab']), nl.Logits(z), reduction='sum')"
     arguments = call, {"z": torch.zeros(4, 2)}, "", {"z": [0]}, (2,), "portable"

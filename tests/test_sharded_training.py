@@ -149,6 +149,7 @@ def on_the_meta_device(call):
     return loss.device.type
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 11), reason="its collectives take no meta tensors")
 @pytest.mark.parametrize("call", MAIN_CALLS)
 def test_no_value_is_read_on_an_accelerator(call):
     assert ranks.run(4, on_the_meta_device, call) == ["meta"] * 4

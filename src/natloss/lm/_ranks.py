@@ -39,8 +39,14 @@ def joining_ranks() -> Iterator[Ranks]:
     if torch.accelerator.is_available():
         local = int(os.environ["LOCAL_RANK"])
         torch.accelerator.set_device_index(local % torch.accelerator.device_count())
-    # Only a few numbers for each token travel, and they are on the host.
-    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    output = os.dup(1)
+    os.dup2(2, 1)  # or what some releases of gloo print would spoil the report
+    try:
+        # Only a few numbers for each token travel, and they are on the host.
+        distributed.init_process_group("gloo", timeout=_PATIENCE)
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size())
     finally:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from natloss._engine.sharded import collectives
 from natloss._engine.tensors import conversion, means
@@ -57,8 +57,7 @@ class Sharding:
         """This rank's rows and classes, as tensors, with the number and weights of all classes."""
         operands = self._whole
         if operands.options.columns is not None:
-            # Whole, so that every rank refuses an unknown name.
-            operands = conversion.numbered(self._spec, operands)
+            operands = self._numbered()
             arrays = arrays | {"p": operands.p}
         parts = {key: self._part(key, array) for key, array in arrays.items()}
         batch = tuple(map(len, self.ranges[: len(operands.batch)]))
@@ -85,6 +84,22 @@ class Sharding:
         return DTensor.from_local(
             result.contiguous(), self.mesh, placements, shape=shape, stride=stride
         )
+
+    def _numbered(self) -> Operands:
+        """Match named labels to columns. They are gathered, so every rank refuses a bad one."""
+        plain = {
+            key: array.full_tensor()
+            if key in ("p", "sample_weight")
+            else torch.zeros(()).expand(array.shape)  # an error's wording needs only the shape
+            for key, array in self._arrays.items()
+            if isinstance(array, DTensor)
+        }
+        operands = conversion.numbered(self._spec, self._whole._replace(**plain))
+        if not isinstance(labels := self._whole.p, DTensor):
+            return operands
+        columns = torch.tensor(operands.p, device=labels.device)
+        placed = distribute_tensor(columns, self.mesh, labels.placements, src_data_rank=None)
+        return operands._replace(p=placed.to_local())
 
     def _common_mesh(self, tensors: dict[str, DTensor]) -> Any:
         first, *others = tensors
