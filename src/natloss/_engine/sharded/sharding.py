@@ -87,7 +87,7 @@ class Sharding:
 
     def _numbered(self) -> Operands:
         """Match named labels to columns. They are gathered, so every rank refuses a bad one."""
-        plain = {
+        plain: dict[str, AnyArray] = {
             key: array.full_tensor()
             if key in ("p", "sample_weight")
             else torch.zeros(()).expand(array.shape)  # an error's wording needs only the shape
