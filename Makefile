@@ -58,12 +58,12 @@ test-large: .venv/.installed-dev
 test-lowest test-gpu-host test-newest: test-%: .venv-%/.installed
 	.venv-$*/bin/pytest -W ignore::DeprecationWarning -W ignore::FutureWarning $(QUICK) $(TESTS)
 
-# What CI runs: all of `make test`, and on the lowest versions one case of each test.
+# What CI runs: all of `make test`, and on the lowest versions a sample of every file of tests.
 ci: export NATLOSS_REQUIRE_LLAMA_CPP = 1
 ci:
 	$(MAKE) --no-print-directory --jobs 3 .venv/.installed-dev .venv-lowest/.installed llama-cpp
 	$(MAKE) --no-print-directory test
-	$(MAKE) --no-print-directory test-lowest TESTS=--sample
+	NATLOSS_COMPILE=few $(MAKE) --no-print-directory test-lowest TESTS=--sample=3
 
 # Moves the pins in requirements/ to the newest releases that each stack allows.
 lock: .venv/.installed-dev

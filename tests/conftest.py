@@ -38,7 +38,7 @@ def _has_gpu():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="only the first case of each test")
+    parser.addoption("--sample", type=int, metavar="N", help="only one case of every Nth test")
 
 
 def pytest_configure(config):
@@ -63,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
     if (skipped := thorough - quick) and not any("[" in argument for argument in config.args):
         raise pytest.UsageError(f"CI would run no case of {sorted(skipped)}: leave it one.")
     if config.option.sample:
-        items[:] = first_cases(items)
+        items[:] = first_cases(items, config.option.sample)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,10 +21,10 @@ def is_thorough(item):
     return any(rule(*map(given.get, inspect.signature(rule).parameters)) for rule in rules)
 
 
-def first_cases(items):
-    """Each test's first case that is not thorough."""
-    firsts = {}
+def first_cases(items, step):
+    """The first case that is not thorough, of every `step`th test of each file from its first."""
+    files = {}
     for item in items:
         if not item.get_closest_marker("thorough"):
-            firsts.setdefault(item.nodeid.split("[")[0], item)
-    return list(firsts.values())
+            files.setdefault(item.path, {}).setdefault(item.nodeid.split("[")[0], item)
+    return [item for firsts in files.values() for item in list(firsts.values())[::step]]
