@@ -359,6 +359,8 @@ def test_half_precision_is_no_further_from_float32_than_the_models_own(is_stored
     assert found.loss.item() == pytest.approx(own.loss.item(), rel=1e-3)
 
 
+# Dynamo draws this on itself, and hides it unless it is an error.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_torch_compile_sees_each_kind_of_call():
     model = torch.compile(fuse(tiny(num_hidden_layers=1)), backend="eager")
     plain, tokens = tiny(num_hidden_layers=1), batch()["input_ids"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -120,7 +120,12 @@ def probing(wrapped: nn.Module) -> Iterator[Probe]:
         try:
             yield probe
         finally:
-            for module in filter(is_fully_sharded, wrapped.modules()):
+            sharded = list(filter(is_fully_sharded, wrapped.modules()))
+            if sharded:
+                # Before torch 2.13, a group with the head in it waits until the head has run.
+                with suppress(InexactError):
+                    probe.run()
+            for module in sharded:
                 module.reshard()  # type: ignore[operator]  # the root awaits a backward pass
 
 
