@@ -12,7 +12,7 @@ import torch
 from commands import natloss
 from language_models import assert_same_gradients, batch, prose, tiny, tokenizer
 from marks import thorough_if
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from natloss import lm
@@ -42,6 +42,9 @@ def sharded(model, layout, **options):
     }[layout]
     for part in [*body.layers, *groups, model]:
         fully_shard(part, mesh=ranks.mesh(torch.distributed.get_world_size()), **options)
+    for part in model.modules():
+        if isinstance(part, FSDPModule):  # in torch 2.8, gloo sums where it is asked for the mean
+            part.set_force_sum_reduction_for_comms(True)
     return model
 
 
