@@ -221,8 +221,9 @@ def test_each_replica_of_data_parallel_uses_its_own_weights(then, monkeypatch):
 
     def parallel_step(model):
         replicas = torch.nn.parallel.replicate(model, [0, 1])
+        batches = [batch(0), batch(1)]  # in threads, they would race for the global seed
         with ThreadPoolExecutor(2) as pool:
-            outputs = list(pool.map(lambda k: replicas[k](**batch(k)), range(2)))
+            outputs = list(pool.map(lambda k: replicas[k](**batches[k]), range(2)))
         sum(output.loss for output in outputs).backward()
         return outputs, {name: p.grad for name, p in model.named_parameters()}, replicas
 
