@@ -16,8 +16,8 @@ from numba import types
 from natloss._kernels import threads
 from natloss._kernels.cpu.simd.compiler import Kernel, array_type, compile_kernel
 from natloss._kernels.cpu.simd.control import Variable, each, integer, when
-from natloss._kernels.cpu.simd.memory import CACHE_LINE, Pointer, first_lanes, stack_vectors
 from natloss._kernels.cpu.simd.memory import Array as Memory
+from natloss._kernels.cpu.simd.memory import Pointer, first_lanes, stack_vectors
 from natloss._kernels.cpu.simd.square import transpose
 from natloss._kernels.cpu.simd.value import (
     F32,
@@ -29,7 +29,7 @@ from natloss._kernels.cpu.simd.value import (
     shuffle,
     type_of,
 )
-from natloss._kernels.cpu.staging import has_adjacent_columns
+from natloss._kernels.cpu.staging import has_adjacent_columns, scratch
 from natloss._kernels.protocol import Array
 
 _LANES = 16
@@ -59,8 +59,7 @@ def multiply(a: Array, b: Array, out: Array, thread_count: int, *, add: bool) ->
         row, column = corners[number]
         left, right = a[row : row + height], b[column : column + _COLUMNS]
         block = out[row : row + height, column : column + _COLUMNS]
-        room = np.empty(_COLUMNS // _LANES * _PANEL + _LANES, np.int32)
-        room = room[-room.ctypes.data % CACHE_LINE // room.itemsize :]
+        room = scratch("panels", (_COLUMNS // _LANES * _PANEL,), np.dtype(np.int32))
         factors = (left.T if a_is_by_term else left, right.T if b_is_by_term else right)
         kernel((*factors, block, room, add))
 
